@@ -1,0 +1,136 @@
+"""What user code can learn about the call that Stoker is making: `stoker.context()`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import struct
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+
+def derive(*parts: object) -> bytes:
+    """32 bytes that depend only on the parts. This is part of the stored format."""
+    return hashlib.blake2b(b"|".join(map(canonical, parts)), digest_size=32).digest()
+
+
+def canonical(value: Any) -> bytes:
+    """Bytes for an index or a list of them, equal in every process and for every integer type."""
+    if isinstance(value, int):
+        return b"%d" % value
+    if isinstance(value, (list, tuple, range)):
+        try:
+            return b"[%d:" % len(value) + struct.pack(f"<{len(value)}q", *value)
+        except (struct.error, TypeError):
+            return b"(" + b",".join(map(canonical, value)) + b")"
+    if hasattr(value, "tolist"):
+        return canonical(value.tolist())
+    if value is None or isinstance(value, (str, bytes, float, slice)):
+        return ascii(value).encode()
+    if isinstance(value, Mapping):
+        return canonical(list(value.items()))
+    if isinstance(value, (set, frozenset)):
+        return b"{" + b",".join(sorted(map(canonical, value))) + b"}"
+    if isinstance(value, os.PathLike):
+        return canonical(os.fspath(value))
+    if type(value).__hash__ in (None, object.__hash__) and hasattr(value, "__dict__"):
+        return canonical(vars(value))
+    if type(value).__repr__ is not object.__repr__:
+        return ascii(value).encode()
+    return pickle.dumps(value, 4)
+
+
+class Context:
+    """The position of one call into user code, and random generators keyed to it."""
+
+    __slots__ = (
+        "_digest",
+        "_generator",
+        "_rng",
+        "_rng_place",
+        "batch",
+        "device",
+        "epoch",
+        "key",
+        "num_workers",
+        "part",
+        "slot",
+        "worker_id",
+    )
+
+    def __init__(
+        self, key: tuple[object, ...], epoch: int, batch: int, worker_id: int = 0, num_workers: int = 1
+    ) -> None:
+        self.key = key
+        self.epoch = epoch
+        self.batch = batch
+        self.worker_id = worker_id
+        self.num_workers = num_workers
+        self.part = "sample"  # which user function is running: each gets its own noise
+        # Asked only when `rng` is used, so that cheap samples pay nothing for it.
+        self.slot: Callable[[], int] = int
+        self.device: Any = "cpu"
+        self._digest: bytes | None = None
+        self._rng: np.random.Generator | None = None
+        self._rng_place: tuple[str, int] | None = None
+        self._generator: torch.Generator | None = None
+
+    @property
+    def digest(self) -> bytes:
+        """The hash of `key`."""
+        if self._digest is None:
+            self._digest = derive(*self.key)
+        return self._digest
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A generator keyed to the sample inside a dataset, and to the batch elsewhere."""
+        place = (self.part, self.slot())
+        if self._rng is None or place != self._rng_place:
+            entropy = int.from_bytes(derive(self.digest, *place), "little")
+            self._rng, self._rng_place = np.random.Generator(np.random.PCG64(entropy)), place
+        return self._rng
+
+    @property
+    def generator(self) -> torch.Generator:
+        """A torch generator keyed to the batch; in a device transform it is on that device."""
+        if self._generator is None:
+            import torch
+
+            seed = int.from_bytes(derive(self.digest, self.part, "torch")[:8], "little")
+            self._generator = torch.Generator(self.device).manual_seed(seed)
+        return self._generator
+
+    def at(self, part: str, slot: Callable[[], int] = int) -> None:
+        """Move on to another user function within the same batch."""
+        self.part, self.slot, self._generator = part, slot, None
+
+    def __repr__(self) -> str:
+        return (
+            f"Context(epoch={self.epoch}, batch={self.batch}, "
+            f"worker_id={self.worker_id}, num_workers={self.num_workers})"
+        )
+
+
+class _ThreadState(threading.local):
+    context: Context | None = None
+    # True on Stoker's own threads, which must leave the global generators to the trainer.
+    background: bool = False
+
+
+this_thread = _ThreadState()
+
+
+def context() -> Context:
+    """The context of the call that Stoker is making on this thread.
+
+    Outside such a call, as in `dataset[0]`, it is batch 0 of epoch 0 with unrepeatable noise.
+    """
+    return this_thread.context or Context((os.urandom(16),), 0, 0)

@@ -1,0 +1,1 @@
+"""What runs inside a worker: fetching, collating, seeding and the error policy."""

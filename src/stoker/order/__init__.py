@@ -1,0 +1,1 @@
+"""What to load next and what was received. No threads, no I/O."""

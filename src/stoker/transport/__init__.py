@@ -1,0 +1,1 @@
+"""Shared blocks and the codec. Knows nothing of datasets."""

@@ -1,0 +1,108 @@
+"""Timing a loader, and reading what its processes hold. A loader is anything that iterates as one epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+
+def consume(batch: Any) -> int:
+    """Read every page of the batch, as a trainer would, and return its number of samples.
+
+    Without this, a loader that maps new memory for each batch would never pay for its page faults.
+    """
+    if isinstance(batch, torch.Tensor):
+        batch = batch.numpy()
+    if isinstance(batch, np.ndarray):
+        batch.ravel("K")[:: mmap.PAGESIZE // batch.itemsize].tobytes()
+        return len(batch)
+    return max(map(consume, batch.values() if isinstance(batch, Mapping) else batch))
+
+
+def epoch_rate(loader: Iterable) -> float:
+    """Samples a second over one pass."""
+    start = time.perf_counter()
+    return sum(map(consume, loader)) / (time.perf_counter() - start)
+
+
+def process_tree() -> list[psutil.Process]:
+    me = psutil.Process()
+    return [me, *me.children(recursive=True)]
+
+
+def tree_megabytes() -> float:
+    """The proportional set size of this process and its descendants: a shared page counts once."""
+    total = 0
+    for process in process_tree():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)  # only Linux has pss
+    return total / 1e6
+
+
+def tree_descriptors() -> int:
+    return sum(process.num_fds() for process in process_tree())
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The seconds that each part of a measurement may take."""
+
+    warm_up: float = 1.0  # or the first epoch, if that ends sooner
+    at_least: float = 1.0
+    at_most: float = 4.0  # a slow loader is cut off here, inside its epoch
+    memory: float = 0.4
+
+
+QUICK = Budget(warm_up=0.3, at_least=0.3, at_most=1.0, memory=0.1)
+
+
+@dataclass(frozen=True)
+class Run:
+    rate: float  # samples a second
+    first_batch: float  # seconds
+    megabytes: float
+
+
+def steady_run(loader: Iterable, budget: Budget, started: float) -> Run:
+    """Time a loader whose construction began at `started`, by `time.perf_counter`.
+
+    The timing ends at the place in an epoch where it began. So it holds whole epochs with their starts and
+    ends, and what was read ahead before it is balanced by what is read ahead at its end. Memory is sampled
+    afterwards, so that sampling takes nothing from the timing.
+    """
+    with contextlib.closing(_endless(loader)) as steps:
+        next(steps)
+        first_arrival = time.perf_counter()
+        for place, _ in steps:
+            if place == 0 or time.perf_counter() - first_arrival > budget.warm_up:
+                break
+
+        start, first_place, samples = time.perf_counter(), place, 0
+        for place, size in steps:
+            samples += size
+            elapsed = time.perf_counter() - start
+            if elapsed > (budget.at_least if place == first_place else budget.at_most):
+                break
+
+        peak, deadline = 0.0, time.perf_counter() + budget.memory
+        while time.perf_counter() < deadline:
+            next(steps)
+            peak = max(peak, tree_megabytes())
+    return Run(samples / elapsed, first_arrival - started, peak)
+
+
+def _endless(loader: Iterable) -> Iterator[tuple[int, int]]:
+    """(Batches so far in this epoch, samples consumed) for each batch, and (0, 0) between epochs."""
+    while True:
+        for place, batch in enumerate(loader, 1):
+            yield place, consume(batch)
+        yield 0, 0

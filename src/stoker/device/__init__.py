@@ -1,0 +1,1 @@
+"""The device stage: pin, copy and transform batches on a side stream, ahead of the trainer."""

@@ -1,0 +1,117 @@
+"""Walks over a batch: one that rebuilds its containers, and one that finds every tensor in it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import gc
+import operator
+import types
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+# Long-lived things that a batch may point to, and through which a search would reach the whole program.
+_NOT_DATA = (type, types.ModuleType, types.FrameType, types.CodeType, torch.nn.Module)
+# A shallow copy of these can be filled without changing the original.
+_COPIED_MAPPINGS = (dict, UserDict)
+_COPIED_SEQUENCES = (list, deque, UserList)
+
+
+def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """`value` with its parts converted. Where `convert` returns NotImplemented, a container is entered.
+
+    Containers keep their types and are never changed; one in which nothing differs is not even copied.
+    """
+    if type(value) in _ATOMS:
+        return value
+    converted = convert(value)
+    if converted is not NotImplemented:
+        return converted
+    if isinstance(value, Mapping):
+        names, old, rebuild = list(value), list(value.values()), _with_items
+    elif isinstance(value, (tuple, *_COPIED_SEQUENCES)):
+        names, old, rebuild = [], list(value), _with_elements
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names = list(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
+        old, rebuild = [getattr(value, name) for name in names], _with_attributes
+    elif isinstance(value, types.SimpleNamespace):
+        names, old, rebuild = list(vars(value)), list(vars(value).values()), _with_attributes
+    else:
+        return value
+    if _ATOMS.issuperset(map(type, old)):
+        return value
+    new = [mapped(part, convert) for part in old]
+    return value if all(map(operator.is_, old, new)) else rebuild(value, names, new)
+
+
+def _with_items(value: Any, names: list[Any], parts: list[Any]) -> Any:
+    items = dict(zip(names, parts, strict=True))
+    try:
+        if not isinstance(value, _COPIED_MAPPINGS):
+            return type(value)(items)
+        clone = copy.copy(value)
+        for key, part in items.items():
+            clone[key] = part
+    except TypeError:  # as in torch's collate, a mapping that cannot be made again becomes a dict
+        return items
+    return clone
+
+
+def _with_elements(value: Any, names: list[Any], parts: list[Any]) -> Any:
+    if isinstance(value, tuple):
+        kind: Any = type(value)
+        return kind._make(parts) if hasattr(kind, "_make") else kind(parts)
+    clone = copy.copy(value)
+    clone.clear()
+    clone.extend(parts)
+    return clone
+
+
+def _with_attributes(value: Any, names: list[Any], parts: list[Any]) -> Any:
+    clone = copy.copy(value)  # not dataclasses.replace, which would run __post_init__ again
+    assign = object.__setattr__ if dataclasses.is_dataclass(value) else setattr
+    for name, part in zip(names, parts, strict=True):
+        assign(clone, name, part)
+    return clone
+
+
+def dense_tensors(value: object) -> Iterator[torch.Tensor]:
+    """The dense tensors that hold the memory of all tensors within `value`, whatever objects hold them."""
+    seen: dict[int, object] = {}  # holds the objects, so that no id is used twice
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if type(item) in _ATOMS or id(item) in seen or isinstance(item, _NOT_DATA):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            if parts := _parts(item):
+                pending += parts
+            else:
+                yield item
+        elif isinstance(item, types.FunctionType):
+            pending += [item.__closure__, item.__defaults__]
+        else:
+            pending += gc.get_referents(item)
+
+
+def _parts(tensor: torch.Tensor) -> list[object]:
+    """The tensors in which a compound tensor keeps its data; none for a dense one."""
+    if flatten := getattr(tensor, "__tensor_flatten__", None):
+        return [getattr(tensor, name) for name in flatten()[0]]
+    if tensor.is_nested:
+        return [tensor.values()]
+    if tensor.is_quantized:
+        return [torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]  # torch's documented way into an uncoalesced tensor
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []

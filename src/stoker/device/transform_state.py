@@ -1,0 +1,116 @@
+"""Saving and restoring a device transform's state. Call these with the side stream current."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker.device.containers import mapped
+from stoker.errors import mismatch
+from stoker.order import stored
+
+# Stands in for a device tensor, so that a checkpoint names no device and loads on any rank.
+_ON_DEVICE = "stoker.on_device"
+
+
+class TransformState:
+    """The whole `state_dict()` of a transform."""
+
+    def __init__(self, transform: Any) -> None:
+        self._transform = transform
+
+    def save(self) -> stored.Frozen:
+        return stored.freeze(mapped(self._read(), _to_host))
+
+    def load(self, frozen: stored.Frozen, to_device: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        def from_host(value: Any) -> Any:
+            is_marked = type(value) is dict and value.keys() == {_ON_DEVICE}
+            return to_device(value[_ON_DEVICE]) if is_marked else NotImplemented
+
+        self._write(mapped(stored.thaw(frozen), from_host))
+
+    def _read(self) -> Any:
+        return self._transform.state_dict()
+
+    def _write(self, state: Any) -> None:
+        self._transform.load_state_dict(state)
+
+
+class ModuleState(TransformState):
+    """What is not a weight in a module: its extra state, and the buffers that have ever changed.
+
+    Buffers are compared by value with a copy made at the start, because torch's version counters miss
+    batch norm's running statistics and everything that is written through `.data`.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__(module)
+        parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        self._norms = {
+            f"{prefix}.{name}".removeprefix("."): layer
+            for prefix, layer in module.named_modules(remove_duplicate=False)
+            if type(layer).__module__.startswith("torch.nn.") and hasattr(layer, "track_running_stats")
+            for name, _ in layer.named_buffers(recurse=False)
+        }
+        self._parameters = parameters
+        self._initial = {
+            name: value.clone()
+            for name, value in module.state_dict().items()
+            if name not in parameters and _is_comparable(value)
+        }
+        self._changed: set[str] = set()
+
+    def _read(self) -> dict[str, Any]:
+        entries = self._transform.state_dict().items()
+        return {name: value for name, value in entries if self._is_state(name, value)}
+
+    def _is_state(self, name: str, value: Any) -> bool:
+        if name in self._parameters:
+            return False
+        if name not in self._changed:
+            # In eval mode torch's norm layers only read, so a frozen network costs no wait for the device.
+            if name in self._norms and not self._norms[name].training:
+                return False
+            if name in self._initial and _is_same(value, self._initial[name]):
+                return False
+            self._changed.add(name)
+        return True
+
+    def _write(self, state: Any) -> None:
+        whole = self._transform.state_dict()
+        if not isinstance(state, dict):
+            raise mismatch("the type of the device transform's state", type(state).__name__, "dict")
+        whole.update({name: self._initial[name].clone() for name in self._changed & self._initial.keys()})
+        whole.update(state)
+        try:
+            self._transform.load_state_dict(whole)
+        except RuntimeError as error:
+            present = [name for name in self._transform.state_dict() if name not in self._parameters]
+            raise mismatch("the device transform's state", list(state), present[:8], str(error)) from error
+        self._changed = set(state)
+
+
+def state_of(transform: object) -> TransformState | None:
+    if isinstance(transform, torch.nn.Module):
+        return ModuleState(transform)
+    return TransformState(transform) if stored.is_stateful(transform) else None
+
+
+def _to_host(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return NotImplemented
+    return value if value.device == torch.device("cpu") else {_ON_DEVICE: value.detach().to("cpu")}
+
+
+def _is_comparable(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return value.layout is torch.strided and not value.is_nested
+
+
+def _is_same(value: Any, initial: torch.Tensor) -> bool:
+    if not _is_comparable(value) or (value.dtype, value.device) != (initial.dtype, initial.device):
+        return False
+    return initial.is_meta or torch.equal(value, initial)

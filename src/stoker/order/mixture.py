@@ -76,16 +76,20 @@ class MixtureSampler(IndexedSampler):
             "weights": _summary([f"{float(weight / total):.6g}" for weight in exact_weights], shares),
         }
 
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = self._checked_epoch(epoch)
+
     def order(self, epoch: int) -> Order:
-        epoch, last = checked_int("epoch", epoch), 2**63 // self.num_samples - 1
-        if not 0 <= epoch <= last:
-            raise ValueError(
-                f"epoch is {epoch}; this mixture's epochs follow one another, so use 0 to {last}"
-            )
-        return _Stretch(self._stream, epoch * self.num_samples, self.num_samples)
+        return _Stretch(self._stream, self._checked_epoch(epoch) * self.num_samples, self.num_samples)
 
     def identity(self) -> dict[str, Scalar]:
         return dict(self._identity)
+
+    def _checked_epoch(self, epoch: int) -> int:
+        epoch, last = checked_int("epoch", epoch), 2**63 // self.num_samples - 1
+        if not 0 <= epoch <= last:
+            raise ValueError(f"epoch is {epoch}; a mixture's epochs follow one another, so use 0 to {last}")
+        return epoch
 
 
 class _Stretch:
@@ -190,7 +194,7 @@ def _size_of(number: int, source: Any) -> int:
             f"sources[{number}] is an iterable dataset, which has no indices; use a map-style one"
         )
     # The length comes first, because a tensor of one sample also converts to an int.
-    if isinstance(source, Sized) and getattr(source, "ndim", None) != 0:
+    if isinstance(source, Sized) and not isinstance(source, str) and getattr(source, "ndim", None) != 0:
         return len(source)
     try:
         size = operator.index(source)
@@ -204,7 +208,7 @@ def _size_of(number: int, source: Any) -> int:
 
 
 def _checked_weights(weights: Iterable[float], sizes: tuple[int, ...]) -> tuple[float, ...]:
-    if isinstance(weights, Mapping | str):
+    if isinstance(weights, Mapping | str) or not isinstance(weights, Iterable):
         raise TypeError(
             f"weights is of type {type(weights).__name__}; use a list of one number for each source"
         )

@@ -99,7 +99,8 @@ def draw(keys: Words, counters: Words) -> Words:
 
 def shapes(sizes: list[int]) -> Words:
     """A column (size, height, width) for each size: a nearly square grid that just holds it."""
-    widths = [math.isqrt(max(size - 1, 0)) + 1 for size in sizes]
+    # An even width: rotating lines of odd length would only ever give even permutations.
+    widths = [math.isqrt(max(size - 1, 0)) // 2 * 2 + 2 for size in sizes]
     heights = [-(-size // width) for size, width in zip(sizes, widths, strict=True)]
     return np.array([sizes, heights, widths], dtype=np.uint64)
 

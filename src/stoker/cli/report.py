@@ -1,0 +1,87 @@
+"""`stoker report FOLDER`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import track
+
+from stoker.cli.terminal import fail, plain, print_json
+
+if TYPE_CHECKING:
+    from stoker.cli.report_summary import Summary
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The folder that was given to monitor=.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the page here, not to FOLDER/report.html.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings and totals as JSON.")] = False,
+) -> None:
+    """Turn a monitor's logs into findings and plots, on one page that needs no network."""
+    from stoker.cli.report_logs import BadLog, find_logs
+    from stoker.cli.report_summary import summarise
+
+    errors = Console(stderr=True)
+    try:
+        logs = find_logs(folder)
+        try:
+            from stoker.cli.report_page import render_page
+        except ImportError as error:
+            fail(f'the report needs matplotlib, which Stoker\'s "report" extra installs ({error})')
+        hidden = not errors.is_terminal
+        summary = summarise(folder, track(logs, "Reading", console=errors, transient=True, disable=hidden))
+    except BadLog as error:
+        fail(str(error))
+    page = output or folder / "report.html"
+    _write(page, render_page(summary))
+    if as_json:
+        print_json(
+            {
+                "report": str(page),
+                "findings": [dataclasses.asdict(finding) for finding in summary.findings],
+                "processes": [dataclasses.asdict(track.totals) for track in summary.tracks],
+                "notes": summary.notes,
+            }
+        )
+    else:
+        _print(summary, page)
+
+
+def _write(page: Path, text: str) -> None:
+    """Through a draft, so that a full disk leaves the earlier page whole."""
+    if page.suffix.lower() == ".csv":
+        fail(f"will not write the page to {page}, which is named like a log: choose a name ending in .html")
+    draft = page.parent / f".{page.name}.{os.getpid()}"
+    try:
+        if page.exists() and not page.is_file():  # a device or a pipe must not be replaced
+            page.write_text(text, encoding="utf-8")
+        else:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(page.resolve())
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        fail(f"cannot write {page}: {error.strerror}; --output chooses another place")
+
+
+def _print(summary: Summary, page: Path) -> None:
+    console = Console()
+    for finding in summary.findings:
+        console.print(plain(finding.title, "bold yellow"))
+        for line in finding.first_evidence():
+            console.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
+        console.print(Padding(plain("Remedy: ", "bold") + plain(finding.remedy), (0, 0, 1, 2), expand=False))
+    if not summary.findings:
+        console.print(plain(summary.all_clear))
+    for note in summary.notes:
+        console.print(plain(f"Note: {note}", "dim"), soft_wrap=True)
+    console.print(plain(f"Wrote {page}"), soft_wrap=True)

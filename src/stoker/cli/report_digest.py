@@ -1,0 +1,100 @@
+"""One log boiled down to what the report needs, so that only one is ever in memory whole."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from stoker.cli.report_logs import Log, Table
+from stoker.observe.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
+
+Span = tuple[float, float]
+
+RATES = ("cpu", "read_chars", "read_bytes", "wait_seconds", "loop_seconds", "samples")
+LEVELS = ("rss_bytes", "private_bytes")
+_STRETCHES = 2000  # about this many are kept of a log, and one more for each life
+_LIVES_JUDGED = 4  # of a worker under one loader; the longest say the most
+_SERIES_POINTS = 400
+_INSTANT = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Digest:
+    """A life is one process or thread under one loader. A stretch is some consecutive rows of a life."""
+
+    log: Log
+    lives: Table  # loader_id, start, end, rows, and the peak of each level
+    stretches: Table  # loader_id, start, end, and the mean of each rate and level
+    judged: list[tuple[int, Series]]  # with each one's loader_id
+
+
+def digest(log: Log, table: Table, trainers: Mapping[int, Span]) -> Digest:
+    """`trainers` has the loaders of the log's rank, for remote workers that did not know theirs."""
+    order = np.lexsort([table[name] for name in ("time", "thread_id", "pid", "loader_id")])
+    table = {name: values[order] for name, values in table.items()}
+    time = table["time"]
+    is_first = _changes(table["loader_id"], table["pid"], table["thread_id"])
+    first = np.flatnonzero(is_first)
+    rows = np.diff(first, append=len(time))
+    lives = {"start": time[first], "end": time[first + rows - 1], "rows": rows.astype(float)}
+    lives["loader_id"] = _adopted(table["loader_id"][first], (lives["start"] + lives["end"]) / 2, trainers)
+    lives.update({name: np.fmax.reduceat(table[name], first) for name in LEVELS})
+    table["loader_id"] = np.repeat(lives["loader_id"], rows)
+
+    judged = []
+    taken: Counter[int] = Counter()
+    name = "the trainer" if log.worker is None else f"worker {log.worker}"
+    for life in np.argsort(lives["start"] - lives["end"], kind="stable").tolist():
+        loader_id = int(lives["loader_id"][life])
+        taken[loader_id] += 1
+        if taken[loader_id] <= _LIVES_JUDGED:
+            kept = first[life] + np.linspace(0, rows[life] - 1, min(rows[life], _SERIES_POINTS)).astype(int)
+            columns = {column: values[kept] for column, values in table.items()}
+            judged.append((loader_id, Series(name, columns, log.host, bool(columns["thread_id"][0]))))
+    # The trainer's children are its workers, whose whole CPU time would show as a spike when they end.
+    cpu_columns = OWN_CPU_COLUMNS if log.worker is None else CPU_COLUMNS
+    table["cpu"] = np.sum([table[column] for column in cpu_columns], axis=0)
+    return Digest(log, lives, _stretches(table, is_first), judged)
+
+
+def _changes(*columns: Floats) -> np.typing.NDArray[np.bool_]:
+    return np.asarray(np.logical_or.reduce([np.diff(column, prepend=np.nan) != 0 for column in columns]))
+
+
+def _adopted(loader_ids: Floats, times: Floats, trainers: Mapping[int, Span]) -> Floats:
+    """Give each life without a loader the one that was open at its time, if there was just one."""
+    if loader_ids.all():
+        return loader_ids
+    candidates, adopter = np.zeros(len(times)), np.zeros(len(times))
+    for loader_id, (start, end) in trainers.items():
+        inside = (start <= times) & (times <= end)
+        candidates += inside
+        adopter[inside] = loader_id
+    return np.where((loader_ids == 0) & (candidates == 1), adopter, loader_ids)
+
+
+def _stretches(table: Table, is_first: np.typing.NDArray[np.bool_]) -> Table:
+    time = table["time"]
+    seconds = np.where(is_first, 0, np.diff(time, prepend=time[0]))  # since the life's previous row
+    width = max(seconds.sum() / _STRETCHES, _INSTANT)
+    groups = np.flatnonzero(is_first | _changes(time // width))
+
+    def mean(amounts: Floats, weights: Floats) -> Floats:
+        known = np.isfinite(amounts)
+        total = np.add.reduceat(np.where(known, amounts, 0), groups)
+        weight = np.add.reduceat(np.where(known, weights, 0), groups)
+        return np.asarray(total / np.where(weight > 0, weight, np.nan))
+
+    start = (time - seconds)[groups]
+    end = np.maximum(np.maximum.reduceat(time, groups), start + _INSTANT)
+    stretches = {"loader_id": table["loader_id"][groups], "start": start, "end": end}
+    for name in RATES:
+        rise = np.diff(table.get(name, np.full(len(time), np.nan)), prepend=np.nan)
+        # A counter falls when a process id is used again.
+        stretches[name] = mean(np.where(is_first | (rise < 0), np.nan, rise), seconds)
+    for name in LEVELS:
+        stretches[name] = mean(table[name], np.ones(len(time)))
+    return stretches

@@ -1,0 +1,168 @@
+"""Reading the monitor's logs, also those cut off in mid-row or saved again by a spreadsheet."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from stoker.errors import StokerError
+from stoker.observe.findings import CPU_COLUMNS, Floats
+from stoker.observe.logs import FORMAT_VERSION, LOG_NAME
+
+Table = dict[str, Floats]
+
+_IDENTITY = ("version", "time", "loader_id", "pid", "thread_id")
+_WORKER = (
+    *_IDENTITY,
+    *CPU_COLUMNS,
+    *("cpu_queued", "cpus_allowed", "cpus_on_host", "cpu_num", "read_bytes", "read_chars"),
+    *("rss_bytes", "anonymous_bytes", "private_bytes"),
+)
+_TRAINER = (*_WORKER, "samples", "wait_seconds", "loop_seconds", "restarts", "errors")
+# A comma that cannot be grouping thousands. Every log has some, in its times, if commas are its decimal mark.
+_DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|\.\d{3}|^0),\d")
+_NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}([,\s'\u2019]\d{3})+)(\.\d*)?([eE][+-]?\d{1,2})?")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+class BadLog(StokerError):
+    """The message names the file or folder, and the cause."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    path: Path
+    host: str
+    rank: int
+    worker: int | None  # None for the trainer
+
+
+def find_logs(folder: Path) -> list[Log]:
+    """The logs in a folder, the trainers' first."""
+    try:
+        paths = list(folder.iterdir())
+    except OSError as error:
+        raise BadLog(f"cannot read the folder {folder}: {error.strerror}") from None
+    logs = [
+        Log(path, name["host"], int(name["rank"]), int(name["worker"]) if name["worker"] else None)
+        for path in paths
+        if (name := LOG_NAME.fullmatch(path.name)) and not path.name.startswith("._")  # macOS's side files
+    ]
+    if not logs:
+        raise BadLog(f"{folder} has no logs: monitor= writes files named like HOST-rank0-trainer.csv")
+    return sorted(logs, key=lambda log: (log.worker is not None, log.rank, log.worker or 0, log.host))
+
+
+def read_log(log: Log) -> tuple[Table, int]:
+    """The columns that the report uses, with NaN for an empty cell, and the count of rows cut off."""
+    wanted = _TRAINER if log.worker is None else _WORKER
+    parts, cut_off = [np.empty((0, len(wanted)))], 0
+    try:
+        text = log.path.read_text(encoding="utf-8-sig", errors="replace")
+        for first_line, lines in _sections(text):
+            part, skipped = _read_section(lines, first_line, wanted)
+            parts.append(part)
+            cut_off += skipped
+        table = dict(zip(wanted, np.concatenate(parts).T, strict=True))
+        _check(table)
+    except OSError as error:
+        raise BadLog(f"cannot read {log.path}: {error.strerror}") from None
+    except (ValueError, csv.Error) as error:
+        raise BadLog(f"cannot read {log.path}: {error}") from None
+    return table, cut_off
+
+
+def _sections(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line of column names with the rows below it, and its line number."""
+    lines = text.split("\n")
+    # Testing the first character spares nearly every row the search.
+    starts = [n for n, line in enumerate(lines) if line[:2] != "1," and "loader_id" in _normalised(line)]
+    if not starts and not ",".join(_IDENTITY).startswith(text.strip("\0\n")):
+        raise ValueError("it has no line of column names (version, time, loader_id, ...) in UTF-8")
+    for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
+        yield start + 1, lines[start:end]
+
+
+def _normalised(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _read_section(lines: list[str], first_line: int, wanted: tuple[str, ...]) -> tuple[Floats, int]:
+    delimiter = max(",;\t|", key=lines[0].count)
+    names = [_normalised(name) for name in _cells(lines[0], delimiter)]
+    while not names[-1]:
+        names.pop()
+    rows = [line for line in lines[1:] if line]
+    if not rows:
+        return np.empty((0, len(wanted))), 0
+    if missing := [name for name in wanted if name not in names]:
+        raise ValueError(f"line {first_line} lacks the column {missing[0]}")
+    if repeated := [name for name in wanted if names.count(name) > 1]:
+        raise ValueError(f"line {first_line} has the column {repeated[0]} twice")
+    positions = [names.index(name) for name in wanted]
+    try:
+        return _read_as_written(rows, delimiter, len(names), positions)
+    except ValueError:
+        return _read_cell_by_cell(lines[1:], first_line + 1, delimiter, names, positions)
+
+
+def _read_as_written(rows: list[str], delimiter: str, width: int, positions: list[int]) -> tuple[Floats, int]:
+    """The fast way, for rows that are as the monitor wrote them. Any other is a ValueError."""
+    whole = [row for row in rows if row.count(",") == width - 1]
+    odd = [row for row in rows if row.count(",") != width - 1] if len(whole) < len(rows) else []
+    if delimiter != "," or not whole or any(row.count(",") >= width or row[:2] != "1," for row in odd):
+        raise ValueError
+    whole = [row.replace(",,", ",nan,").replace(",,", ",nan,") if ",," in row else row for row in whole]
+    values = np.loadtxt(whole, delimiter=",", usecols=positions, comments=None, quotechar='"', ndmin=2)
+    if len(values) != len(whole) or np.isinf(values).any() or np.isnan(values[:, : len(_IDENTITY)]).any():
+        raise ValueError
+    return values, len(odd)
+
+
+def _read_cell_by_cell(
+    lines: list[str], first_line: int, delimiter: str, names: list[str], positions: list[int]
+) -> tuple[Floats, int]:
+    rows: dict[int, list[str]] = {}
+    cut_off = 0
+    for number, line in enumerate(lines, first_line):
+        cells = _cells(line, delimiter)
+        if any(cells[len(names) :]):
+            raise ValueError(f"line {number} has {len(cells)} cells under {len(names)} column names")
+        if not any(cells):
+            continue
+        # A spreadsheet pads a row that was cut off, but `event` then stays empty.
+        if len(cells) < len(names) or ("event" in names and not cells[names.index("event")]):
+            cut_off += 1
+        else:
+            rows[number] = [cells[position] for position in positions]
+    decimal_comma = any(_DECIMAL_COMMA.search(cell) for cells in rows.values() for cell in cells)
+    values = np.full((len(rows), len(positions)), np.nan)
+    for row, (number, cells) in enumerate(rows.items()):
+        for column, cell in enumerate(cells):
+            text = cell.translate(_SWAP_MARKS) if decimal_comma else cell
+            if _NUMBER.fullmatch(text):
+                values[row, column] = float(re.sub(r"[,\s'\u2019]", "", text))
+            elif cell or column < len(_IDENTITY):
+                name = names[positions[column]]
+                raise ValueError(f"line {number} has {cell[:40]!r} for {name}, where a number belongs")
+    return values, cut_off
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    # A machine that loses power can leave NULs where the last rows were.
+    reader = csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader)]
+
+
+def _check(table: Table) -> None:
+    if (version := table["version"].max(initial=0)) > FORMAT_VERSION:
+        raise ValueError(
+            f"its format is version {version:g}, and this Stoker reads {FORMAT_VERSION}: upgrade"
+        )
+    if len(odd := table["time"][(table["time"] < 0) | (table["time"] > 1e11)]):
+        raise ValueError(f"the time {odd[0]:g} is not in seconds since 1970")

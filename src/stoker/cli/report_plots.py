@@ -1,0 +1,150 @@
+"""The report's plots: a line for each of a few workers, a row of colour for each of many."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import math
+from collections.abc import Sequence
+
+import matplotlib
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from stoker.cli.report_digest import Span
+from stoker.cli.report_logs import Table
+from stoker.cli.report_summary import Summary, Track
+from stoker.observe.findings import Floats
+
+_BINS = 400
+_MAX_LINES = 9
+_MAX_LABELS = 36
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#999933", "#882255")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plot:
+    section: str
+    caption: str
+    column: str
+    unit: str  # "%" or a unit of bytes
+
+
+PLOTS = (
+    Plot("Waiting", "The share of its loop that the trainer spent waiting for a batch.", "wait_seconds", "%"),
+    Plot("CPU", "CPU use, where 100% is one core.", "cpu", "%"),
+    Plot("Memory", "Private memory: what each process shares with no other.", "private_bytes", "B"),
+    Plot("Memory", "Resident memory, shared pages included. Copy-on-write leaves it flat.", "rss_bytes", "B"),
+    Plot("I/O", "Read from files and pipes, the page cache included.", "read_chars", "B/s"),
+    Plot("I/O", "Read from disks.", "read_bytes", "B/s"),
+)
+
+
+class Timeline:
+    """Logged time: the pauses between runs are cut out."""
+
+    def __init__(self, runs: Sequence[Span]) -> None:
+        lengths = np.array([end - start + 1e-3 for start, end in runs])
+        self._starts = np.array([start for start, _ in runs])
+        self.offsets = np.cumsum(lengths) - lengths
+        self.seconds = float(lengths.sum())
+        self.edges = np.linspace(0, self.seconds, _BINS + 1)
+        units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
+        self.unit, self.scale = next((unit for unit in units if self.seconds >= 3 * unit[1]), ("seconds", 1))
+
+    def binned(self, stretches: Table, column: str) -> Floats:
+        """The mean over each bin of the stretches that touch it, or NaN where none does."""
+        known = np.isfinite(stretches[column])
+        start, end, values = (stretches[name][known] for name in ("start", "end", column))
+        if not len(values):
+            return np.full(_BINS, np.nan)
+        run = np.maximum(np.searchsorted(self._starts, start + 1e-4) - 1, 0)
+        shift = self.offsets[run] - self._starts[run]
+        moments = np.concatenate([start + shift, end + shift])
+        order = np.argsort(moments)
+        moments = moments[order]
+
+        def integral(heights: Floats) -> Floats:
+            level = np.cumsum(np.concatenate([heights, -heights])[order])[:-1]
+            area = np.concatenate([[0], np.cumsum(level * np.diff(moments))])
+            return np.diff(np.interp(self.edges, moments, area))
+
+        covered = integral(np.ones(len(values)))
+        return np.asarray(np.maximum(integral(values), 0) / np.where(covered > 1e-6, covered, np.nan))
+
+
+def draw(plot: Plot, summary: Summary) -> bytes | None:
+    """The plot as SVG, or None if the logs have nothing for it."""
+    timeline = Timeline(summary.runs)
+    rows = [(track, _values(plot, track, timeline)) for track in summary.tracks]
+    rows = [(track, values) for track, values in rows if np.isfinite(values).any()]
+    if not rows:
+        return None
+    tracks, grid = [track for track, _ in rows], np.array([values for _, values in rows])
+    # The trainer is often many times larger than a worker, and would flatten the colours of all of them.
+    of_workers = grid[[track.totals.worker is not None for track in tracks]]
+    peak = float(np.nanmax(of_workers if len(tracks) > _MAX_LINES and len(of_workers) else grid))
+    if plot.unit == "%":
+        scale, unit, peak = 0.01, "%", max(peak, 1.0)
+    else:
+        power = min(int(math.log(max(peak, 1), 1024)), 4)
+        scale, unit = 1024.0**power, ("", "Ki", "Mi", "Gi", "Ti")[power] + plot.unit
+    # The user's own settings could ask for LaTeX, and a $ in a host's name is not mathematics.
+    with matplotlib.style.context("default"), matplotlib.rc_context():
+        matplotlib.rcParams.update({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9})
+        height = 2.3 if len(tracks) <= _MAX_LINES else min(1.6 + 0.06 * len(tracks), 7)
+        figure = Figure(figsize=(10, height), layout="constrained")
+        axes = figure.add_subplot()
+        paint = _lines if len(tracks) <= _MAX_LINES else _rows_of_colour
+        paint(axes, timeline, tracks, grid / scale, max(peak / scale, 1), unit)
+        if len(timeline.offsets) <= 50:
+            for offset in timeline.offsets[1:]:
+                axes.axvline(offset / timeline.scale, color="#666666", linestyle=":", linewidth=1)
+        axes.set_xlim(0, timeline.seconds / timeline.scale)
+        axes.set_xlabel(f"{timeline.unit} logged")
+        picture = io.BytesIO()
+        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
+    return picture.getvalue()
+
+
+def _values(plot: Plot, track: Track, timeline: Timeline) -> Floats:
+    values = timeline.binned(track.stretches, plot.column)
+    if plot.column != "wait_seconds":
+        return values
+    looping = timeline.binned(track.stretches, "loop_seconds")
+    return np.asarray(np.minimum(values / np.where(looping > 1e-6, looping, np.nan), 1))
+
+
+def _label(track: Track) -> str:
+    name = track.totals.name
+    return name if len(name) <= 44 else f"{name[:14]}…{name[-29:]}"
+
+
+def _lines(
+    axes: Axes, timeline: Timeline, tracks: Sequence[Track], grid: Floats, peak: float, unit: str
+) -> None:
+    edges = np.repeat(timeline.edges / timeline.scale, 2)[1:-1]  # as steps, so that a lone bin shows
+    colours = iter(_COLOURS)
+    lines = []
+    for index, (track, values) in enumerate(zip(tracks, grid, strict=True)):
+        colour = "#333333" if index == 0 and track.totals.worker is None else next(colours)
+        lines += axes.plot(edges, np.repeat(values, 2), color=colour, linewidth=1.3)
+    labels = [_label(track) for track in tracks]
+    axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1.005, 1.04), frameon=False, fontsize=8)
+    axes.set_ylim(-0.02 * peak, 1.06 * peak)
+    axes.set_ylabel(unit)
+    axes.grid(axis="y", color="#e5e5e5")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _rows_of_colour(
+    axes: Axes, timeline: Timeline, tracks: Sequence[Track], grid: Floats, peak: float, unit: str
+) -> None:
+    extent = (0, timeline.seconds / timeline.scale, len(tracks) - 0.5, -0.5)
+    image = axes.imshow(grid, aspect="auto", interpolation="none", extent=extent, vmin=0, vmax=peak)
+    labelled = range(0, len(tracks), math.ceil(len(tracks) / _MAX_LABELS))
+    axes.set_yticks(labelled, [_label(tracks[row]) for row in labelled], fontsize=8)
+    beyond = "max" if np.nanmax(grid) > peak * 1.001 else "neither"
+    axes.figure.colorbar(image, ax=axes, label=unit, pad=0.01, aspect=30, extend=beyond)

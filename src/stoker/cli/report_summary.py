@@ -1,0 +1,212 @@
+"""A folder of logs as findings, and as one track for each worker of each loader."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+import numpy as np
+
+from stoker.cli.report_digest import Digest, Span, digest
+from stoker.cli.report_logs import BadLog, Log, Table, read_log
+from stoker.cli.terminal import printable
+from stoker.observe.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose
+
+_EVIDENCE_SHOWN = 4
+Loader = tuple[int, int]  # rank and loader_id
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedFinding:
+    """A finding, with the evidence from every rank and run that has it, the latest first."""
+
+    kind: str
+    title: str
+    evidence: list[str]
+    remedy: str
+
+    def first_evidence(self) -> list[str]:
+        more = len(self.evidence) - _EVIDENCE_SHOWN
+        return self.evidence[:_EVIDENCE_SHOWN] + [f"And {more:,} more, which --json lists."] * (more > 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    name: str
+    host: str
+    rank: int
+    worker: int | None
+    starts: int
+    rows: int
+    seconds: float
+    cpu_percent: float | None
+    peak_rss_bytes: float | None
+    peak_private_bytes: float | None
+    read_chars_per_second: float | None
+    samples_per_second: float | None
+    wait_fraction: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Track:
+    totals: Totals
+    stretches: Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    folder: Path
+    findings: list[SharedFinding]
+    all_clear: str  # what to say if there are no findings
+    tracks: list[Track]
+    runs: list[Span]  # the periods in which anything was logged
+    notes: list[str]
+
+
+def summarise(folder: Path, logs: Iterable[Log]) -> Summary:
+    """`logs` has the trainers' first."""
+    digests: list[Digest] = []
+    notes: list[str] = []
+    trainers: dict[int, dict[int, Span]] = defaultdict(dict)
+    for log in logs:
+        table, cut_off = read_log(log)
+        if cut_off:
+            notes.append(f"{log.path.name}: left out {cut_off:,} cut-off row{'s' * (cut_off > 1)}.")
+        if not len(table["time"]):
+            notes.append(f"{log.path.name} has no whole rows.")
+            continue
+        digests.append(digest(log, table, trainers[log.rank]))
+        if log.worker is None:
+            trainers[log.rank].update({key[1]: span for key, span in _spans(digests[-1:]).items()})
+    if not digests:
+        raise BadLog(f"the logs in {folder} have no rows to report on: {notes[0]}")
+    spans = _spans(digests)
+    places = _places(spans)
+    tracks = _tracks(digests, places)
+    if not any(track.totals.worker is None for track in tracks):
+        all_clear = "No findings, but waiting cannot be judged: the folder has no trainer's log."
+    elif all(track.totals.wait_fraction is None for track in tracks):
+        all_clear = "No findings, but the loop was too short to judge waiting."
+    else:
+        all_clear = "No findings: the loader kept up, and the logs show no fault in its workers."
+    return Summary(folder, _findings(digests, spans, places), all_clear, tracks, _runs(spans), notes)
+
+
+def format_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _spans(digests: Sequence[Digest]) -> dict[Loader, Span]:
+    spans: dict[Loader, Span] = {}
+    for each in digests:
+        columns = (each.lives[name].tolist() for name in ("loader_id", "start", "end"))
+        for loader_id, start, end in zip(*columns, strict=True):
+            loader = each.log.rank, int(loader_id)
+            earliest, latest = spans.get(loader, (start, end))
+            spans[loader] = min(earliest, start), max(latest, end)
+    return spans
+
+
+def _places(spans: Mapping[Loader, Span]) -> dict[Loader, int]:
+    """Number a rank's loaders from 1. Those open at once differ; a resumed run takes its number again."""
+    places = {}
+    taken_until: dict[int, dict[int, float]] = defaultdict(dict)
+    for loader, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        taken = taken_until[loader[0]]
+        places[loader] = next((place for place, until in taken.items() if until < start), len(taken) + 1)
+        taken[places[loader]] = end
+    return places
+
+
+def _runs(spans: Mapping[Loader, Span]) -> list[Span]:
+    runs: list[Span] = []
+    for start, end in sorted(spans.values()):
+        if runs and start <= runs[-1][1]:
+            runs[-1] = runs[-1][0], max(runs[-1][1], end)
+        else:
+            runs.append((start, end))
+    return runs
+
+
+def _findings(
+    digests: Sequence[Digest], spans: Mapping[Loader, Span], places: Mapping[Loader, int]
+) -> list[SharedFinding]:
+    trainers: dict[Loader, Series] = {}
+    workers: dict[Loader, list[Series]] = defaultdict(list)
+    for each in digests:
+        for loader_id, series in each.judged:
+            if each.log.worker is None:
+                trainers[each.log.rank, loader_id] = series
+            else:
+                workers[each.log.rank, loader_id].append(series)
+    several_ranks = len({rank for rank, _ in spans}) > 1
+    several_loaders = max(places.values()) > 1
+    several_runs = len({(loader[0], place) for loader, place in places.items()}) < len(places)
+    shared: dict[tuple[str, str], SharedFinding] = {}
+    for loader in sorted(spans, key=lambda loader: (-(spans[loader][1] // 60), loader[0], -spans[loader][0])):
+        parts = [f"rank {loader[0]}"] * several_ranks + [f"loader {places[loader]}"] * several_loaders
+        where = ", ".join(parts + [f"run of {format_time(spans[loader][0])}"] * several_runs)
+        for finding in diagnose(trainers.get(loader), workers[loader]):
+            empty = SharedFinding(finding.kind, finding.title, [], finding.remedy)
+            evidence = f"{where[0].upper()}{where[1:]}: {finding.evidence}" if where else finding.evidence
+            shared.setdefault((finding.kind, finding.remedy), empty).evidence.append(evidence)
+    return list(shared.values())
+
+
+def _tracks(digests: Sequence[Digest], places: Mapping[Loader, int]) -> list[Track]:
+    several_hosts = len({each.log.host for each in digests}) > 1
+    several_ranks = len({each.log.rank for each in digests}) > 1
+    several_loaders = max(places.values()) > 1
+    tracks = []
+    for each in digests:
+        log = each.log
+        loaders_at: dict[int, list[float]] = defaultdict(list)
+        for loader_id in np.unique(each.lives["loader_id"]).tolist():
+            loaders_at[places[log.rank, int(loader_id)]].append(loader_id)
+        for place, loader_ids in loaders_at.items():
+            parts = [printable(log.host)] * several_hosts + [f"rank {log.rank}"] * several_ranks
+            parts += [f"loader {place}"] * several_loaders
+            name = " ".join([*parts, "trainer" if log.worker is None else f"worker {log.worker}"])
+            lives, stretches = _of(each.lives, loader_ids), _of(each.stretches, loader_ids)
+            tracks.append(((log.rank, place), Track(_totals(name, log, lives, stretches), stretches)))
+    return [track for _, track in sorted(tracks, key=lambda pair: pair[0])]
+
+
+def _of(table: Table, loader_ids: Sequence[float]) -> Table:
+    rows = np.isin(table["loader_id"], loader_ids)
+    return {name: values[rows] for name, values in table.items()}
+
+
+def _totals(name: str, log: Log, lives: Table, stretches: Table) -> Totals:
+    seconds = stretches["end"] - stretches["start"]
+
+    def total(column: str) -> float:
+        return float(np.nansum(stretches[column] * seconds))
+
+    def rate(column: str, scale: float = 1) -> float | None:
+        known = float(seconds[np.isfinite(stretches[column])].sum())
+        return round(scale * total(column) / known, 1) if known else None
+
+    looped = total("loop_seconds")
+    return Totals(
+        name=name,
+        host=log.host,
+        rank=log.rank,
+        worker=log.worker,
+        starts=len(lives["rows"]),
+        rows=int(lives["rows"].sum()),
+        seconds=round(float((lives["end"] - lives["start"]).sum()), 3),
+        cpu_percent=rate("cpu", 100),
+        peak_rss_bytes=_peak(lives["rss_bytes"]),
+        peak_private_bytes=_peak(lives["private_bytes"]),
+        read_chars_per_second=rate("read_chars"),
+        samples_per_second=round(total("samples") / looped, 1) if looped else None,
+        wait_fraction=round(total("wait_seconds") / looped, 3) if looped >= MIN_LOOP_SECONDS else None,
+    )
+
+
+def _peak(values: Floats) -> int | None:
+    return int(np.nanmax(values)) if np.isfinite(values).any() else None

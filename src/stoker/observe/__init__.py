@@ -1,0 +1,1 @@
+"""Counters, resource samples and traces."""

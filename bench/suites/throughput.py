@@ -1,0 +1,150 @@
+"""Samples a second beside torch, torchdata, SPDL and Grain, each at its best settings."""
+
+from __future__ import annotations
+
+import gc
+import json
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from statistics import median
+
+from bench.contenders import PEERS, import_library, run_loader, settings_for_computing, settings_for_waiting
+from bench.harness import (
+    RESULTS,
+    Options,
+    Table,
+    in_fresh_process,
+    interleave,
+    progress,
+    ratio_cells,
+    with_spread,
+)
+from bench.measure import QUICK, Budget, Run, consume
+from bench.workloads import WORKLOADS
+
+TITLE = "Samples a second"
+BEST_SETTINGS = RESULTS / "best_settings.json"
+CLOSE_BEHIND = 0.8  # a peer slower than this share of the fastest cannot decide the ratio, so it runs once
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    stoker: dict
+    target: float
+    reads: int = 0  # for samples that wait: how many may be read at once
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.workload, self.variant]))
+
+    def peer_settings(self) -> dict[str, list[dict]]:
+        workload = WORKLOADS[self.workload]
+        if self.reads:
+            return settings_for_waiting(workload, self.reads, self.stoker.get("in_order", True))
+        return settings_for_computing(workload)
+
+
+CASES = [
+    Case("photos", {"num_workers": 2}, 1.25),
+    Case("clips", {"num_workers": 2}, 3),
+    Case("rows", {"num_workers": 2}, 4),
+    Case("tokens", {"num_workers": 2}, 1.4),
+    Case("tensors", {"num_workers": 0}, 12),
+    Case("stragglers", {"num_workers": 8, "seed": 0}, 1.5, reads=8, variant="in order"),
+    Case("stragglers", {"num_workers": 8, "in_order": False}, 1, reads=8, variant="any order"),
+    Case("latency", {"num_workers": 4, "concurrency": 32}, 1.3, reads=128),
+]
+
+
+def trial_rate(loader: Iterable, seconds: float) -> float:
+    """A rough rate from the start of one epoch. Workers deliver in bursts, so take it at a burst's end."""
+    start, samples, best = time.perf_counter(), 0, 0.0
+    for batch in loader:
+        samples += consume(batch)
+        elapsed = time.perf_counter() - start
+        if elapsed > seconds / 2:
+            best = max(best, samples / elapsed)
+        if elapsed > seconds:
+            break
+    return max(best, samples / elapsed)
+
+
+def search(library: str, case: Case, seconds: float) -> dict:
+    workload = WORKLOADS[case.workload]
+    dataset, open_loader = workload.build(), import_library(library)
+
+    def rate(settings: dict) -> float:
+        gc.collect()  # stops the workers of the trial before
+        with open_loader(dataset, workload, **settings) as loader:
+            return trial_rate(loader, seconds)
+
+    return max(case.peer_settings()[library], key=rate)
+
+
+def best_settings(case: Case, options: Options) -> dict[str, dict]:
+    known = json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
+    if options.reuse_search and case.name in known:
+        return known[case.name]
+    progress(f"{case.name}: searching for the peers' best settings")
+    seconds = 0.3 if options.quick else 2.0 if case.reads else 0.8
+    known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
+    if not options.quick:
+        RESULTS.mkdir(exist_ok=True)
+        BEST_SETTINGS.write_text(json.dumps(known, indent=1))
+    return known[case.name]
+
+
+def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, list[Run]]:
+    progress(f"{case.name}: measuring")
+    # Among slow samples, how much is read ahead is chance at any place but the end of an epoch.
+    budget = QUICK if options.quick else replace(Budget(), warm_up=4.0) if case.reads else Budget()
+    calls = {name: (run_loader, name, case.workload, chosen, budget) for name, chosen in settings.items()}
+    runs = interleave(calls, 1)
+    fastest = max((runs[peer][0].rate for peer in PEERS if peer in runs), default=0)
+    close = [name for name in calls if name == "Stoker" or runs[name][0].rate >= CLOSE_BEHIND * fastest]
+    for name, more in interleave({name: calls[name] for name in close}, options.repeats - 1).items():
+        runs[name] += more
+    return runs
+
+
+def summary_row(case: Case, runs: dict[str, list[Run]]) -> dict:
+    rates = {name: [run.rate for run in repeats] for name, repeats in runs.items()}
+    medians = {name: median(values) for name, values in rates.items()}
+    row = {"workload": case.name, **{name: with_spread(values) for name, values in rates.items()}}
+    if peers := [medians[peer] for peer in PEERS if peer in medians]:
+        row |= ratio_cells(medians["Stoker"] / max(peers), at_least=case.target)
+    return row | {"_rates": rates}
+
+
+def detail_row(label: str, settings: dict, runs: list[Run]) -> dict:
+    return {
+        "workload: loader": label,
+        "settings": " ".join(f"{name}={value}" for name, value in settings.items()),
+        "first batch, ms": median(run.first_batch for run in runs) * 1e3,
+        "peak memory, MB": median(run.megabytes for run in runs),
+    }
+
+
+def run(options: Options) -> Iterator[Table]:
+    summary, details = [], []
+    for case in CASES:
+        if options.wants(case.workload):
+            settings = {"Stoker": case.stoker} | ({} if options.stoker_only else best_settings(case, options))
+            runs = measure(case, settings, options)
+            summary.append(summary_row(case, runs))
+            details += [detail_row(f"{case.name}: {name}", settings[name], runs[name]) for name in runs]
+    yield Table(
+        TITLE,
+        summary,
+        "Steady shuffled epochs: the median of fresh processes, ± half their range. The ratio is to the "
+        "fastest peer. A peer far behind that one runs once. Where samples wait, a peer may read far "
+        "ahead, but no more samples at once than Stoker.",
+    )
+    yield Table(
+        "Settings, first batch and memory",
+        details,
+        "Memory is the highest proportional set size of the process tree, sampled after the timing.",
+    )

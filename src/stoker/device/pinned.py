@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,13 +50,14 @@ class Slot:
 
 
 class PinnedPool:
-    """At most `size` slots. If it is dropped unclosed, torch's host allocator guards the last copies."""
+    """At most `size` slots. Dropping the pool closes it."""
 
     def __init__(self, streams: Streams, size: int) -> None:
         self._streams = streams
         self._size = size
         self._slots: deque[Slot] = deque()  # oldest copy first
         self._lock = threading.Lock()
+        weakref.finalize(self, _drain, self._slots, os.getpid()).atexit = False
 
     @contextmanager
     def lease(self) -> Iterator[Slot]:
@@ -72,6 +75,9 @@ class PinnedPool:
 
     def close(self) -> None:
         with self._lock:
-            slots, self._slots = self._slots, deque()
-        for slot in slots:
-            slot.reclaim()
+            _drain(self._slots, os.getpid())
+
+
+def _drain(slots: deque[Slot], owner: int) -> None:
+    while slots and os.getpid() == owner:  # a forked worker must not touch the accelerator
+        slots.popleft().reclaim()

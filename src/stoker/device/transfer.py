@@ -80,7 +80,8 @@ class _Rerouted(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.to:
-            targets = [*args[1:], *(value for name, value in kwargs.items() if name != "non_blocking")]
+            given = {name: value for name, value in kwargs.items() if value is not None}
+            targets = [*args[1:], *(given[name] for name in given.keys() - {"non_blocking"})]
             if list(map(type, targets)) == [torch.device] and targets[0] == self._transfer.device:
                 return self._transfer.move_tensor(args[0])
         return func(*args, **kwargs)

@@ -47,18 +47,17 @@ class ModuleState(TransformState):
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(module)
-        parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        self._parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
         self._norms = {
             f"{prefix}.{name}".removeprefix("."): layer
             for prefix, layer in module.named_modules(remove_duplicate=False)
             if type(layer).__module__.startswith("torch.nn.") and hasattr(layer, "track_running_stats")
             for name, _ in layer.named_buffers(recurse=False)
         }
-        self._parameters = parameters
         self._initial = {
             name: value.clone()
             for name, value in module.state_dict().items()
-            if name not in parameters and _is_comparable(value)
+            if name not in self._parameters and _is_comparable(value)
         }
         self._changed: set[str] = set()
 

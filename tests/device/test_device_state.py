@@ -1,0 +1,88 @@
+"""A transform's state, as of each batch."""
+
+import pytest
+import torch
+from device_transforms import STATEFUL, Drifting, RunningSum
+
+from stoker.call_context import Context, context, this_thread
+from stoker.device.stage import DeviceStage
+from stoker.errors import StateMismatch
+from stoker.order.stored import freeze, thaw
+
+BATCHES = list(torch.rand(6, 4, 2, generator=torch.Generator().manual_seed(0)))
+
+
+def run(stage, batches):
+    staged = [stage.send(batch) for batch in batches]
+    return [stage.receive(item).tolist() for item in staged], [item.transform_state for item in staged]
+
+
+@pytest.mark.parametrize("fresh", [True, False], ids=["new_transform", "rewound"])
+@pytest.mark.parametrize("make", STATEFUL)
+def test_resumes_exactly_from_every_batch(device, make, fresh):
+    stage = DeviceStage(device, make())
+    start = stage.snapshot()
+    unbroken, states = run(stage, BATCHES)
+    for received, state in enumerate([start, *states]):
+        assert state.objects is None  # so it survives JSON, and names no device
+        stage = DeviceStage(device, make()) if fresh else stage
+        stage.restore(state)
+        assert stage.snapshot() == state
+        assert run(stage, BATCHES[received:]) == (unbroken[received:], states[received:])
+
+
+def test_the_state_is_the_transforms_own_on_the_host():
+    transform = RunningSum()
+    assert DeviceStage("cpu", transform).send(BATCHES[0]).transform_state == freeze(transform.state_dict())
+
+
+def test_weights_are_not_state(device):
+    _, states = run(DeviceStage(device, Drifting().eval()), BATCHES)
+    assert set(thaw(states[0])) == {"through_data", "replaced", "_extra_state"}
+    assert set(thaw(states[-1])) == {"through_data", "replaced", "late", "_extra_state"}
+
+
+def test_a_frozen_module_is_moved_keeps_its_mode_and_has_an_empty_state(device):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout()).eval()
+    expected = module(BATCHES[0]).detach()
+    stage = DeviceStage(device, module)
+    staged = stage.send(BATCHES[0])
+    result = stage.receive(staged)
+    assert (module[0].weight.device, module.training, result.requires_grad) == (device, False, False)
+    assert thaw(staged.transform_state) == {}
+    stage.restore(staged.transform_state)
+    torch.testing.assert_close(result.to("cpu"), expected)
+    assert run(stage, BATCHES[:1])[0] == [result.tolist()]
+
+
+def test_a_lazy_module():
+    stage = DeviceStage("cpu", torch.nn.LazyLinear(3))
+    assert thaw(stage.snapshot()) == thaw(stage.send(BATCHES[0]).transform_state) == {}
+
+
+def test_a_function_has_no_state(device):
+    stage = DeviceStage(device, torch.neg)
+    assert stage.snapshot() is None
+    assert stage.send(BATCHES[0]).transform_state is None
+
+
+@pytest.mark.parametrize("other", [None, torch.neg, torch.nn.Linear(2, 2)], ids=type)
+def test_another_transforms_state_is_refused(other):
+    state = DeviceStage("cpu", Drifting()).send(BATCHES[0]).transform_state
+    with pytest.raises(StateMismatch, match="device transform"):
+        DeviceStage("cpu", other).restore(state)
+
+
+def test_the_generator_is_on_the_device_and_keyed_to_the_batch(device, monkeypatch):
+    def draw(_):
+        generator = context().generator
+        assert context().device == device
+        assert generator.device.type == device.type
+        return torch.rand(2, generator=generator, device=generator.device).tolist()
+
+    stage, draws = DeviceStage(device, draw), []
+    for number in (0, 1, 0):
+        monkeypatch.setattr(this_thread, "context", Context((7, number), 0, number))
+        draws.append(stage.receive(stage.send(None)))
+        assert context().device == "cpu"
+    assert draws[0] == draws[2] != draws[1]

@@ -69,7 +69,7 @@ class Timeline:
         def integral(heights: Floats) -> Floats:
             level = np.cumsum(np.concatenate([heights, -heights])[order])[:-1]
             area = np.concatenate([[0], np.cumsum(level * np.diff(moments))])
-            return np.diff(np.interp(self.edges, moments, area))
+            return np.diff(np.asarray(np.interp(self.edges, moments, area), dtype=np.float64))
 
         covered = integral(np.ones(len(values)))
         return np.asarray(np.maximum(integral(values), 0) / np.where(covered > 1e-6, covered, np.nan))

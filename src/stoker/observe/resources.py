@@ -93,7 +93,10 @@ def _read_process(process: psutil.Process, reading: Reading) -> None:
         with contextlib.suppress(*_UNAVAILABLE):
             reading.update(_affinity(process.cpu_affinity()))
     with contextlib.suppress(*_UNAVAILABLE):
-        reading["num_fds"] = process.num_handles() if sys.platform == "win32" else process.num_fds()
+        if sys.platform == "win32":
+            reading["num_fds"] = process.num_handles()
+        else:
+            reading["num_fds"] = process.num_fds()
     if sys.platform == "linux":
         reading.update(anonymous_bytes=memory.rss - memory.shared, cpu_num=process.cpu_num())
 

@@ -1,0 +1,205 @@
+"""`stoker report`: what it reads, what it refuses, and the page in a real browser."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stoker.cli.report_logs import find_logs, read_log
+from stoker.cli.report_plots import Timeline
+from stoker.cli.report_summary import summarise
+from stoker.observe.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS
+from support.monitor_logs import START, report_json, run_report, write_run
+
+STORED = Path(__file__).parent / "logs-v1"
+TRAINER = "node-rank0-trainer.csv"
+
+
+def error_of(*arguments):
+    result = run_report(*arguments)
+    assert result.exit_code == 1
+    assert isinstance(result.exception, SystemExit)
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_stored_logs_of_version_1_are_still_read(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    report = report_json(tmp_path)
+    assert [found["kind"] for found in report["findings"]] == ["trainer-waits", "waiting-on-io"]
+    assert [each["name"] for each in report["processes"]] == ["trainer", "worker 0", "worker 1"]
+    for each, role in zip(report["processes"], ["trainer", "worker0", "worker1"], strict=True):
+        rows = list(csv.DictReader((STORED / f"node-rank0-{role}.csv").read_text().splitlines()))
+        assert each["rows"] == len(rows)
+        assert each["peak_rss_bytes"] == max(int(row["rss_bytes"]) for row in rows)
+
+
+def test_the_columns_change_only_with_the_version():
+    stored = STORED.with_name(f"logs-v{FORMAT_VERSION}")
+    for role, columns in [("trainer", TRAINER_COLUMNS), ("worker0", WORKER_COLUMNS)]:
+        assert (stored / f"node-rank0-{role}.csv").read_text().splitlines()[0] == ",".join(columns)
+
+
+def resaved(cell=str, rows=list, before="", **dialect):
+    def save(text):
+        out = io.StringIO()
+        table = rows(list(csv.reader(text.splitlines())))
+        csv.writer(out, **dialect).writerows([map(cell, row) for row in table])
+        return before + out.getvalue()
+
+    return save
+
+
+def grouped(cell):
+    return f"{float(cell):,}".removesuffix(".0") if cell[:1].isdigit() else cell
+
+
+def german(cell):
+    return grouped(cell).translate(str.maketrans(",.", ".,"))
+
+
+SAVED_AGAIN = {
+    "Excel": resaved(before="\ufeff"),
+    "quoted": resaved(quoting=csv.QUOTE_ALL),
+    "tabs": resaved(delimiter="\t"),
+    "decimal commas": resaved(lambda cell: cell.replace(".", ","), before="sep=;\n", delimiter=";"),
+    "thousands": resaved(grouped),
+    "German thousands": resaved(german, delimiter=";"),
+    "scientific": resaved(lambda cell: f"{int(cell):.12E}" if cell.isdigit() else cell),
+    "title and empty rows": resaved(rows=lambda rows: [["Run 3", ""], [], *rows, [""] * 39, []]),
+    "moved and added columns": resaved(rows=lambda rows: [["note", *row[::-1], ""] for row in rows]),
+    "no last newline": str.rstrip,
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AGAIN)
+def test_a_log_saved_again_reads_the_same(tmp_path, form):
+    expected, _ = read_log(find_logs(STORED)[0])
+    (tmp_path / TRAINER).write_bytes(SAVED_AGAIN[form]((STORED / TRAINER).read_text()).encode())
+    table, cut_off = read_log(find_logs(tmp_path)[0])
+    np.testing.assert_equal((table, cut_off), (expected, 0))
+
+
+def test_a_log_cut_anywhere_gives_its_whole_rows(tmp_path):
+    text = "".join((STORED / TRAINER).read_text().splitlines(keepends=True)[:3])
+    expected, _ = read_log(find_logs(STORED)[0])
+    for size in range(len(text)):
+        (tmp_path / TRAINER).write_text(text[:size] + "\0" * (size % 2))
+        table, _ = read_log(find_logs(tmp_path)[0])
+        rows = len(table["time"])
+        assert text[:size].count("\n") - 1 <= rows <= text[:size].count("\n")
+        np.testing.assert_equal(table, {name: values[:rows] for name, values in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("\n1,", "\n2,", "version 2"),
+        (",943718400,", ",[red]lots,", "line 2 has '[red]lots' for rss_bytes"),
+        (",943718400,", ",inf,", "line 2 has 'inf' for rss_bytes"),
+        (f",{START},", ",,", "line 2 has '' for time"),
+        (f",{START},", ",1e15,", "not in seconds"),
+        (",sample\n", ",sample,7\n", "line 2 has 39 cells"),
+        ("rss_bytes", "memory", "lacks the column rss_bytes"),
+        ("loader_id", "\x89PNG", "no line of column names"),
+    ],
+)
+def test_a_damaged_log_is_named_with_the_cause(tmp_path, old, new, cause):
+    write_run(tmp_path, rows=3)
+    (tmp_path / TRAINER).write_text((tmp_path / TRAINER).read_text().replace(old, new))
+    (tmp_path / "report.html").write_text("earlier")
+    line = error_of(tmp_path)
+    assert TRAINER in line
+    assert cause in line
+    assert (tmp_path / "report.html").read_text() == "earlier"
+
+
+def test_a_bad_folder_gets_one_line(tmp_path):
+    assert "[bold]\\x1b[2J\\n: No such file" in error_of(tmp_path / "[bold]\x1b[2J\n")
+    assert "has no logs" in error_of(tmp_path)
+    (tmp_path / TRAINER).touch()
+    assert "no rows" in error_of(tmp_path)
+    assert "Not a directory" in error_of(tmp_path / TRAINER)
+    write_run(tmp_path, rows=2, workers=0)
+    assert "named like a log" in error_of(tmp_path, "-o", tmp_path / TRAINER)
+    assert "cannot write" in error_of(tmp_path, "-o", tmp_path / "missing" / "report.html")
+
+
+def test_a_missing_matplotlib_gets_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in ("report_page", "report_plots"):
+        monkeypatch.delitem(sys.modules, f"stoker.cli.{name}", raising=False)
+    assert '"report" extra' in error_of(STORED)
+
+
+@pytest.mark.parametrize("command", ["help", "report"])
+def test_the_commands_do_not_import_torch(tmp_path, command):
+    arguments = ["--help"] if command == "help" else ["report", STORED, "--json", "-o", tmp_path / "r.html"]
+    python = [sys.executable, "-X", "importtime", "-m", "stoker"]
+    result = subprocess.run([*python, *arguments], capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert "torch" not in imported
+    assert "report" in (result.stdout if command == "help" else json.loads(result.stdout))
+
+
+def test_plots_show_the_logged_values_without_the_pause(tmp_path):
+    write_run(tmp_path)
+    write_run(
+        tmp_path, loader_id=2, start=START + 9999, workers=1, worker=lambda n, t: {"cpu_user": 0.75 * t}
+    )
+    summary = summarise(tmp_path, find_logs(tmp_path))
+    timeline = Timeline(summary.runs)
+    both_runs, first_run = (timeline.binned(track.stretches, "cpu") for track in summary.tracks[1:])
+    np.testing.assert_allclose(both_runs, [0.3] * 200 + [0.8] * 200, atol=1e-3)
+    np.testing.assert_allclose(first_run, [0.3] * 200 + [np.nan] * 200, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(
+            executable_path=chromium, args=[*flags, "--disable-component-update"]
+        )
+        yield browser
+        browser.close()
+
+
+@pytest.mark.foreign_resources
+@pytest.mark.parametrize("workers", [2, 64])
+def test_the_page_in_a_browser(tmp_path, browser, workers):
+    folder, host = tmp_path / "<i>[red]&amp;", "<img src=x onerror=alert(1)>$\\frac$"
+    folder.mkdir()
+    write_run(folder, workers=workers, trainer=lambda t: {"wait_seconds": 0.5 * t})
+    write_run(folder, workers=0, host=host, rank=1)
+    with open(folder / f"{host}-rank1-trainer.csv", "a") as log:
+        log.write("1,18")
+    result = run_report(folder)
+    assert "The trainer waits for data" in result.stdout
+    assert f"Wrote {folder}/report.html" in result.stdout
+    events = []
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto((folder / "report.html").as_uri())
+        sections = ["Findings", "Waiting", "CPU", "Memory", "I/O", "Totals", "Notes"]
+        assert page.locator("h2").all_inner_texts() == sections
+        assert "50% of its loop" in page.locator(".finding").first.inner_text()
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        assert page.locator("tbody tr").count() == workers + 2
+        text = page.inner_text("body")
+        assert str(folder) in text
+        assert f"{host} rank 1 trainer" in text
+        assert f"{host}-rank1-trainer.csv: left out 1 cut-off row." in text
+    assert len(events) == 1  # the page itself

@@ -25,7 +25,7 @@ from bench.workloads import WORKLOADS
 
 TITLE = "Samples a second"
 BEST_SETTINGS = RESULTS / "best_settings.json"
-CLOSE_BEHIND = 0.8  # a peer slower than this share of the fastest cannot decide the ratio, so it runs once
+CLOSE_BEHIND = 0.8  # whatever is slower than this share of the fastest is not measured again
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,14 @@ class Case:
         return settings_for_computing(workload)
 
 
+STRAGGLERS = Case("stragglers", {"num_workers": 8, "seed": 0}, 1.5, reads=8, variant="in order")
 CASES = [
     Case("photos", {"num_workers": 2}, 1.25),
     Case("clips", {"num_workers": 2}, 3),
     Case("rows", {"num_workers": 2}, 4),
     Case("tokens", {"num_workers": 2}, 1.4),
     Case("tensors", {"num_workers": 0}, 12),
-    Case("stragglers", {"num_workers": 8, "seed": 0}, 1.5, reads=8, variant="in order"),
+    STRAGGLERS,
     Case("stragglers", {"num_workers": 8, "in_order": False}, 1, reads=8, variant="any order"),
     Case("latency", {"num_workers": 4, "concurrency": 32}, 1.3, reads=128),
 ]
@@ -73,15 +74,24 @@ def trial_rate(loader: Iterable, seconds: float) -> float:
 
 
 def search(library: str, case: Case, seconds: float) -> dict:
+    """The library's best settings: short trials where the cores are the limit, and a longer one to decide."""
     workload = WORKLOADS[case.workload]
     dataset, open_loader = workload.build(), import_library(library)
 
-    def rate(settings: dict) -> float:
+    def rate(settings: dict, seconds: float) -> float:
         gc.collect()  # stops the workers of the trial before
         with open_loader(dataset, workload, **settings) as loader:
             return trial_rate(loader, seconds)
 
-    return max(case.peer_settings()[library], key=rate)
+    candidates = case.peer_settings()[library]
+    if not case.reads:
+        rate(candidates[0], seconds / 4)  # so that the first trial does not pay for a cold process
+        rates = [rate(settings, seconds) for settings in candidates]
+        second, first = sorted(range(len(rates)), key=rates.__getitem__)[-2:]
+        if rates[second] < CLOSE_BEHIND * rates[first]:
+            return candidates[first]
+        candidates = [candidates[first], candidates[second]]
+    return max(candidates, key=lambda settings: rate(settings, 2.5 * seconds))
 
 
 def best_settings(case: Case, options: Options) -> dict[str, dict]:
@@ -89,7 +99,7 @@ def best_settings(case: Case, options: Options) -> dict[str, dict]:
     if options.reuse_search and case.name in known:
         return known[case.name]
     progress(f"{case.name}: searching for the peers' best settings")
-    seconds = 0.3 if options.quick else 2.0 if case.reads else 0.8
+    seconds = 0.2 if options.quick else 0.7
     known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
     if not options.quick:
         RESULTS.mkdir(exist_ok=True)
@@ -128,6 +138,13 @@ def detail_row(label: str, settings: dict, runs: list[Run]) -> dict:
     }
 
 
+def default_read_ahead(options: Options) -> Table:
+    """Deep read-ahead hides stragglers for any loader, but torch has it only for those who know to ask."""
+    settings = {"Stoker": STRAGGLERS.stoker, "torch": {"num_workers": STRAGGLERS.reads}}
+    row = summary_row(STRAGGLERS, measure(STRAGGLERS, settings, options))
+    return Table("Samples a second among stragglers, beside torch with its default `prefetch_factor`", [row])
+
+
 def run(options: Options) -> Iterator[Table]:
     summary, details = [], []
     for case in CASES:
@@ -148,3 +165,5 @@ def run(options: Options) -> Iterator[Table]:
         details,
         "Memory is the highest proportional set size of the process tree, sampled after the timing.",
     )
+    if options.wants("stragglers") and not options.stoker_only:
+        yield default_read_ahead(options)

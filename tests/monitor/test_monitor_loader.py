@@ -12,7 +12,7 @@ import torch
 
 import stoker
 from stoker.observe.logs import file_prefix
-from support.monitor_logs import eventually, report_json, rows_of
+from support.monitor_logs import eventually, rows_of, summary_of
 
 NUMBERS = list(range(32))
 
@@ -100,7 +100,7 @@ def test_a_killed_worker_is_flushed_and_its_successor_appends(tmp_path):
         dead = (tmp_path / "died").read_text()
         eventually(lambda: (dead, "gone") in [(r["pid"], r["event"]) for r in rows_of(tmp_path, "worker0")])
     assert len({row["pid"] for row in rows_of(tmp_path, "worker0")}) >= 2
-    assert "restarts" in [found["kind"] for found in report_json(tmp_path)["findings"]]
+    assert "restarts" in [found.kind for found in summary_of(tmp_path).findings]
 
 
 def test_a_new_epoch_and_a_resumed_run_append(tmp_path):
@@ -137,7 +137,7 @@ def test_a_log_that_cannot_be_written_warns_once(tmp_path, caplog, fault):
 def test_the_report_finds_a_dataset_that_waits_on_io(tmp_path):
     with stoker.DataLoader(Remote(), 2, num_workers=2, monitor=stoker.Monitor(tmp_path, 0.2)) as loader:
         assert epoch(loader) == NUMBERS
-    assert [found["kind"] for found in report_json(tmp_path)["findings"]] == [
+    assert [found.kind for found in summary_of(tmp_path).findings] == [
         "trainer-waits",
         "waiting-on-io",
     ]

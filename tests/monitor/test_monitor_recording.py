@@ -21,7 +21,7 @@ from stoker.observe.findings import Series, copy_on_write, memory_leak
 from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, file_prefix
 from stoker.observe.monitor import Monitor, Recording
 from stoker.observe.resources import Probe
-from support.monitor_logs import MIB, eventually, report_json, rows_of
+from support.monitor_logs import MIB, eventually, rows_of, summary_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="some columns exist only on Linux")
 
@@ -110,7 +110,7 @@ def test_short_lived_and_dead_workers_get_rows_without_a_close(tmp_path, python)
     recording.unwatch(7, child.pid)
     assert eventually(lambda: rows_of(tmp_path, "worker1"))[0]["event"] == "gone"
     assert recording.close(5)
-    assert [each["name"] for each in report_json(tmp_path)["processes"]] == [
+    assert [track.totals.name for track in summary_of(tmp_path).tracks] == [
         "trainer",
         "worker 0",
         "worker 1",

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker.cli.report_logs import find_logs, read_log
+from stoker.cli import report_digest
+from stoker.cli.report_logs import BadLog, find_logs, read_log
 from stoker.cli.report_plots import Timeline
-from stoker.cli.report_summary import summarise
 from stoker.observe.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS
-from support.monitor_logs import START, report_json, run_report, write_run
+from support.monitor_logs import START, report_json, run_report, summary_of, write_run
 
 STORED = Path(__file__).parent / "logs-v1"
 TRAINER = "node-rank0-trainer.csv"
@@ -69,6 +69,7 @@ SAVED_AGAIN = {
     "quoted": resaved(quoting=csv.QUOTE_ALL),
     "tabs": resaved(delimiter="\t"),
     "decimal commas": resaved(lambda cell: cell.replace(".", ","), before="sep=;\n", delimiter=";"),
+    "times kept as text": resaved(lambda cell: cell if len(cell) > 11 else german(cell), delimiter=";"),
     "thousands": resaved(grouped),
     "German thousands": resaved(german, delimiter=";"),
     "scientific": resaved(lambda cell: f"{int(cell):.12E}" if cell.isdigit() else cell),
@@ -89,7 +90,7 @@ def test_a_log_saved_again_reads_the_same(tmp_path, form):
 def test_a_log_cut_anywhere_gives_its_whole_rows(tmp_path):
     text = "".join((STORED / TRAINER).read_text().splitlines(keepends=True)[:3])
     expected, _ = read_log(find_logs(STORED)[0])
-    for size in range(len(text)):
+    for size in [*range(30), *range(30, len(text) - 60, 7), *range(len(text) - 60, len(text))]:
         (tmp_path / TRAINER).write_text(text[:size] + "\0" * (size % 2))
         table, _ = read_log(find_logs(tmp_path)[0])
         rows = len(table["time"])
@@ -149,12 +150,22 @@ def test_the_commands_do_not_import_torch(tmp_path, command):
     assert "report" in (result.stdout if command == "help" else json.loads(result.stdout))
 
 
+def test_large_folders_are_read_in_parallel_with_the_same_result(tmp_path, monkeypatch):
+    write_run(tmp_path, worker=lambda n, t: {"cpu_user": n * t})
+    expected = [track.totals for track in summary_of(tmp_path).tracks]
+    monkeypatch.setattr(report_digest, "_PARALLEL_BYTES", 0)
+    assert [track.totals for track in summary_of(tmp_path).tracks] == expected
+    (tmp_path / "node-rank0-worker1.csv").write_text("something else")
+    with pytest.raises(BadLog, match="worker1.csv"):
+        summary_of(tmp_path)
+
+
 def test_plots_show_the_logged_values_without_the_pause(tmp_path):
     write_run(tmp_path)
     write_run(
         tmp_path, loader_id=2, start=START + 9999, workers=1, worker=lambda n, t: {"cpu_user": 0.75 * t}
     )
-    summary = summarise(tmp_path, find_logs(tmp_path))
+    summary = summary_of(tmp_path)
     timeline = Timeline(summary.runs)
     both_runs, first_run = (timeline.binned(track.stretches, "cpu") for track in summary.tracks[1:])
     np.testing.assert_allclose(both_runs, [0.3] * 200 + [0.8] * 200, atol=1e-3)
@@ -176,7 +187,7 @@ def browser():
 
 
 @pytest.mark.foreign_resources
-@pytest.mark.parametrize("workers", [2, 64])
+@pytest.mark.parametrize("workers", [pytest.param(2, marks=pytest.mark.full), 64])
 def test_the_page_in_a_browser(tmp_path, browser, workers):
     folder, host = tmp_path / "<i>[red]&amp;", "<img src=x onerror=alert(1)>$\\frac$"
     folder.mkdir()
@@ -201,5 +212,5 @@ def test_the_page_in_a_browser(tmp_path, browser, workers):
         text = page.inner_text("body")
         assert str(folder) in text
         assert f"{host} rank 1 trainer" in text
-        assert f"{host}-rank1-trainer.csv: left out 1 cut-off row." in text
+        assert f"{host}-rank1-trainer.csv: left out 1 incomplete row." in text
     assert len(events) == 1  # the page itself

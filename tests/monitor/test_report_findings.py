@@ -2,13 +2,7 @@
 
 import pytest
 
-from stoker.cli.report_logs import find_logs
-from stoker.cli.report_summary import summarise
-from support.monitor_logs import MIB, START, write_run
-
-
-def summary_of(folder):
-    return summarise(folder, find_logs(folder))
+from support.monitor_logs import MIB, START, summary_of, write_run
 
 
 def waits(t):
@@ -71,7 +65,12 @@ CASES = {
     ),
     "a core each": ({"worker": lambda n, t: ONE_CORE | {"cpu_num": n}}, [], ""),
     "a host with one core": ({"worker": lambda n, t: ONE_CORE | {"cpus_on_host": 1}}, [], ""),
-    "copy-on-write": ({"worker": grows("private_bytes")}, ["copy-on-write"], "400 MiB"),
+    "copy-on-write": ({"worker": grows("private_bytes")}, ["copy-on-write"], "390 MiB"),
+    "the trainer lets go at the end": (
+        {"worker": grows("private_bytes", by=lambda t: 500 * (t == 200))},
+        [],
+        "",
+    ),
     "leak": ({"worker": grows(*ALL_MEMORY)}, ["memory-leak"], "7.0 GiB an hour"),
     "leak on threads": (
         {"threads": True, "worker": grows(*ALL_MEMORY), "trainer": lambda t: grows(*ALL_MEMORY)(0, t)},
@@ -107,8 +106,11 @@ def test_two_loaders_at_once_are_not_confused(tmp_path):
         (IO, "Loader 2:"),
     ]
     assert {track.totals.name: track.totals.cpu_percent for track in summary.tracks} == {
-        "loader 1 trainer": 30, "loader 1 worker 0": 90, "loader 1 worker 1": 90,
-        "loader 2 trainer": 30, "loader 2 worker 0": 5,
+        "loader 1 trainer": 30,
+        "loader 1 worker 0": 90,
+        "loader 1 worker 1": 90,
+        "loader 2 trainer": 30,
+        "loader 2 worker 0": 5,
     }
 
 

@@ -7,6 +7,9 @@ import time
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
+from stoker.cli.report_digest import digest_all
+from stoker.cli.report_logs import find_logs
+from stoker.cli.report_summary import summarise
 from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
 
 MIB = 2**20
@@ -30,12 +33,26 @@ def write_run(
 
     def healthy(pid, t):
         return {
-            "version": 1, "time": start + t, "loader_id": loader_id, "pid": pid, "thread_id": 0,
-            "cpu_user": 0.25 * t, "cpu_system": 0.05 * t, "cpu_queued": 0.0, "cpu_affinity": "[0-7]",
-            "cpu_children_user": 0.0, "cpu_children_system": 0.0,
-            "cpus_allowed": 8, "cpus_on_host": 8, "cpu_num": pid % 8, "event": "sample",
-            "read_chars": t * MIB, "read_bytes": 0,
-            "rss_bytes": 900 * MIB, "anonymous_bytes": 800 * MIB, "private_bytes": 50 * MIB,
+            "version": 1,
+            "time": start + t,
+            "loader_id": loader_id,
+            "pid": pid,
+            "thread_id": 0,
+            "cpu_user": 0.25 * t,
+            "cpu_system": 0.05 * t,
+            "cpu_queued": 0.0,
+            "cpu_affinity": "[0-7]",
+            "cpu_children_user": 0.0,
+            "cpu_children_system": 0.0,
+            "cpus_allowed": 8,
+            "cpus_on_host": 8,
+            "cpu_num": pid % 8,
+            "event": "sample",
+            "read_chars": t * MIB,
+            "read_bytes": 0,
+            "rss_bytes": 900 * MIB,
+            "anonymous_bytes": 800 * MIB,
+            "private_bytes": 50 * MIB,
         }
 
     times = range(0, 5 * rows, 5)
@@ -66,6 +83,10 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def summary_of(folder):
+    return summarise(folder, digest_all(find_logs(folder)))
 
 
 def run_report(*arguments):

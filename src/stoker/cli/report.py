@@ -27,6 +27,7 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and totals as JSON.")] = False,
 ) -> None:
     """Turn a monitor's logs into findings and plots, on one page that needs no network."""
+    from stoker.cli.report_digest import digest_all
     from stoker.cli.report_logs import BadLog, find_logs
     from stoker.cli.report_summary import summarise
 
@@ -38,7 +39,10 @@ def report(
         except ImportError as error:
             fail(f'the report needs matplotlib, which Stoker\'s "report" extra installs ({error})')
         hidden = not errors.is_terminal
-        summary = summarise(folder, track(logs, "Reading", console=errors, transient=True, disable=hidden))
+        reading = track(
+            digest_all(logs), "Reading", len(logs), console=errors, transient=True, disable=hidden
+        )
+        summary = summarise(folder, reading)
     except BadLog as error:
         fail(str(error))
     page = output or folder / "report.html"

@@ -1,14 +1,20 @@
-"""One log boiled down to what the report needs, so that only one is ever in memory whole."""
+"""Each log boiled down to what the report needs, so that few are ever in memory whole."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections import Counter
-from collections.abc import Mapping
+import multiprocessing
+import os
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
-from stoker.cli.report_logs import Log, Table
+from stoker.cli.report_logs import BadLog, Log, Table, read_log
 from stoker.observe.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
 
 Span = tuple[float, float]
@@ -19,6 +25,8 @@ _STRETCHES = 2000  # about this many are kept of a log, and one more for each li
 _LIVES_JUDGED = 4  # of a worker under one loader; the longest say the most
 _SERIES_POINTS = 400
 _INSTANT = 1e-3
+_PARALLEL_BYTES = 100e6  # below this, starting processes costs more than it saves
+_MAX_READERS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +37,49 @@ class Digest:
     lives: Table  # loader_id, start, end, rows, and the peak of each level
     stretches: Table  # loader_id, start, end, and the mean of each rate and level
     judged: list[tuple[int, Series]]  # with each one's loader_id
+    cut_off: int  # rows left out
+
+    def spans(self) -> Iterator[tuple[int, float, float]]:
+        """The loader, start and end of each life."""
+        columns = (self.lives.get(name, np.empty(0)).tolist() for name in ("loader_id", "start", "end"))
+        return ((int(loader_id), start, end) for loader_id, start, end in zip(*columns, strict=True))
 
 
-def digest(log: Log, table: Table, trainers: Mapping[int, Span]) -> Digest:
+def digest_all(logs: Sequence[Log]) -> Iterator[Digest]:
+    """The trainers' logs come first, because a remote worker's may need them."""
+    trainers: dict[int, dict[int, Span]] = defaultdict(dict)
+    for log in logs:
+        if log.worker is None:
+            yield (trainer := digest(log, {}))
+            for loader_id, start, end in trainer.spans():
+                trainers[log.rank][loader_id] = start, end
+    workers = [log for log in logs if log.worker is not None]
+    jobs = workers, [trainers[log.rank] for log in workers]
+    readers = min(os.cpu_count() or 1, len(workers), _MAX_READERS)
+    if readers < 2 or sum(map(_size, workers)) < _PARALLEL_BYTES:
+        yield from map(digest, *jobs)
+        return
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(readers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    try:
+        yield from pool.map(digest, *jobs)
+    except BrokenProcessPool:
+        raise BadLog(f"a process that read {workers[0].path.parent} was killed, perhaps for memory") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _size(log: Log) -> int:
+    with contextlib.suppress(OSError):  # reading it will say what is wrong
+        return log.path.stat().st_size
+    return 0
+
+
+def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
     """`trainers` has the loaders of the log's rank, for remote workers that did not know theirs."""
+    table, cut_off = read_log(log)
+    if not len(table["time"]):
+        return Digest(log, {}, {}, [], cut_off)
     order = np.lexsort([table[name] for name in ("time", "thread_id", "pid", "loader_id")])
     table = {name: values[order] for name, values in table.items()}
     time = table["time"]
@@ -57,7 +104,7 @@ def digest(log: Log, table: Table, trainers: Mapping[int, Span]) -> Digest:
     # The trainer's children are its workers, whose whole CPU time would show as a spike when they end.
     cpu_columns = OWN_CPU_COLUMNS if log.worker is None else CPU_COLUMNS
     table["cpu"] = np.sum([table[column] for column in cpu_columns], axis=0)
-    return Digest(log, lives, _stretches(table, is_first), judged)
+    return Digest(log, lives, _stretches(table, is_first), judged, cut_off)
 
 
 def _changes(*columns: Floats) -> np.typing.NDArray[np.bool_]:

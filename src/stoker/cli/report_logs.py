@@ -26,7 +26,8 @@ _WORKER = (
 _TRAINER = (*_WORKER, "samples", "wait_seconds", "loop_seconds", "restarts", "errors")
 # A comma that cannot be grouping thousands. Every log has some, in its times, if commas are its decimal mark.
 _DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|\.\d{3}|^0),\d")
-_NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}([,\s'\u2019]\d{3})+)(\.\d*)?([eE][+-]?\d{1,2})?")
+_DECIMAL_POINT = re.compile(r"\.(\d{1,2}|\d{4,})(?!\d)|(\d{4}|,\d{3}|^0)\.\d")
+_NUMBER = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([,\s'\u2019]\d{3})+)(\.\d*)?([eE][+-]?\d{1,2})?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -43,7 +44,6 @@ class Log:
 
 
 def find_logs(folder: Path) -> list[Log]:
-    """The logs in a folder, the trainers' first."""
     try:
         paths = list(folder.iterdir())
     except OSError as error:
@@ -55,7 +55,7 @@ def find_logs(folder: Path) -> list[Log]:
     ]
     if not logs:
         raise BadLog(f"{folder} has no logs: monitor= writes files named like HOST-rank0-trainer.csv")
-    return sorted(logs, key=lambda log: (log.worker is not None, log.rank, log.worker or 0, log.host))
+    return sorted(logs, key=lambda log: (log.rank, log.worker is not None, log.worker or 0, log.host))
 
 
 def read_log(log: Log) -> tuple[Table, int]:
@@ -141,10 +141,13 @@ def _read_cell_by_cell(
         else:
             rows[number] = [cells[position] for position in positions]
     decimal_comma = any(_DECIMAL_COMMA.search(cell) for cells in rows.values() for cell in cells)
+    # A column that the spreadsheet took for text keeps its points.
+    columns = zip(*rows.values(), strict=True)
+    swapped = [decimal_comma and not any(map(_DECIMAL_POINT.search, column)) for column in columns]
     values = np.full((len(rows), len(positions)), np.nan)
     for row, (number, cells) in enumerate(rows.items()):
         for column, cell in enumerate(cells):
-            text = cell.translate(_SWAP_MARKS) if decimal_comma else cell
+            text = cell.translate(_SWAP_MARKS) if swapped[column] else cell
             if _NUMBER.fullmatch(text):
                 values[row, column] = float(re.sub(r"[,\s'\u2019]", "", text))
             elif cell or column < len(_IDENTITY):

@@ -95,8 +95,12 @@ def draw(plot: Plot, summary: Summary) -> bytes | None:
     with matplotlib.style.context("default"), matplotlib.rc_context():
         matplotlib.rcParams.update({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9})
         height = 2.3 if len(tracks) <= _MAX_LINES else min(1.6 + 0.06 * len(tracks), 7)
-        figure = Figure(figsize=(10, height), layout="constrained")
-        axes = figure.add_subplot()
+        figure = Figure(figsize=(10, height))
+        # The same margins in every plot, so that a moment is at the same place in each.
+        names = 0.007 * max(len(_label(track)) for track in summary.tracks)
+        left = 0.065 if len(summary.tracks) <= _MAX_LINES else max(0.065, 0.02 + names)
+        right = 0.06 + names
+        axes = figure.add_axes((left, 0.45 / height, 1 - left - right, 1 - 0.55 / height))
         paint = _lines if len(tracks) <= _MAX_LINES else _rows_of_colour
         paint(axes, timeline, tracks, grid / scale, max(peak / scale, 1), unit)
         if len(timeline.offsets) <= 50:
@@ -147,4 +151,4 @@ def _rows_of_colour(
     labelled = range(0, len(tracks), math.ceil(len(tracks) / _MAX_LABELS))
     axes.set_yticks(labelled, [_label(tracks[row]) for row in labelled], fontsize=8)
     beyond = "max" if np.nanmax(grid) > peak * 1.001 else "neither"
-    axes.figure.colorbar(image, ax=axes, label=unit, pad=0.01, aspect=30, extend=beyond)
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.015, 0, 0.02, 1)), label=unit, extend=beyond)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.cli.report_digest import Digest, Span, digest
-from stoker.cli.report_logs import BadLog, Log, Table, read_log
+from stoker.cli.report_digest import Digest, Span
+from stoker.cli.report_logs import BadLog, Log, Table
 from stoker.cli.terminal import printable
 from stoker.observe.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose
 
@@ -66,21 +66,17 @@ class Summary:
     notes: list[str]
 
 
-def summarise(folder: Path, logs: Iterable[Log]) -> Summary:
-    """`logs` has the trainers' first."""
+def summarise(folder: Path, logs: Iterable[Digest]) -> Summary:
     digests: list[Digest] = []
     notes: list[str] = []
-    trainers: dict[int, dict[int, Span]] = defaultdict(dict)
-    for log in logs:
-        table, cut_off = read_log(log)
-        if cut_off:
-            notes.append(f"{log.path.name}: left out {cut_off:,} cut-off row{'s' * (cut_off > 1)}.")
-        if not len(table["time"]):
-            notes.append(f"{log.path.name} has no whole rows.")
-            continue
-        digests.append(digest(log, table, trainers[log.rank]))
-        if log.worker is None:
-            trainers[log.rank].update({key[1]: span for key, span in _spans(digests[-1:]).items()})
+    for each in logs:
+        name = each.log.path.name
+        if each.cut_off:
+            notes.append(f"{name}: left out {each.cut_off:,} incomplete row{'s' * (each.cut_off > 1)}.")
+        if each.lives:
+            digests.append(each)
+        else:
+            notes.append(f"{name} has no whole rows.")
     if not digests:
         raise BadLog(f"the logs in {folder} have no rows to report on: {notes[0]}")
     spans = _spans(digests)
@@ -102,9 +98,8 @@ def format_time(seconds: float) -> str:
 def _spans(digests: Sequence[Digest]) -> dict[Loader, Span]:
     spans: dict[Loader, Span] = {}
     for each in digests:
-        columns = (each.lives[name].tolist() for name in ("loader_id", "start", "end"))
-        for loader_id, start, end in zip(*columns, strict=True):
-            loader = each.log.rank, int(loader_id)
+        for loader_id, start, end in each.spans():
+            loader = each.log.rank, loader_id
             earliest, latest = spans.get(loader, (start, end))
             spans[loader] = min(earliest, start), max(latest, end)
     return spans

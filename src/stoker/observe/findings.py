@@ -241,6 +241,8 @@ def _copied_bytes(worker: Series) -> float:
     resident, private = worker.known("rss_bytes", "private_bytes")
     if len(resident) < 2:
         return 0.0
+    if len(resident) > 2:  # by the last sample, those who shared its pages may simply have let go of them
+        resident, private = resident[:-1], private[:-1]
     shared = resident - private
     peak = int(shared.argmax())  # shared batches and libraries first add to it
     return float(np.minimum(shared[peak] - shared[peak:], private[peak:] - private[peak]).max())

@@ -1,7 +1,7 @@
 """What the scheduler, its plan and its executor say to each other.
 
-    Plan --Task--> Scheduler --Begin, Order--> Executor --> worker (engine.worker runs a Job)
-    Plan <-Result- Scheduler <--Reply, Death-- Executor <-- worker
+Plan --Task--> Scheduler --Begin, Order--> Executor --> worker (engine.worker runs a Job)
+Plan <-Result- Scheduler <--Reply, Death-- Executor <-- worker
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ class Death:
     cause: str  # a sentence, as in "DataLoader worker (pid 7) is killed by signal: Killed (SIGKILL)."
     progress: Progress | None  # None where nothing can be known
     hopeless: bool = False  # a replacement would fare no better
+    stack: str = ""  # where it crashed, if it could say
 
 
 class Loss(NamedTuple):
@@ -72,14 +73,15 @@ class Loss(NamedTuple):
 
 
 class Executor(Protocol):
-    """A set of workers that run one job. Only `wake` and `close` may be called from a second thread."""
+    """A set of workers that run one job. Only `wake` may be called from a second thread."""
 
     num_workers: int
     message_seconds: float  # what a message costs; orders are sized to dwarf it
     can_kill: bool
+    encodes: bool  # its workers are `engine.worker.ProcessWorker`s
 
     def send(self, worker: int, message: Begin | Order) -> None:
-        """Never blocks. Raises, having sent nothing, if the message cannot be pickled."""
+        """Never blocks."""
 
     def primed(self) -> None:
         """The first orders are out: a moment for set-up that must not delay them."""
@@ -107,7 +109,15 @@ class Executor(Protocol):
         """Start a worker with the job as it first was, in place of one that died."""
 
     def close(self, timeout: float | None) -> bool:
-        """Stop the workers; True if all are gone. It also wakes `sleep`, and may be called again."""
+        """Stop the workers; True if all are gone. It may be called again."""
+
+
+class Watcher(Protocol):
+    """Told which processes and threads are workers."""
+
+    def watch(self, worker: int, pid: int, thread_id: int | None = None) -> None: ...
+
+    def unwatch(self, worker: int, pid: int, thread_id: int | None = None) -> None: ...
 
 
 class Backend(Protocol):
@@ -139,3 +149,14 @@ class Plan(Protocol):
 
     def give_up(self, task: Task, error: Exception) -> bool:
         """The task has used up its retries. True to try again, having changed its payload or deaths."""
+
+
+class Done(NamedTuple):
+    """A task as it is delivered."""
+
+    task: Task
+    worker: int
+    value: Any
+    error: BaseException | None
+    note: Any
+    seconds: float  # the worker's time on it, encoding included

@@ -1,0 +1,101 @@
+"""Values to bytes and back, with each large array in a buffer of its own."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.transport import names
+from stoker.transport.names import Peer
+from stoker.transport.segments import Bytes
+
+LARGE_BYTES = 32 << 10  # a smaller array is copied out, so that holding it holds nothing else
+Place = Callable[[Bytes], Bytes]
+
+
+class Packed(NamedTuple):
+    """An encoded value. Later changes to the value do not reach it, unless it was built in a block."""
+
+    body: bytes
+    buffers: list[Any]
+    nbytes: int
+
+
+def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> Packed:
+    """Pickle a value; `place` gives each large buffer a lasting home."""
+    buffers: list[pickle.PickleBuffer] = []
+    nbytes = 0
+
+    def keep_in_body(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal nbytes
+        raw = buffer.raw()
+        if raw.nbytes < LARGE_BYTES:
+            return True
+        nbytes += raw.nbytes
+        buffers.append(pickle.PickleBuffer(place(as_bytes(raw))))  # type: ignore[arg-type]
+        return False
+
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, buffer_callback=keep_in_body)
+    pickler.peer = peer
+    pickler.dump(value)
+    body = file.getvalue()
+    return Packed(body, buffers, nbytes + len(body))
+
+
+def decode(packed: Packed) -> Any:
+    """The value, whose large arrays are views of the packed buffers."""
+    return pickle.loads(packed.body, buffers=packed.buffers)
+
+
+def as_bytes(raw: memoryview) -> Bytes:
+    source = raw.obj
+    if type(source) is np.ndarray and source.dtype == np.uint8 and source.ndim == 1:
+        return source
+    return np.frombuffer(raw, np.uint8)
+
+
+class _Pickler(pickle.Pickler):
+    peer = Peer.FORKED
+    _tensors: Any = None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            if value.__module__ in _OWN_MODULES or names.can_import(value, self.peer):
+                return NotImplemented
+            return names.reduce_function(value)
+        if kind is np.ndarray:
+            return _reduce_array(value)
+        if isinstance(value, type):
+            return NotImplemented if names.can_import(value, self.peer) else names.reduce_class(value)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            return self._reduce_tensor(value, torch)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
+        if not tensor.is_cpu and self.peer is not Peer.REMOTE:
+            return torch.multiprocessing.reductions.reduce_tensor(tensor)  # a handle to device memory
+        if self._tensors is None:
+            from stoker.transport.tensors import TensorReducer
+
+            self._tensors = TensorReducer(compact=True)
+        return self._tensors.reduce(tensor)
+
+
+_OWN_MODULES = {"stoker.transport.tensors", "stoker.transport.names"}
+
+
+def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
+    """numpy would keep a read-only array read-only, and put a strided one in the body."""
+    flags = array.flags
+    if flags.writeable and flags.forc:
+        return NotImplemented
+    return array.copy("A").__reduce_ex__(5)

@@ -1,0 +1,85 @@
+"""Anonymous shared memory, mapped without keeping a descriptor open.
+
+`mmap.mmap` holds a descriptor for as long as the mapping lives, so a trainer that kept many
+batches would run out of them. These mappings are made through libc and hold none.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def create_file(size: int) -> int:
+    """A descriptor for sparse memory that has no name, so nothing outlives its users."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("stoker")
+    else:
+        with tempfile.TemporaryFile(prefix="stoker") as file:
+            descriptor = os.dup(file.fileno())
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+class Span:
+    """Raw memory, and the object that keeps it valid. Every array made from a span keeps it alive."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "owner")
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        self.owner = owner
+
+    def array(self) -> Bytes:
+        return np.asarray(self)
+
+
+class Segment:
+    """One mapping of a whole file, unmapped when the last span of it dies."""
+
+    address = 0
+
+    def __init__(self, descriptor: int, *, private: bool = False) -> None:
+        self.size = os.fstat(descriptor).st_size
+        self._unmap = _libc.munmap  # module globals may be gone when __del__ runs
+        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if address == _MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"Cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
+        self.address = address
+
+    def span(self, offset: int, size: int) -> Span:
+        return Span(self.address + offset, size, self)
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give whole pages back to the system, in every process that maps them."""
+        if size > 0 and hasattr(mmap, "MADV_REMOVE"):
+            _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self.size)

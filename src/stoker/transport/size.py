@@ -1,0 +1,30 @@
+"""The size of a value that is handed over without being encoded."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+_SAMPLED = 16
+
+
+def estimate_bytes(value: Any, depth: int = 6) -> int:
+    """Exact for arrays in small containers; a long container is judged by some of its items."""
+    nbytes = getattr(type(value), "nbytes", None)
+    if nbytes is not None:
+        try:
+            return int(value.nbytes)
+        except (RuntimeError, TypeError):  # sparse and nested tensors have none
+            return 0
+    if isinstance(value, dict):
+        items: Any = list(value.values())
+    elif isinstance(value, (list, tuple)):
+        items = value
+    elif hasattr(value, "__dict__") and not callable(value):
+        items = list(vars(value).values())
+    else:
+        return sys.getsizeof(value, 0)
+    if not items or not depth:
+        return 0
+    some = items[:: max(1, len(items) // _SAMPLED)]
+    return sum(estimate_bytes(item, depth - 1) for item in some) * len(items) // len(some)

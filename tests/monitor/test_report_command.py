@@ -160,6 +160,13 @@ def test_large_folders_are_read_in_parallel_with_the_same_result(tmp_path, monke
         summary_of(tmp_path)
 
 
+def test_rounds_without_private_memory_leave_no_gap_in_its_plot(tmp_path):
+    write_run(tmp_path, workers=1, worker=lambda n, t: {"private_bytes": "" if t % 15 else 1000})
+    summary = summary_of(tmp_path)
+    plotted = Timeline(summary.runs).binned(summary.tracks[1].stretches, "private_bytes")
+    np.testing.assert_allclose(plotted, 1000)
+
+
 def test_plots_show_the_logged_values_without_the_pause(tmp_path):
     write_run(tmp_path)
     write_run(

@@ -143,5 +143,10 @@ def _stretches(table: Table, is_first: np.typing.NDArray[np.bool_]) -> Table:
         # A counter falls when a process id is used again.
         stretches[name] = mean(np.where(is_first | (rise < 0), np.nan, rise), seconds)
     for name in LEVELS:
-        stretches[name] = mean(table[name], np.ones(len(time)))
+        stretches[name] = mean(_held(table[name], is_first), np.ones(len(time)))
     return stretches
+
+
+def _held(values: Floats, is_first: np.typing.NDArray[np.bool_]) -> Floats:
+    """Each gap filled with the life's latest reading: large processes are not read in every round."""
+    return values[np.maximum.accumulate(np.where(is_first | np.isfinite(values), np.arange(len(values)), 0))]

@@ -25,8 +25,10 @@ from stoker.observe.trace import Trace
 logger = logging.getLogger("stoker")
 
 # CPU seconds that a round may spend on private memory. Large processes take turns within it.
-_SHARING_BUDGET = 0.025
-# `unwatch` runs on the trainer's thread, so it reads private memory only of processes under this size.
+_SHARING_BUDGET = 0.05
+# `unwatch` runs on the trainer's thread, so it repeats a fresh reading of private memory, and takes
+# a new one only of a small process.
+_FRESH_SECONDS = 1.0
 _SMALL_PROCESS_BYTES = 2**30
 
 
@@ -88,7 +90,13 @@ class _Watched:
     probe: Probe
     started: bool = False
     ended: bool = False
+    sharing: Reading = dataclasses.field(default_factory=dict)
     sharing_read_at: float = -math.inf
+
+    def cheap_sharing(self, rss_bytes: float) -> Reading:
+        if time.monotonic() - self.sharing_read_at < _FRESH_SECONDS:
+            return self.sharing
+        return self.probe.read_sharing() if rss_bytes < _SMALL_PROCESS_BYTES else {}
 
 
 class Recording:
@@ -126,7 +134,7 @@ class Recording:
         if trainer_columns is not None:
             trainer = self._watched[None, self._owner, None] = _Watched(None, Probe(self._owner))
             with self._never_raising():
-                self._sample(trainer, {})  # here and now, so that the counters are seen at their start
+                self._sample(trainer, None)  # here and now, so that the counters are seen at their start
         self._thread = threading.Thread(target=self._run, name="stoker-monitor", daemon=True)
         with self._never_raising():
             self._thread.start()
@@ -198,7 +206,7 @@ class Recording:
                 if probe.pid not in sharing and time.thread_time() < deadline:
                     sharing[probe.pid] = probe.read_sharing()
                 if probe.pid in sharing:
-                    watched.sharing_read_at = time.monotonic()
+                    watched.sharing, watched.sharing_read_at = sharing[probe.pid], time.monotonic()
                 self._sample(watched, sharing.get(probe.pid, {}), last=last)
 
     def _sample(self, watched: _Watched, sharing: Reading | None, *, last: bool = False) -> None:
@@ -212,7 +220,7 @@ class Recording:
         if reading is None:
             reading, sharing = {"time": time.time()}, {}
         elif sharing is None:
-            sharing = probe.read_sharing() if float(reading["rss_bytes"]) < _SMALL_PROCESS_BYTES else {}
+            sharing = watched.cheap_sharing(float(reading["rss_bytes"]))
         row = {**reading, **sharing, "thread_id": probe.thread_id or 0, "event": event}
         row.update(version=FORMAT_VERSION, loader_id=self.loader_id, pid=probe.pid)
         if watched.worker is None and self._trainer_columns is not None:

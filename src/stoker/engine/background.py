@@ -111,6 +111,11 @@ class ReadAhead(Generic[T]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def wait(self, timeout: float) -> bool:
+        """True once `get` would not block."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._items or self._ended or self._closed, timeout))
+
     def get(self) -> T:
         with self._changed:
             if not self._items:

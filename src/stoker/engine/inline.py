@@ -14,6 +14,7 @@ class InlineScheduler:
 
     def __init__(self, job: Job) -> None:
         self._runner = job.open(Seat())
+        self.closed = False
         self._plan: Plan | None = None
         self._interrupted: Task | None = None
 
@@ -31,7 +32,7 @@ class InlineScheduler:
         value, error, note, where = self._runner.run(task.payload, 0)
         self._interrupted = None
         plan.arrived(task, 0, note)
-        error = None if error is None else annotate(error, where)
+        error = None if error is None else annotate(error, str(where))
         return Done(task, 0, value, error, note, time.monotonic() - started)
 
     def feed(self) -> None:
@@ -44,6 +45,6 @@ class InlineScheduler:
         self._plan = None
 
     def close(self, timeout: float | None) -> bool:
-        self._plan = None
+        self._plan, self.closed = None, True
         self._runner.close()
         return True

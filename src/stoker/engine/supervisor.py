@@ -106,9 +106,10 @@ class Supervisor:
         if oldest is None:
             return "No worker has any work."
         ticket, worker = oldest
+        stack = self._executor.stack(worker)  # first, since asking also brings the progress up to date
         progress = self._executor.progress(worker)
         task = self._sent[worker].get(progress.ticket if progress else ticket)
-        return f"Worker {worker} is {self._doing(plan, task, progress)}.\n{self._executor.stack(worker)}"
+        return f"Worker {worker} is {self._doing(plan, task, progress)}.\n{stack}"
 
     @staticmethod
     def _doing(plan: Plan, task: Task | None, progress: Progress | None) -> str:

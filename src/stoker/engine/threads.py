@@ -95,6 +95,7 @@ class ThreadExecutor:
         return self._boards[worker].read()
 
     def stack(self, worker: int) -> str:
+        self._boards[worker].refresh()
         frame = sys._current_frames().get(self._threads[worker].ident or 0)
         return "".join(traceback.format_stack(frame)) if frame else "The thread has ended."
 

@@ -99,7 +99,7 @@ class Worker:
         return payload
 
     def _result(self, ticket: int, outcome: Outcome, started: float) -> Result:
-        error = None if outcome.error is None else annotate(outcome.error, outcome.where)
+        error = None if outcome.error is None else annotate(outcome.error, str(outcome.where))
         nbytes = estimate_bytes(outcome.value)
         return Result(ticket, outcome.value, error, outcome.note, started, time.monotonic() - started, nbytes)
 

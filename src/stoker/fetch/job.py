@@ -20,7 +20,6 @@ class Phase(IntEnum):
     COLLATING = 4
     TRANSFORMING = 5
     SENDING = 6
-    REPLAYING = 7
 
 
 class Progress(NamedTuple):
@@ -41,6 +40,8 @@ class Board:
 
     def __init__(self, cells: MutableSequence[float] | None = None) -> None:
         self._cells = [0.0] * self.CELLS if cells is None else cells
+        # Where samples are too cheap to mark, this finds the present one when somebody asks.
+        self.find_slot: Callable[[], int] | None = None
 
     def begin(self, ticket: int, phase: Phase, now: float) -> None:
         cells = self._cells
@@ -59,6 +60,10 @@ class Board:
         cells[2] = slot
         return now
 
+    def allow(self, seconds: float) -> None:
+        """Give the present step longer, because it does many samples in one call."""
+        self._cells[self._SINCE] += seconds
+
     def note_memory(self, resident_bytes: int) -> None:
         self._cells[self._MEMORY] = resident_bytes
 
@@ -68,6 +73,11 @@ class Board:
 
     def is_cancelled(self, round_number: int) -> bool:
         return round_number < self._cells[5]
+
+    def refresh(self) -> None:
+        """Called on another thread of the worker's process."""
+        if find_slot := self.find_slot:
+            self._cells[self._SLOT] = find_slot()
 
     def read(self) -> Progress:
         phase, ticket, slot, since, memory, _ = self._cells
@@ -92,7 +102,7 @@ class Outcome(NamedTuple):
     value: Any = None
     error: BaseException | None = None
     note: Any = None  # for the plan: small, picklable, and delivered with an error too
-    where: str = ""  # what raised the error, as in "index 7"
+    where: object = ""  # its str() says what raised the error, as in "index 7"
 
 
 class Runner(Protocol):

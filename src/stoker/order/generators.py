@@ -94,6 +94,11 @@ class Watch:
             self.states = {**known, **changed}
         return changed
 
+    def move_to(self, states: GeneratorStates) -> None:
+        self.changes()
+        restore({name: state for name, state in states.items() if state != self.states.get(name)})
+        self.changes()
+
     def used(self) -> GeneratorStates:
         """The earlier state of each generator that moved since the last call."""
         before = self.states

@@ -40,8 +40,14 @@ def is_stateful(value: object) -> bool:
 
 def freeze(value: object) -> Frozen:
     objects: list[object] = []
-    body = _to_json(_tagged(value, objects))
-    return Frozen(f"{zlib.crc32(body.encode()):08x} {body}", cloudpickle.dumps(objects) if objects else None)
+    frozen = freeze_plain(_tagged(value, objects))
+    return Frozen(frozen.text, cloudpickle.dumps(objects)) if objects else frozen
+
+
+def freeze_plain(value: object) -> Frozen:
+    """Faster, for a value that is plain JSON. Tuples come back as lists."""
+    body = _to_json(value)
+    return Frozen(f"{zlib.crc32(body.encode()):08x} {body}")
 
 
 def thaw(frozen: Frozen) -> Any:

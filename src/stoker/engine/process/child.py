@@ -68,6 +68,7 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
     faulthandler.enable(stack.fileno(), all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack.fileno(), all_threads=True)
     board.begin(-1, Phase.STARTING, time.monotonic())
+    start_thread("progress", _refresh_on_request, stack.dup(), board)
     _tune_process()
 
     def load_job() -> Job:
@@ -148,6 +149,12 @@ class _Courier:
                 self._holding.clear()
                 with suppress(OSError):  # the worker is closing
                     self.send()
+
+
+def _refresh_on_request(requests: socket.socket, board: Board) -> None:
+    with suppress(OSError):
+        while requests.recv(1):
+            board.refresh()
 
 
 def _die_with_trainer(lifeline: socket.socket) -> None:

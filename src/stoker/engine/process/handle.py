@@ -19,6 +19,7 @@ from stoker.transport.segments import create_file
 
 _REAP_SECONDS = 1.0
 _STACK_SECONDS, _STACK_PAUSE = 1.0, 0.05
+_OWN_THREADS = ("_send_overdue", "_refresh_on_request")
 _GUARD_ADVICE = (
     " It failed before Stoker's code ran, and printed the cause above. Under {method} each worker runs "
     'the main script again: put the code that trains under `if __name__ == "__main__":`.'
@@ -57,6 +58,8 @@ class Handle:
         if self.board.read().phase is Phase.BOOTING:
             return "The worker is still starting its interpreter."
         self._read_stack(0)
+        with suppress(OSError):
+            self._stack.send(b".")
         self._signal(child.STACK_SIGNAL)
         return self._read_stack(_STACK_SECONDS) or "The worker did not answer with its stack."
 
@@ -109,4 +112,4 @@ class Handle:
                 text += piece
                 self._stack.settimeout(min(timeout, _STACK_PAUSE))
         threads = text.decode(errors="replace").split("\n\n")
-        return "\n\n".join(part for part in threads if "_send_overdue" not in part).strip()
+        return "\n\n".join(part for part in threads if not any(name in part for name in _OWN_THREADS)).strip()

@@ -1,0 +1,154 @@
+"""torch's default collate, with faster leaves that write straight into shared blocks.
+
+Containers are walked by torch's own code, and a leaf that is in any way unexpected goes to torch's
+own function, so results and errors are torch's.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import torch_private
+from stoker.torch_private import STOCK_COLLATE, default_collate_fn_map
+from stoker.transport.codec import LARGE_BYTES
+from stoker.transport.segments import Bytes, Span
+
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
+TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
+_JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
+_FEW_NUMBERS = 24
+_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
+
+
+def is_plain(value: Any) -> bool:
+    """An ordinary dense tensor on the CPU."""
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+class Collator:
+    def __init__(self, allocate: Callable[[int], Bytes] | None, *, in_worker: bool) -> None:
+        self._allocate = allocate
+        self.in_worker = in_worker  # where torch stacks into the first sample's dtype
+        # Columns that were written as their samples came: the result and its rows, by the first row's id.
+        self.written: dict[int, tuple[torch.Tensor, list[Any]]] = {}
+        self._leaves = {
+            torch.Tensor: (STOCK_COLLATE["tensor"], self._tensors),
+            np.ndarray: (STOCK_COLLATE["array"], self._arrays),
+            int: (STOCK_COLLATE["int"], self._ints),
+            float: (STOCK_COLLATE["float"], self._floats),
+        }
+
+    def __call__(self, samples: Any) -> Any:
+        handlers = default_collate_fn_map if self.in_worker else {**default_collate_fn_map, **self._ours()}
+        try:
+            return torch_private.collate(samples, collate_fn_map=handlers)
+        finally:
+            self.written.clear()
+
+    def install(self) -> None:
+        """Serve every call of `default_collate` in this process, a user's `collate_fn` included."""
+        default_collate_fn_map.update(self._ours())
+
+    @property
+    def is_stock(self) -> bool:
+        """The user has changed nothing about how tensors, arrays and plain containers are collated."""
+        ours = self._ours()
+        claimed = [
+            kind for kind in default_collate_fn_map if any(issubclass(c, kind) for c in (tuple, list, dict))
+        ]
+        return torch.Tensor in ours and np.ndarray in ours and not claimed
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._allocate is None or nbytes < LARGE_BYTES:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(self._allocate(nbytes), dtype=dtype).resize_(shape)
+
+    def _ours(self) -> dict[Any, Any]:
+        return {kind: fast for kind, (stock, fast) in self._leaves.items() if _is_default(kind, stock)}
+
+    def _already_written(self, batch: Sequence[Any]) -> torch.Tensor | None:
+        result, rows = self.written.get(id(batch[0]), (None, []))
+        if result is not None and len(batch) == len(result) and list(map(id, batch)) == list(map(id, rows)):
+            return result
+        return None
+
+    def _tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        if self.written and (result := self._already_written(batch)) is not None:
+            return result
+        first = batch[0]
+        if self.in_worker and is_plain(first):
+            return torch.stack(batch, out=self.empty((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+        if self.in_worker and type(first) is not torch.Tensor and _are_dense_and_alike(batch):
+            return torch.stack(batch)  # type: ignore[arg-type]  # a subclass; torch would use /dev/shm
+        return STOCK_COLLATE["tensor"](batch, collate_fn_map=collate_fn_map)
+
+    def _arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        if self.written and (result := self._already_written(batch)) is not None:
+            return result
+        first, count = batch[0], len(batch)
+        if (
+            0 < first.nbytes <= _JOINED_BYTES
+            and first.dtype in TORCH_DTYPES
+            and {np.ndarray, np.memmap}.issuperset(map(type, batch))
+            and list(map(_dtype, batch)).count(first.dtype) == count
+            and list(map(_shape, batch)).count(first.shape) == count
+            and _is_default(torch.Tensor, STOCK_COLLATE["tensor"], collate_fn_map)
+        ):
+            try:
+                joined = b"".join(batch)
+            except (TypeError, ValueError, BufferError):  # one is not contiguous
+                pass
+            else:
+                return self._from_bytes(joined, (count, *first.shape), TORCH_DTYPES[first.dtype])
+        return STOCK_COLLATE["array"](batch, collate_fn_map=collate_fn_map)
+
+    def _ints(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        return self._numbers(batch, int, "q", torch.int64, collate_fn_map)
+
+    def _floats(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        return self._numbers(batch, float, "d", torch.float64, collate_fn_map)
+
+    def _numbers(self, batch: Sequence[Any], kind: type, code: str, dtype: torch.dtype, handlers: Any) -> Any:
+        count = len(batch)
+        if count > _FEW_NUMBERS and list(map(type, batch)).count(kind) == count:
+            try:
+                return self._from_bytes(struct.pack(f"{count}{code}", *batch), (count,), dtype)
+            except struct.error:  # too large for the dtype
+                pass
+        return STOCK_COLLATE[kind.__name__](batch, collate_fn_map=handlers)
+
+    def _from_bytes(self, data: bytes, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        result = self.empty(shape, dtype)
+        bytes_of(result).data[:] = data
+        return result
+
+
+def bytes_of(tensor: torch.Tensor) -> Bytes:
+    """A contiguous tensor's memory. Unlike `.numpy()`, this leaves the tensor resizable."""
+    return Span(tensor.data_ptr(), tensor.nbytes, tensor).array()
+
+
+def _is_default(kind: type, stock: Any, handlers: Any = default_collate_fn_map) -> bool:
+    handler = (handlers or {}).get(kind)
+    return handler is stock or isinstance(getattr(handler, "__self__", None), Collator)
+
+
+def _are_dense_and_alike(batch: Sequence[Any]) -> bool:
+    first = batch[0]
+    return (first.is_cpu and first.layout is torch.strided and not first.is_nested) and all(
+        isinstance(item, torch.Tensor) and item.dtype == first.dtype and not item.requires_grad
+        for item in batch
+    )

@@ -1,0 +1,68 @@
+"""A dataset that each worker builds for itself."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch.utils.data import Dataset, IterableDataset
+
+from stoker.order.stored import is_stateful
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class LazyDataset(Dataset[T_co]):
+    """The map-style dataset `factory(*args, **kwargs)`, built inside each worker.
+
+    For datasets that hold what cannot be forked or pickled: open files, connections, decoders.
+    Without `length`, the trainer builds one to ask for it, and drops it again.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        length: int | None = None,
+    ) -> None:
+        if not callable(factory):
+            raise TypeError(f"factory must be a class or function that makes the dataset, got {factory!r}")
+        if length is not None and operator.index(length) < 0:
+            raise ValueError(f"length must not be negative, got {length}")
+        self.factory, self.args, self.kwargs = factory, tuple(args), dict(kwargs or {})
+        self.length = length
+        self.keeps_state = is_stateful(factory)  # as far as the trainer can tell
+        self._built: tuple[int, Any] | None = None  # with the process that built it
+
+    def build(self) -> Any:
+        """A new copy of the dataset."""
+        dataset = self.factory(*self.args, **self.kwargs)
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise TypeError(
+                f"The factory must return a map-style dataset, but it returned a {type(dataset).__name__}. "
+                "An iterable dataset can open what it needs in its own __iter__."
+            )
+        return dataset
+
+    def instance(self) -> Any:
+        """This process's copy, built on first use."""
+        if self._built is None or self._built[0] != os.getpid():
+            self._built = (os.getpid(), self.build())
+        return self._built[1]
+
+    def __getitem__(self, index: Any) -> T_co:
+        sample: T_co = self.instance()[index]
+        return sample
+
+    def __len__(self) -> int:
+        if self.length is None:
+            dataset = self.instance() if self._built else self.build()
+            self.length, self.keeps_state = len(dataset), is_stateful(dataset)
+        return self.length
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_built": None}

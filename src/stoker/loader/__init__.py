@@ -1,0 +1,1 @@
+"""The DataLoader: it checks options and puts the parts together."""

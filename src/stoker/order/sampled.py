@@ -1,0 +1,277 @@
+"""An epoch's batches of indices, where a sampler has to be iterated.
+
+A sampler may draw random numbers or react to training, so it is read when torch would read it, on
+the trainer's thread: `depth` batches beyond those received. Only what is known to be pure is read
+earlier. To resume, the same reads are made again under the generator states that they first saw,
+and a digest of the indices shows whether they came out the same.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import RandomSampler
+
+from stoker.call_context import canonical, derive, this_thread
+from stoker.errors import StateMismatch, mismatch
+from stoker.order import generators
+from stoker.order.batches import IndexBatch
+from stoker.order.generators import GeneratorStates
+from stoker.order.index_source import DRAWS_AT_START, IndexSource
+from stoker.order.ledger import Anchor, Mark
+from stoker.order.stored import Frozen, freeze, is_stateful, thaw
+
+_MOST_EARLIER = 64
+_END = object()
+
+
+@dataclass
+class Opening:
+    """What the sampler's first steps depended on. None stands for a step that has not happened."""
+
+    states: Frozen | None = None  # of stateful samplers
+    private: list[bytes] = field(default_factory=list)  # of torch generators that the user gave
+    call_draws: GeneratorStates = field(default_factory=dict)  # global generators that __iter__ used
+    read_private: list[bytes] | None = None
+    read_draws: GeneratorStates | None = None  # and those that the first reads used
+    shuffle_seed: int | None = None  # what RandomSampler drew
+    earlier: list[tuple[int, Any]] = field(default_factory=list)  # batch number and index
+
+    def parts(self) -> tuple[Frozen, Frozen | None]:
+        return freeze({name: value for name, value in vars(self).items() if name != "states"}), self.states
+
+    @classmethod
+    def from_parts(cls, rest: Frozen, states: Frozen | None) -> Opening:
+        return cls(states, **thaw(rest))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How far a sampler had been read."""
+
+    opening: tuple[Frozen, Frozen | None]
+    reads: int
+    digest: int | None  # None: not to be checked
+
+
+class SampledBatches:
+    def __init__(
+        self, source: IndexSource, depth: int, key: tuple[int, int] | None, *, keeps_earlier: bool
+    ) -> None:
+        """`key` is the seed and the epoch, under `seed`. With a `depth` of 0, batches are read on demand."""
+        self._source, self._depth, self._key, self._keeps_earlier = source, depth, key, keeps_earlier
+        self._sampler = source.iterable
+        self._free = source.free_batches
+        self.is_free = self._free == math.inf or not depth
+        self._iterator: Iterator[Any] | None = None
+        self._is_stateful = False
+        self._opening = Opening()
+        self._opening_parts: tuple[Frozen, Frozen | None] | None = None
+        self._backlog: deque[IndexBatch] = deque()
+        self._mark = Mark()  # what an earlier run received
+        self._number = self._digest = 0  # of the next batch, and of all before it
+        self._paced = (0, 0)  # the reads that torch would have made, and the digest then
+        self._unpaced: deque[int] = deque()  # the digest after each read beyond those
+        self._ended = False
+        self._lock = threading.RLock()
+        self._anchor_to_load: dict[str, Any] = {}
+        self.error: BaseException | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not self._backlog
+
+    def open(self) -> None:
+        """As `iter(batch_sampler)`."""
+        self._opening = Opening(self._source.states(), self._private_states())
+        if self._source.batch_size is None:  # BatchSampler opens its sampler only when it is read
+            with self._recording_draws() as draws:
+                self._open_iterator()
+            self._opening.call_draws = draws
+
+    def reopen(self, reading: Reading, mark: Mark) -> StateMismatch | None:
+        """Read again as far as the saved run had, leaving all generators as they are."""
+        source, opening = self._source, Opening.from_parts(*reading.opening)
+        self._opening, self._mark = opening, mark
+        present = self._private_states()
+        with self._lock, generators.preserved():
+            self._set_private_states(opening.private)
+            source.load_states(opening.states)
+            if mark.anchor:
+                self._number, self._digest, self._ended = mark.anchor[:3]
+                self._paced = (self._number, self._digest)
+                self._anchor_to_load = thaw(mark.anchor.state)
+            generators.restore(opening.call_draws)
+            if self._ended:
+                self._load_anchor("sampler", self._sampler)
+            elif source.batch_size is None:
+                self._open_iterator()
+            if opening.read_draws is not None:
+                self._set_private_states(opening.read_private or [])
+                generators.restore(opening.read_draws)
+                self._read_to(reading.reads)
+            self._set_private_states(present)
+        if reading.digest in (None, self._paced[1]) or self.error:
+            return None
+        advice = (
+            "The sampler did not give the same indices again. Give it state_dict and load_state_dict, "
+            "or use seed= if it draws from the global generators as it goes."
+        )
+        return mismatch("the digest of the sampler's indices", reading.digest, self._paced[1], advice)
+
+    def reading(self) -> Reading:
+        # No lock, so that a signal handler can save: each of these is replaced whole.
+        parts = self._opening_parts = self._opening_parts or self._opening.parts()
+        return Reading(parts, *self._paced)
+
+    def take(self) -> IndexBatch | None:
+        with self._lock:
+            while not self._backlog and not self._ended:
+                if not self._depth:
+                    self._pace_to(self._paced[0] + 1)
+                elif self._number < self._free and self._opening.read_draws is not None:
+                    self._read()
+                else:
+                    return None
+            return self._backlog.popleft() if self._backlog else None
+
+    def pace(self, received: int) -> None:
+        if self._depth:
+            with self._lock:
+                self._pace_to(received + self._depth)
+
+    def _pace_to(self, reads: int) -> None:
+        opening = self._opening
+        if opening.read_draws is not None:
+            self._read_to(reads)
+            return
+        opening.read_private = self._private_states()
+        with self._recording_draws() as draws:
+            self._read_to(reads)
+        opening.read_draws, self._opening_parts = draws, None
+
+    def _read_to(self, reads: int) -> None:
+        done, digest = self._paced
+        while done < reads and (self._unpaced or not self._ended):
+            if not self._unpaced:
+                self._read()
+            done, digest = done + 1, self._unpaced.popleft()
+        self._paced = (done, digest)
+
+    def _read(self) -> None:
+        number = self._number
+        try:
+            if self._key is None or self._free:
+                indices = self._next_indices()
+            else:
+                with self._seeded(number):
+                    indices = self._next_indices()
+            if indices is not _END:
+                self._number += 1
+                self._digest = zlib.crc32(canonical(indices), self._digest)
+                batch = IndexBatch(number, indices, self._anchor(), self._earlier(number, indices))
+                if self._mark.owes(number):
+                    self._backlog.append(batch)
+        except Exception as error:
+            self.error, self._ended = error, True
+        self._unpaced.append(self._digest)
+
+    def _next_indices(self) -> Any:
+        iterator, size = self._iterator or self._open_iterator(), self._source.batch_size
+        if size is None:
+            indices = next(iterator, _END)
+            self._ended = indices is _END
+            # A batch sampler may go on to change the list that it gave, or give a one-shot iterator.
+            is_fleeting = type(indices) is list or (self._source.is_batched and isinstance(indices, Iterator))
+            return list(indices) if is_fleeting else indices
+        batch = list(islice(iterator, size))
+        self._ended = len(batch) < size
+        return _END if not batch or (self._ended and self._source.drop_last) else batch
+
+    def _open_iterator(self) -> Iterator[Any]:
+        self._load_anchor("sampler", self._sampler)
+        with self._seeded(-1):
+            iterator = self._iterator = self._iterate()
+        self._load_anchor("iterator", iterator)
+        self._is_stateful = is_stateful(self._sampler) or is_stateful(iterator)
+        return iterator
+
+    def _iterate(self) -> Iterator[Any]:
+        sampler = self._sampler
+        if type(sampler) not in DRAWS_AT_START or sampler.generator is not None:
+            return iter(sampler)
+        if self._key is not None:
+            return _with_seed(sampler, int.from_bytes(derive(*self._key, "sampler")[:8], "little"))
+        return self._shuffle() if type(sampler) is RandomSampler else iter(sampler)
+
+    def _shuffle(self) -> Iterator[Any]:
+        """RandomSampler's own draw, made here so that the state holds one number for it."""
+
+        def first() -> Iterator[Iterator[Any]]:
+            if self._opening.shuffle_seed is None:
+                self._opening.shuffle_seed = int(torch.empty((), dtype=torch.int64).random_().item())
+            yield _with_seed(self._sampler, self._opening.shuffle_seed)
+
+        return chain.from_iterable(first())
+
+    def _load_anchor(self, name: str, target: Any) -> None:
+        if name in self._anchor_to_load:
+            target.load_state_dict(self._anchor_to_load.pop(name))
+
+    def _anchor(self) -> Anchor | None:
+        if not self._is_stateful:
+            return None
+        holders: dict[str, Any] = {"sampler": self._sampler, "iterator": self._iterator}
+        states = {name: holder.state_dict() for name, holder in holders.items() if is_stateful(holder)}
+        return Anchor(self._number, self._digest, self._ended, freeze(states))
+
+    def _earlier(self, number: int, indices: Any) -> tuple[Any, ...]:
+        if not self._keeps_earlier:
+            return ()
+        earlier = self._opening.earlier
+        if len(earlier) < _MOST_EARLIER and not (earlier and earlier[-1][0] >= number):
+            batch = indices if self._source.is_batched else [indices]
+            earlier += [(number, index) for index in islice(batch, _MOST_EARLIER - len(earlier))]
+            self._opening_parts = None
+        return tuple(index for source, index in earlier if source < number)
+
+    @contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        if self._key is None or self._free or this_thread.background:
+            yield
+            return
+        with generators.preserved():
+            generators.seed_all(derive(*self._key, "sampler", step))
+            yield
+
+    @contextmanager
+    def _recording_draws(self) -> Iterator[GeneratorStates]:
+        draws: GeneratorStates = {}
+        sampler = self._sampler
+        keeps_its_own = type(sampler) is RandomSampler and sampler.generator is not torch.default_generator
+        watch = None if self._key is not None or keeps_its_own else generators.Watch()
+        yield draws
+        draws.update(watch.used() if watch else {})
+
+    def _private_states(self) -> list[bytes]:
+        return [generators.torch_state(generator) for generator in self._source.generators]
+
+    def _set_private_states(self, states: list[bytes]) -> None:
+        for generator, state in zip(self._source.generators, states, strict=False):
+            generators.set_torch_state(generator, state)
+
+
+def _with_seed(sampler: Any, seed: int) -> Iterator[Any]:
+    seeded = copy.copy(sampler)
+    seeded.generator = torch.Generator().manual_seed(seed)
+    return iter(seeded)  # type: ignore[no-any-return]

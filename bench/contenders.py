@@ -188,7 +188,7 @@ def _limit_grain_worker(index: int, count: int) -> None:
 
 # Each library's loader, and the modules to import before the clock starts.
 LIBRARIES = {
-    "Stoker": (stoker_loader, ["stoker.loader"]),
+    "Stoker": (stoker_loader, ["stoker.loader.data_loader"]),
     "torch": (torch_loader, []),
     "torchdata": (torchdata_loader, ["torchdata.nodes", "torchdata.stateful_dataloader"]),
     "SPDL": (spdl_loader, ["spdl.pipeline"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -131,7 +132,8 @@ def interleave(calls: Mapping[Any, tuple], repeats: int) -> dict[Any, list]:
 def _answer(sender: Connection, function: Callable[..., Any], args: tuple) -> None:
     multiprocessing.set_start_method(None, force=True)  # the platform's default again, not the fork server
     try:
-        sender.send((True, function(*args)))
+        # Plain pickle: `send` would pass tensors as shared memory, which ends with this process.
+        sender.send_bytes(pickle.dumps((True, function(*args))))
     except Exception:
         sender.send((False, traceback.format_exc()))
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from stoker.engine.remote.cluster import RayCluster
+    from stoker.observe.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -175,6 +176,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             reason = "A state was loaded after this iterator was opened. Call iter(loader) again."
             self._session.stop_iterators(Deadline(DROP_SECONDS), reason)
             history.load(saved, config, strict=strict)
+
+    def stats(self) -> Stats:
+        """Throughput, waiting and where the time goes, over all passes so far."""
+        return self._session.stats()
 
     @property
     def errors(self) -> list[SampleError]:

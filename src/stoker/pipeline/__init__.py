@@ -1,0 +1,1 @@
+"""Pipelines: chains of stages over any iterable, which overlap and resume exactly."""

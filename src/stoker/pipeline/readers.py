@@ -210,10 +210,11 @@ class StreamReader(Reader):
 
     def _close_iterator(self) -> None:
         source, iterator, self._iterator = self._source, self._iterator, None
+        is_spared = self.keeps_source or self._closes_source or source.has_ended
         if iterator is not source.value:
             if callable(getattr(iterator, "close", None)):
                 iterator.close()
-        elif source.is_one_shot and not (self.keeps_source or self._closes_source or source.has_ended):
+        elif source.is_one_shot and source.is_touched and not is_spared:
             source.close(Deadline(0))
 
     def _unblock(self) -> None:

@@ -45,7 +45,7 @@ class Source:
         # A shuffle buffer is missing from such a dataset's state, so only a replay is exact.
         self.is_stateful = is_stateful(value) and not hugging_face.has_shuffle_buffer(value)
         self.may_be_own_iterator = isinstance(value, Iterator) and not is_front_door(value)
-        self.is_touched = False  # an item has been asked for
+        self.is_touched = False  # read or closed since it was new, or since a state was loaded
         self.has_ended = False  # the latest pass read it to its end
         self.needs_closing = False  # when the last pipeline on it is dropped
         self.close_when_idle: Callable[[], bool] = bool  # True if a reader has taken that on
@@ -82,6 +82,7 @@ class Source:
         if state is not None and self.is_stateful:
             options = {} if strict or not is_front_door(self.value) else {"strict": False}
             self.value.load_state_dict(thaw(state), **options)
+            self.is_touched = False
 
     def may_rewind(self) -> bool:
         """Whether an iterator has an `__iter__` of its own, which could start it again."""
@@ -89,7 +90,7 @@ class Source:
         return inspect.isfunction(method) and method is not Iterator.__iter__
 
     def close(self, deadline: Deadline) -> bool:
-        self.needs_closing = False
+        self.needs_closing, self.is_touched = False, True
         if is_front_door(self.value):
             return bool(self.value.close(deadline.left()))
         if callable(getattr(self.value, "close", None)):

@@ -149,7 +149,7 @@ class _AnyOrder(_InOrder):
 
     def _allowed(self) -> int | None:
         if self._trail.step is not None:
-            turn = self._trail.step[0]
+            turn: int = self._trail.step[0]
             return turn if turn in self._held else None
         if self._failed is None:
             return next(iter(self._held))

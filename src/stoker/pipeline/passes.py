@@ -100,7 +100,8 @@ class Passes:
     def close(self, timeout: float | None) -> bool:
         deadline, run, source = Deadline(timeout), self._run, self.chain.source
         if self._position is None and self._at_end is None:
-            self._at_end = self.chain.fresh(self._key)
+            with suppress(Exception):  # its owner may have closed the source; state_dict() then says why
+                self._at_end = self.chain.fresh(self._key)
         reader_closes = run is not None and run.reader.close_source_too()
         if run is not None:
             run.interrupt()

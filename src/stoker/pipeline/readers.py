@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -150,9 +149,8 @@ class StreamReader(Reader):
             self._count = saved[1]
         self.start = saved or fresh_position(source)
 
-    def _open(self, saved: Position | None) -> Iterator[Any]:
+    def _open(self, saved: Position | None) -> Any:
         source, state = self._source, saved[3] if saved else None
-        iterator: Iterator[Any]
         if source.may_be_own_iterator and (iterator := iter(source.value)) is source.value:
             if source.is_touched and state is None:
                 if not (source.has_ended and source.may_rewind()):

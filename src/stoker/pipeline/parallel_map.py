@@ -101,7 +101,8 @@ class _AnyOrder(_InOrder):
     """
 
     def __init__(self, upstream: Stage, scheduler: Scheduler, site: Site, start: Position) -> None:
-        after, turn, self._frontier, self._owed, self._trail = start
+        after, turn, self._frontier, self._owed = start[:4]
+        self._trail: Trail = start[4]
         self._saved = (self._frontier, frozenset(self._owed))
         self._lock = threading.Lock()
         self._unread: tuple[Position, int] = (after, turn)
@@ -149,10 +150,10 @@ class _AnyOrder(_InOrder):
 
     def _allowed(self) -> int | None:
         if self._trail.step is not None:
-            turn: int = self._trail.step[0]
+            turn = self._trail.step[0]
             return turn if turn in self._held else None
         if self._failed is None:
-            return next(iter(self._held))
+            return next(iter(self._held), None)
         with self._lock:
             oldest = next(iter(self._before))
         if oldest == self._failed:

@@ -1,7 +1,6 @@
 """torch's default collate, with faster leaves that write straight into shared blocks.
 
-Containers are walked by torch's own code, and a leaf that is in any way unexpected goes to torch's
-own function, so results and errors are torch's.
+Whatever is in any way unexpected goes to torch's own functions, so results and errors are torch's.
 """
 
 from __future__ import annotations
@@ -17,8 +16,7 @@ import torch
 
 from stoker import torch_private
 from stoker.torch_private import STOCK_COLLATE, default_collate_fn_map
-from stoker.transport.codec import LARGE_BYTES
-from stoker.transport.segments import Bytes, Span
+from stoker.transport.segments import LARGE_BYTES, Bytes, Span
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
 TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
@@ -43,6 +41,7 @@ class Collator:
         self.in_worker = in_worker  # where torch stacks into the first sample's dtype
         # Columns that were written as their samples came: the result and its rows, by the first row's id.
         self.written: dict[int, tuple[torch.Tensor, list[Any]]] = {}
+        self._handler_count, self._has_stock_containers = 0, False
         self._leaves = {
             torch.Tensor: (STOCK_COLLATE["tensor"], self._tensors),
             np.ndarray: (STOCK_COLLATE["array"], self._arrays),
@@ -52,10 +51,28 @@ class Collator:
 
     def __call__(self, samples: Any) -> Any:
         handlers = default_collate_fn_map if self.in_worker else {**default_collate_fn_map, **self._ours()}
+        if len(handlers) != self._handler_count:
+            self._handler_count, self._has_stock_containers = len(handlers), not _claims_containers()
         try:
-            return torch_private.collate(samples, collate_fn_map=handlers)
+            return self._walk(samples, handlers)
         finally:
             self.written.clear()
+
+    def _walk(self, batch: Any, handlers: dict[Any, Any]) -> Any:
+        """torch's walk, without its search for a handler where the type is one of the commonest."""
+        first = batch[0]
+        kind = type(first)
+        if kind in handlers:
+            return handlers[kind](batch, collate_fn_map=handlers)
+        if kind is dict and self._has_stock_containers:
+            return {key: self._walk([sample[key] for sample in batch], handlers) for key in first}
+        if (
+            kind is tuple
+            and self._has_stock_containers
+            and list(map(len, batch)).count(len(first)) == len(batch)
+        ):
+            return [self._walk(column, handlers) for column in zip(*batch, strict=False)]
+        return torch_private.collate(batch, collate_fn_map=handlers)
 
     def install(self) -> None:
         """Serve every call of `default_collate` in this process, a user's `collate_fn` included."""
@@ -65,10 +82,7 @@ class Collator:
     def is_stock(self) -> bool:
         """The user has changed nothing about how tensors, arrays and plain containers are collated."""
         ours = self._ours()
-        claimed = [
-            kind for kind in default_collate_fn_map if any(issubclass(c, kind) for c in (tuple, list, dict))
-        ]
-        return torch.Tensor in ours and np.ndarray in ours and not claimed
+        return torch.Tensor in ours and np.ndarray in ours and not _claims_containers()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -144,6 +158,12 @@ def bytes_of(tensor: torch.Tensor) -> Bytes:
 def _is_default(kind: type, stock: Any, handlers: Any = default_collate_fn_map) -> bool:
     handler = (handlers or {}).get(kind)
     return handler is stock or isinstance(getattr(handler, "__self__", None), Collator)
+
+
+def _claims_containers() -> bool:
+    return any(
+        issubclass(container, kind) for kind in default_collate_fn_map for container in (tuple, list, dict)
+    )
 
 
 def _are_dense_and_alike(batch: Sequence[Any]) -> bool:

@@ -6,14 +6,14 @@ are independent, so a batch that is held for ever stalls nothing.
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from typing import NamedTuple
 
-from stoker.transport.segments import Bytes, Segment, Span, create_file
+from stoker.transport.segments import Bytes, Segment, create_file
 
 _SMALLEST_SEGMENT = 16 << 20
 _LARGEST_SEGMENT = 1 << 30
@@ -21,21 +21,36 @@ _IDLE_BYTES = 128 << 20
 _IDLE_MESSAGES = 6
 
 
-class Loan(NamedTuple):
-    segment: int
-    offset: int
-    size: int
+Loan = tuple[int, int, int]  # segment, offset and size
+
+
+class _View(weakref.ref):  # type: ignore[type-arg]
+    """Refers to the array that this process was given for a block."""
+
+    __slots__ = ("block", "identity")
+    block: _Block
+    identity: int
 
 
 class _Block:
-    __slots__ = ("capacity", "holders", "offset", "segment", "view")
+    __slots__ = ("address", "capacity", "holders", "offset", "segment")
 
-    def __init__(self, segment: int, offset: int, capacity: int) -> None:
-        self.segment, self.offset, self.capacity = segment, offset, capacity
+    def __init__(self, segment: int, offset: int, capacity: int, address: int) -> None:
+        self.segment, self.offset, self.capacity, self.address = segment, offset, capacity, address
         self.holders = 0
-        self.view: weakref.ref[Span] | None = None
 
 
+_allocated: dict[int, _View] = {}  # by address, over all arenas
+
+
+def block_at(address: int, size: int) -> Bytes | None:
+    """The array that `allocate` gave for just this memory, if it did."""
+    view = _allocated.get(address)
+    data: Bytes | None = view and view()  # type: ignore[assignment]
+    return data if data is not None and data.size == size else None
+
+
+@functools.lru_cache(maxsize=64)
 def capacity_for(size: int) -> int:
     """Whole pages, in four steps to each doubling, so that batches of varying size share blocks."""
     step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 3))
@@ -48,54 +63,63 @@ class Arena:
         self._segments: list[Segment] = []
         self._unshared: list[int] = []  # descriptors of segments that the peer has not seen
         self._used = 0  # of the last segment
-        self._blocks: dict[int, _Block] = {}  # by address
+        self._blocks: dict[tuple[int, int], _Block] = {}  # by segment and offset
+        self._views: dict[int, _View] = {}  # by the id of the array
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)  # by capacity, latest last
         self._emptied: defaultdict[int, list[_Block]] = defaultdict(list)  # free, and without pages
         self._idle_bytes = 0
         self._idle_limit = _IDLE_BYTES
         # Views die on any thread, even inside our lock, so they only leave a note.
-        self._released: deque[_Block] = deque()
+        self._dead_views: deque[_View] = deque()
         self._pid = os.getpid()
 
     def allocate(self, size: int) -> Bytes:
         """Uninitialised memory, the caller's for as long as any view of it lives."""
         capacity = capacity_for(size)
         with self._lock:
-            self._collect()
+            if self._dead_views:
+                self._collect()
             if idle := self._idle[capacity]:
                 block = idle.pop()
                 self._idle_bytes -= capacity
             else:
                 emptied = self._emptied[capacity]
                 block = emptied.pop() if emptied else self._carve(capacity)
-            span = self._segments[block.segment].span(block.offset, size)
-            released = self._released
-            block.holders, block.view = 1, weakref.ref(span, lambda _: released.append(block))
-        return span.array()
+            block.holders = 1
+            data = self._segments[block.segment].view(block.offset, size)
+            view = _allocated[block.address] = self._views[id(data)] = _View(data, self._dead_views.append)
+            view.block, view.identity = block, id(data)
+        return data
 
     def place(self, data: Bytes) -> Bytes:
-        """`data` in a block: itself if it was allocated here, otherwise a copy."""
-        if _address(data) in self._blocks:
+        """`data` in a block: as it is if it was allocated here, otherwise a copy."""
+        if self._is_ours(data):
             return data
+        whole = block_at(data.__array_interface__["data"][0], data.size)
+        if whole is not None and self._is_ours(whole):
+            return whole
         block = self.allocate(data.size)
         block[:] = data
         return block
 
-    def lend(self, placed: list[Bytes]) -> list[Loan]:
-        """Hold the blocks of one message until the peer returns them."""
-        loans = []
+    def lend(self, contents: list[Bytes]) -> list[Loan]:
+        """Place the buffers of one message, and hold their blocks until the peer returns them."""
+        placed = list(map(self.place, contents))
+        loans, total = [], 0
         with self._lock:
             for data in placed:
-                block = self._blocks[_address(data)]
+                block = self._views[id(data)].block
                 block.holders += 1
-                loans.append(Loan(block.segment, block.offset, data.size))
-            self._idle_limit = max(self._idle_limit, _IDLE_MESSAGES * sum(loan.size for loan in loans))
+                total += block.capacity
+                loans.append((block.segment, block.offset, data.size))
+            self._idle_limit = max(self._idle_limit, _IDLE_MESSAGES * total)
         return loans
 
-    def take_back(self, returned: list[tuple[int, int]]) -> None:
+    def take_back(self, returned: list[Loan]) -> None:
         with self._lock:
-            self._released.extend(self._blocks[self._segments[n].address + offset] for n, offset in returned)
             self._collect()
+            for segment, offset, _ in returned:
+                self._release(self._blocks[segment, offset])
 
     def new_descriptors(self) -> list[int]:
         """The segments made since the last call. The caller sends and closes them."""
@@ -110,16 +134,29 @@ class Arena:
         if os.getpid() == self._pid:
             for segment in self._segments:
                 segment.discard(0, segment.size)  # a forked child may still map it
-        self._segments.clear()
+        for block in self._blocks.values():
+            _allocated.pop(block.address, None)
         self._blocks.clear()
+        self._views.clear()
+        self._dead_views.clear()
+        self._segments.clear()
+
+    def _is_ours(self, data: Bytes) -> bool:
+        view = self._views.get(id(data))
+        return view is not None and view() is data
 
     def _collect(self) -> None:
-        while self._released:
-            block = self._released.popleft()
-            block.holders -= 1
-            if block.holders:
-                continue
-            block.view = None
+        dead, views = self._dead_views, self._views
+        while dead:
+            view = dead.popleft()
+            if views.get(view.identity) is view:  # a new array may have that id by now
+                del views[view.identity]
+            _allocated.pop(view.block.address, None)
+            self._release(view.block)
+
+    def _release(self, block: _Block) -> None:
+        block.holders -= 1
+        if not block.holders:
             self._idle[block.capacity].append(block)
             self._idle_bytes += block.capacity
             if self._idle_bytes > self._idle_limit:
@@ -145,13 +182,7 @@ class Arena:
                 raise
             self._unshared.append(descriptor)
             self._used = 0
-        block = _Block(len(self._segments) - 1, self._used, capacity)
-        self._blocks[self._segments[-1].address + self._used] = block
+        place = (len(self._segments) - 1, self._used)
+        block = self._blocks[place] = _Block(*place, capacity, self._segments[-1].address + self._used)
         self._used += capacity
         return block
-
-
-def _address(data: Bytes) -> int:
-    source = data.base if isinstance(data.base, Span) else data
-    address: int = source.__array_interface__["data"][0]  # type: ignore[index]
-    return address

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.transport.arena import Arena, Loan
+from stoker.transport.arena import Arena
 from stoker.transport.codec import as_bytes
 from stoker.transport.mirror import Mirror
 
@@ -48,12 +48,12 @@ class Channel:
         """Send a message, whose PickleBuffers are passed in blocks. What does not fit waits for `flush`."""
         buffers: list[pickle.PickleBuffer] = []
         body: bytes | None = pickle.dumps(message, 5, buffer_callback=buffers.append)
-        placed = [self.arena.place(as_bytes(buffer.raw())) for buffer in buffers]
+        contents = [as_bytes(buffer.raw()) for buffer in buffers]
         if body and len(body) > _INLINE_BYTES:
-            placed.append(self.arena.place(np.frombuffer(body, np.uint8)))
+            contents.append(np.frombuffer(body, np.uint8))
             body = None
         with self._sending:
-            loans = [tuple(loan) for loan in self.arena.lend(placed)] if placed else []
+            loans = self.arena.lend(contents) if contents else []
             descriptors = self.arena.new_descriptors()
             frame = pickle.dumps((self._mirror.returns(), loans, body), 5)
             self._outbox.append((_HEADER.pack(len(frame), len(descriptors)) + frame, descriptors))
@@ -126,7 +126,7 @@ class Channel:
                 self._mirror.add_segment(self._descriptors.popleft())
             if returned:
                 self.arena.take_back(returned)
-            buffers = [self._mirror.borrow(Loan(*loan)) for loan in loans]
+            buffers = list(map(self._mirror.borrow, loans))
             messages.append(pickle.loads(body or buffers.pop().data, buffers=buffers))
         del inbox[:start]
         return messages

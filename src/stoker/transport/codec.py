@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import io
 import pickle
 import sys
@@ -13,22 +15,24 @@ import numpy as np
 
 from stoker.transport import names
 from stoker.transport.names import Peer
-from stoker.transport.segments import Bytes
+from stoker.transport.segments import LARGE_BYTES, Bytes
 
-LARGE_BYTES = 32 << 10  # a smaller array is copied out, so that holding it holds nothing else
 Place = Callable[[Bytes], Bytes]
+_SCALARS = {int, float, bool, type(None)}
 
 
 class Packed(NamedTuple):
     """An encoded value. Later changes to the value do not reach it, unless it was built in a block."""
 
-    body: bytes
+    body: Any  # a pickle, or the layout of a flat container of tensors
     buffers: list[Any]
     nbytes: int
 
 
 def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> Packed:
     """Pickle a value; `place` gives each large buffer a lasting home."""
+    if "torch" in sys.modules and (flat := _flat().flatten(value, place)):
+        return Packed(*flat)
     buffers: list[pickle.PickleBuffer] = []
     nbytes = 0
 
@@ -51,7 +55,25 @@ def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> P
 
 def decode(packed: Packed) -> Any:
     """The value, whose large arrays are views of the packed buffers."""
-    return pickle.loads(packed.body, buffers=packed.buffers)
+    body, buffers, _ = packed
+    return _flat().unflatten(body, buffers) if type(body) is tuple else pickle.loads(body, buffers=buffers)
+
+
+def is_simple(value: Any) -> bool:
+    """Numbers, also in Stoker's own tuples: any process can unpickle them, so they need no encoding."""
+    if not (isinstance(value, tuple) and type(value).__module__.startswith("stoker.")):
+        return type(value) in _SCALARS
+    for field in value:
+        if not (
+            _SCALARS.issuperset(map(type, field)) if type(field) in (list, tuple) else type(field) in _SCALARS
+        ):
+            return False
+    return True
+
+
+@functools.cache
+def _flat() -> Any:
+    return importlib.import_module("stoker.transport.flat")
 
 
 def as_bytes(raw: memoryview) -> Bytes:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import socket
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, deque
 from contextlib import suppress
+from operator import itemgetter
 
 from stoker.transport.arena import Loan, capacity_for
-from stoker.transport.segments import Bytes, Segment, Span
+from stoker.transport.segments import Bytes, Segment
 
 _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
 
@@ -17,9 +18,9 @@ _mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
 class Mirror:
     def __init__(self) -> None:
         self._segments: list[Segment] = []
-        self._borrowed: dict[weakref.ref[Span], Loan] = {}
-        self._returned: deque[tuple[int, int]] = deque()
-        self._peer_is_gone = False
+        # By the id of the weak reference, since one to an array cannot be hashed.
+        self._borrowed: dict[int, tuple[weakref.ref[Bytes], Loan]] = {}
+        self._dead_views: deque[weakref.ref[Bytes]] = deque()
         self._pid = os.getpid()
         _mirrors.add(self)
 
@@ -30,60 +31,54 @@ class Mirror:
             os.close(descriptor)
 
     def borrow(self, loan: Loan) -> Bytes:
-        segment = self._segments[loan.segment]
-        # The span keeps this mirror alive, since a dead mirror's weak references would never fire.
-        span = Span(segment.address + loan.offset, loan.size, (segment, self))
-        self._borrowed[weakref.ref(span, self._release)] = loan
-        return span.array()
+        segment, offset, size = loan
+        data = self._segments[segment].view(offset, size)
+        view = weakref.ref(data, self._dead_views.append)
+        self._borrowed[id(view)] = (view, loan)
+        return data
 
-    def returns(self) -> list[tuple[int, int]]:
+    def returns(self) -> list[Loan]:
         """The loans that ended since the last call."""
-        return [self._returned.popleft() for _ in range(len(self._returned))]
+        dead, borrowed = self._dead_views, self._borrowed
+        return [borrowed.pop(id(dead.popleft()))[1] for _ in range(len(dead))]
 
-    def spans(self) -> list[Span]:
-        return [span for view in list(self._borrowed) if (span := view()) is not None]
+    def in_use(self) -> list[tuple[Loan, Bytes]]:
+        return [(loan, data) for view, loan in list(self._borrowed.values()) if (data := view()) is not None]
 
     def close(self) -> None:
         """The peer is gone: free what is not borrowed now, and the rest as its views die."""
-        if self._peer_is_gone or os.getpid() != self._pid:
+        segments, self._segments = self._segments, []
+        if os.getpid() != self._pid or not segments:
             return
-        self._peer_is_gone = True
-        held = defaultdict(list)
-        for loan in list(self._borrowed.values()):
-            held[loan.segment].append(loan)
-        for number, segment in enumerate(self._segments):
-            start = 0
-            for loan in sorted(held[number]):
-                segment.discard(start, loan.offset - start)
-                start = max(start, loan.offset + capacity_for(loan.size))
+        held = sorted(self.in_use(), key=itemgetter(0))
+        starts = [0] * len(segments)
+        borrowers = Counter(loan[:2] for loan, _ in held)
+        for (number, offset, size), data in held:
+            segments[number].discard(starts[number], offset - starts[number])
+            starts[number] = offset + capacity_for(size)
+            if borrowers[number, offset] == 1:  # a block that was sent twice goes only with its segment
+                weakref.finalize(data, self._discard, segments[number], offset, size).atexit = False
+        for segment, start in zip(segments, starts, strict=True):
             segment.discard(start, segment.size - start)
-        # A block that was sent twice has two borrowers, and goes only with its segment.
-        places = [loan[:2] for loans in held.values() for loan in loans]
-        self._has_shared_blocks = len(set(places)) < len(places)
 
-    _has_shared_blocks = True  # until close() has looked
-
-    def _release(self, view: weakref.ref[Span]) -> None:
-        loan = self._borrowed.pop(view)
-        if not self._peer_is_gone:
-            self._returned.append(loan[:2])
-        elif not self._has_shared_blocks and os.getpid() == self._pid:
-            self._segments[loan.segment].discard(loan.offset, capacity_for(loan.size))
+    def _discard(self, segment: Segment, offset: int, size: int) -> None:
+        if os.getpid() == self._pid:
+            segment.discard(offset, capacity_for(size))
 
 
 class _ForkGuard:
     """A forked child shares our blocks but cannot return them, so we hold them until it is gone."""
 
     def __init__(self) -> None:
-        self._held: list[tuple[socket.socket, list[Span]]] = []
+        self._held: list[tuple[socket.socket, list[Bytes]]] = []
         self._child_ends: list[socket.socket] = []
 
     def before_fork(self) -> None:
         self.sweep()
-        if spans := [span for mirror in list(_mirrors) for span in mirror.spans()]:
+        if blocks := [data for mirror in list(_mirrors) for _, data in mirror.in_use()]:
             ours, theirs = socket.socketpair()
             ours.setblocking(False)
-            self._held.append((ours, spans))
+            self._held.append((ours, blocks))
             self._child_ends.append(theirs)
 
     def in_parent(self) -> None:

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from stoker.transport import names
-from stoker.transport.codec import LARGE_BYTES
 from stoker.transport.names import Peer
-from stoker.transport.segments import Segment, create_file
+from stoker.transport.segments import LARGE_BYTES, Segment, create_file
 
 _ALIGNMENT = 64
 _inherited: list[Any] = []  # while a parcel is being opened
@@ -77,7 +76,7 @@ def write(job: object) -> tuple[int, Contents]:
 
 def read(descriptor: int, contents: Contents) -> Any:
     segment = Segment(descriptor, private=True)
-    body, *buffers = (segment.span(*extent).array() for extent in contents.extents)
+    body, *buffers = (segment.view(*extent) for extent in contents.extents)
     return unpickle_job(body, buffers, contents.inherited)
 
 

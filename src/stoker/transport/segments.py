@@ -10,11 +10,14 @@ import ctypes
 import mmap
 import os
 import tempfile
+import weakref
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+LARGE_BYTES = 4 << 10  # a smaller array is copied out of shared memory, and holds no block
+_UINT8 = np.dtype(np.uint8)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -42,7 +45,7 @@ def create_file(size: int) -> int:
 class Span:
     """Raw memory, and the object that keeps it valid. Every array made from a span keeps it alive."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "owner")
+    __slots__ = ("__array_interface__", "owner")
 
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.__array_interface__ = {
@@ -58,28 +61,23 @@ class Span:
 
 
 class Segment:
-    """One mapping of a whole file, unmapped when the last span of it dies."""
-
-    address = 0
+    """One mapping of a whole file, unmapped when the last view of it dies."""
 
     def __init__(self, descriptor: int, *, private: bool = False) -> None:
         self.size = os.fstat(descriptor).st_size
-        self._unmap = _libc.munmap  # module globals may be gone when __del__ runs
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        if address == _MAP_FAILED:
+        self.address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if self.address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"Cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
-        self.address = address
+        self._memory = (ctypes.c_char * self.size).from_address(self.address)
+        weakref.finalize(self._memory, _libc.munmap, self.address, self.size).atexit = False
 
-    def span(self, offset: int, size: int) -> Span:
-        return Span(self.address + offset, size, self)
+    def view(self, offset: int, size: int) -> Bytes:
+        """Its base is no array, so numpy keeps this very object alive under every view made from it."""
+        return np.ndarray(size, _UINT8, self._memory, offset)
 
     def discard(self, offset: int, size: int) -> None:
         """Give whole pages back to the system, in every process that maps them."""
         if size > 0 and hasattr(mmap, "MADV_REMOVE"):
             _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)
-
-    def __del__(self) -> None:
-        if self.address:
-            self._unmap(self.address, self.size)

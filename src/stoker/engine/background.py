@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import queue
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -39,6 +41,11 @@ def join(thread: threading.Thread, timeout: float | None) -> bool:
     return not thread.is_alive()
 
 
+def stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame)) if frame else "The thread has ended."
+
+
 class Deadline:
     """One time-out shared by several waits."""
 
@@ -65,6 +72,9 @@ class KeptThread:
 
     def run(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
+
+    def stack(self) -> str:
+        return stack_of(self._thread)
 
     @property
     def is_current(self) -> bool:

@@ -13,7 +13,8 @@ class InlineScheduler:
     """The interface of `engine.scheduler.Scheduler`, with nothing read ahead."""
 
     def __init__(self, job: Job) -> None:
-        self._runner = job.open(Seat())
+        self._seat = Seat()
+        self._runner = job.open(self._seat)
         self.closed = False
         self._plan: Plan | None = None
         self._interrupted: Task | None = None
@@ -34,6 +35,16 @@ class InlineScheduler:
         plan.arrived(task, 0, note)
         error = None if error is None else annotate(error, str(where))
         return Done(task, 0, value, error, note, time.monotonic() - started)
+
+    def whereabouts(self) -> str:
+        """For another thread that has waited long."""
+        task, plan, board = self._interrupted, self._plan, self._seat.board
+        board.refresh()
+        return (
+            f"loading {plan.describe(task, board.read())}"
+            if task and plan
+            else "moving or transforming a batch"
+        )
 
     def feed(self) -> None:
         pass

@@ -6,12 +6,11 @@ import os
 import queue
 import sys
 import threading
-import traceback
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from stoker.engine.background import Deadline, join, start_thread
+from stoker.engine.background import Deadline, join, stack_of, start_thread
 from stoker.engine.protocol import Begin, Death, Order, Reply, Result, Watcher
 from stoker.engine.worker import Worker
 from stoker.fetch.job import Board, Job, Progress, Seat
@@ -96,8 +95,7 @@ class ThreadExecutor:
 
     def stack(self, worker: int) -> str:
         self._boards[worker].refresh()
-        frame = sys._current_frames().get(self._threads[worker].ident or 0)
-        return "".join(traceback.format_stack(frame)) if frame else "The thread has ended."
+        return stack_of(self._threads[worker])
 
     def kill(self, worker: int) -> None:
         raise NotImplementedError("A thread cannot be killed.")

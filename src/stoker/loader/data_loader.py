@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -134,6 +135,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and self.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter")
+        started = time.monotonic()
         iterator: LoaderIterator | None = self._iterator
         if iterator is None:
             options.check(self)
@@ -146,6 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         else:
             iterator.config.refresh(self)
         iterator.restart()
+        self._session.consumer.opened(time.monotonic() - started)
         return iterator
 
     def check_worker_number_rationality(self) -> None:

@@ -14,7 +14,8 @@ from stoker import torch_private
 from stoker.engine.scheduler import DROP_SECONDS
 from stoker.errors import StokerError
 from stoker.fetch.bad_samples import refusal
-from stoker.fetch.indexed import name_indices
+from stoker.fetch.batch import name_indices
+from stoker.fetch.failure import text_of
 from stoker.loader import opening
 from stoker.loader.config import Config
 from stoker.loader.crew import Crew
@@ -178,7 +179,7 @@ class LoaderIterator:
         if config.source.epoch_holders or session.history.epochs.asked is not None:
             record.seen_epoch = session.history.epoch_as_set(config)
         session.received(delivery)
-        if position.errors:
+        if position.errors and delivery.error is None:
             self._report_bad_samples(record, len(position.errors))
 
     def _report_bad_samples(self, record: Record, new: int) -> None:
@@ -186,7 +187,7 @@ class LoaderIterator:
         verb = "Skipped" if config.on_error == "skip" else "Replaced"
         for bad in errors[-new:]:
             logger.warning(
-                "%s %s: %s: %s", verb, name_indices([bad.index]), type(bad.error).__name__, bad.error
+                "%s %s: %s: %s", verb, name_indices([bad.index]), type(bad.error).__name__, text_of(bad.error)
             )
         if config.max_errors is not None and len(errors) > config.max_errors:
             last = errors[-1]

@@ -11,6 +11,7 @@ import torch
 
 from stoker import torch_private
 from stoker.call_context import Context, this_thread
+from stoker.engine import stacks, supervisor
 from stoker.engine.background import KeptThread, ReadAhead
 from stoker.engine.inline import InlineScheduler
 from stoker.engine.scheduler import Scheduler
@@ -53,11 +54,14 @@ class Supply:
 
 class BackgroundSupply(Supply):
     def __init__(self, direct: Supply, config: Config, thread: KeptThread) -> None:
-        self._scheduler, self._timeout = direct._scheduler, config.timeout
+        self._scheduler, self._timeout, self._thread = direct._scheduler, config.timeout, thread
         self._reader = ReadAhead(direct.get, config.device_prefetch, thread=thread)
 
     def get(self) -> Delivery:
-        started = time.monotonic()
+        started, scheduler = time.monotonic(), self._scheduler
+        if isinstance(scheduler, InlineScheduler) and not self._reader.wait(supervisor.LONG_WAIT_SECONDS):
+            stack = stacks.tidy(self._thread.stack())
+            supervisor.warn_of_long_wait(f"Stoker's thread is {scheduler.whereabouts()}.\n{stack}")
         while (delivery := self._reader.get()).position is None:
             # The reader timed out, but the clock that counts is the trainer's.
             left = started + self._timeout - time.monotonic()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ STOCK_COLLATE: dict[str, Any] = {
     "float": _collate.collate_float_fn,
 }
 
+_GENERATOR_BYTES = 2624  # a header, the Mersenne twister and two cached Gaussians
+
 is_profiling: Any = torch.autograd._profiler_enabled  # type: ignore[attr-defined,unused-ignore]
 
 
@@ -29,8 +33,28 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -
     )
 
 
+@functools.cache
+def default_generator_memory() -> tuple[int, int] | None:
+    """The address and size of the CPU generator's state, or None if a trial shows that it is not there."""
+    trial = torch.Generator().manual_seed(0)
+    if not isinstance(getattr(trial, "_cdata", None), int):
+        return None
+    memory = (ctypes.c_char * _GENERATOR_BYTES).from_address(trial._cdata)
+    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):  # every second is cached
+        before = bytes(memory)
+        torch.empty(1, dtype=dtype, device="cpu").normal_(generator=trial)
+        if bytes(memory) == before:
+            return None
+    return torch.default_generator._cdata, _GENERATOR_BYTES
+
+
 def pin_memory(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor. The public methods refuse one that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
 
 
 def reported_length(loader: Any) -> int | None:

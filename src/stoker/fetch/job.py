@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.transport.arena import Arena
+
 
 class Phase(IntEnum):
     BOOTING = 0
@@ -94,12 +96,13 @@ class Seat:
     board: Board = field(default_factory=Board)
     # Memory that reaches the trainer without a copy, or None where there is none.
     allocate: Callable[[int], NDArray[np.uint8]] | None = None
+    arena: Arena | None = None  # that memory's source, if its blocks are lent to the trainer
 
 
 class Outcome(NamedTuple):
     """What one task gave."""
 
-    value: Any = None
+    value: Any = None  # with `Seat.arena` it may be encoded already, as a transport.codec.Packed
     error: BaseException | None = None
     note: Any = None  # for the plan: small, picklable, and delivered with an error too
     where: object = ""  # its str() says what raised the error, as in "index 7"

@@ -77,9 +77,12 @@ class Watch:
     def __init__(self) -> None:
         self.states = capture()
         self._python_memory = _python_memory()
+        self._memory = _GeneratorMemory()
 
     def changes(self) -> GeneratorStates:
         """The present state of each generator that moved since the last call."""
+        if self._memory.is_unchanged():
+            return {}
         known, present = self.states, {}
         memory = _python_memory()
         if memory != self._python_memory:
@@ -92,6 +95,7 @@ class Watch:
         changed = {name: state for name, state in present.items() if state != known[name]}
         if changed:
             self.states = {**known, **changed}
+        self._memory.remember(self.states)
         return changed
 
     def move_to(self, states: GeneratorStates) -> None:
@@ -103,6 +107,40 @@ class Watch:
         """The earlier state of each generator that moved since the last call."""
         before = self.states
         return {name: before[name] for name in self.changes()}
+
+
+class _GeneratorMemory:
+    """The generators' own bytes, which are compared in a fraction of the time that asking them takes."""
+
+    def __init__(self) -> None:
+        self._places: list[Any] = []
+        self._bytes: list[bytes] | None = None
+        self._numpy_bits: object = None
+
+    def remember(self, states: GeneratorStates) -> None:
+        bits: Any = np.random.get_bit_generator()
+        if bits is not self._numpy_bits:
+            self._numpy_bits, self._places = bits, _generator_places(bits, "torch" in states)
+        # Gaussians that Python and numpy have cached lie elsewhere.
+        is_whole = self._places and states["numpy"][1] is None and _PYTHON_RANDOM.gauss_next is None
+        self._bytes = list(map(bytes, self._places)) if is_whole else None
+
+    def is_unchanged(self) -> bool:
+        return np.random.get_bit_generator() is self._numpy_bits and self._bytes == list(
+            map(bytes, self._places)
+        )
+
+
+def _generator_places(numpy_bits: Any, with_torch: bool) -> list[Any]:
+    """Empty unless all of them are known."""
+    if sys.implementation.name != "cpython" or type(numpy_bits) is not np.random.MT19937:
+        return []
+    places: list[Any] = [_PYTHON_RANDOM_BODY, (numpy_bits.ctypes.state_address, _TWISTER.size)]
+    if with_torch:
+        from stoker import torch_private
+
+        places.append(torch_private.default_generator_memory())
+    return [] if None in places else [(ctypes.c_char * size).from_address(start) for start, size in places]
 
 
 def _python_state() -> tuple[bytes, float | None]:

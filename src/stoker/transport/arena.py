@@ -12,6 +12,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from stoker.transport.segments import Bytes, Segment, create_file
 
@@ -33,11 +34,12 @@ class _View(weakref.ref):  # type: ignore[type-arg]
 
 
 class _Block:
-    __slots__ = ("address", "capacity", "holders", "offset", "segment")
+    __slots__ = ("address", "capacity", "holders", "loans", "offset", "segment")
 
     def __init__(self, segment: int, offset: int, capacity: int, address: int) -> None:
         self.segment, self.offset, self.capacity, self.address = segment, offset, capacity, address
         self.holders = 0
+        self.loans = 0  # since it was allocated
 
 
 _allocated: dict[int, _View] = {}  # by address, over all arenas
@@ -85,7 +87,7 @@ class Arena:
             else:
                 emptied = self._emptied[capacity]
                 block = emptied.pop() if emptied else self._carve(capacity)
-            block.holders = 1
+            block.holders, block.loans = 1, 0
             data = self._segments[block.segment].view(block.offset, size)
             view = _allocated[block.address] = self._views[id(data)] = _View(data, self._dead_views.append)
             view.block, view.identity = block, id(data)
@@ -110,10 +112,23 @@ class Arena:
             for data in placed:
                 block = self._views[id(data)].block
                 block.holders += 1
+                block.loans += 1
                 total += block.capacity
                 loans.append((block.segment, block.offset, data.size))
             self._idle_limit = max(self._idle_limit, _IDLE_MESSAGES * total)
         return loans
+
+    def watch_loans(self, arrays: list[Bytes]) -> Callable[[int], bool]:
+        """For an owner that keeps its arrays: have they been lent so many times, and all come back?"""
+        blocks = [self._views[id(data)].block for data in arrays]
+
+        def have_come_back(loans: int) -> bool:
+            for block in blocks:  # noqa: SIM110 - twice as fast as all(), once a batch
+                if block.loans != loans or block.holders != 1:
+                    return False
+            return True
+
+        return have_come_back
 
     def take_back(self, returned: list[Loan]) -> None:
         with self._lock:

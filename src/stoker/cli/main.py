@@ -2,7 +2,9 @@
 
 import typer
 
+from stoker.cli.profile import profile
 from stoker.cli.report import report
+from stoker.cli.verify import verify
 
 app = typer.Typer(
     help="Find out why the accelerator is idle, and whether the data is right.",
@@ -10,12 +12,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(profile)
+app.command()(verify)
 app.command()(report)
-
-
-@app.callback()
-def _subcommands() -> None:
-    """Keeps each command behind its name, however few there are."""
 
 
 def main() -> None:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.padding import Padding
 from rich.progress import track
 
-from stoker.cli.terminal import fail, plain, print_json
+from stoker.cli.terminal import fail, plain, print_finding, print_json
 
 if TYPE_CHECKING:
     from stoker.cli.report_summary import Summary
@@ -80,10 +79,7 @@ def _write(page: Path, text: str) -> None:
 def _print(summary: Summary, page: Path) -> None:
     console = Console()
     for finding in summary.findings:
-        console.print(plain(finding.title, "bold yellow"))
-        for line in finding.first_evidence():
-            console.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
-        console.print(Padding(plain("Remedy: ", "bold") + plain(finding.remedy), (0, 0, 1, 2), expand=False))
+        print_finding(console, finding.title, finding.first_evidence(), finding.remedy)
     if not summary.findings:
         console.print(plain(summary.all_clear))
     for note in summary.notes:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker.fetch.failure import Failure
+from stoker.observe.clues import Clues
 from stoker.order.deal import Deal
 from stoker.order.lanes import NO_DIGEST, Digest, Lane, Snapshot
+
+WHOLE_BATCH = -1  # as a slot: the samples were not timed singly
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,4 @@ class Note(NamedTuple):
     digest: Digest = NO_DIGEST  # a stream's, so far
     warning: str = ""
     has_unsaved_state: bool = False
+    clues: Clues | None = None

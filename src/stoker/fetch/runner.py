@@ -19,12 +19,16 @@ from stoker.fetch.collate import Collator
 from stoker.fetch.columns import Columns, columns_for
 from stoker.fetch.job import Phase, Seat
 from stoker.fetch.lazy import LazyDataset
-from stoker.fetch.recipe import Recipe, Setup
+from stoker.fetch.lookout import Lookout
+from stoker.fetch.recipe import WHOLE_BATCH, Recipe, Setup
+from stoker.observe.counters import SLOWEST
 from stoker.order import generators
 from stoker.order.generators import GeneratorStates
 
 TIMED_SECONDS = 20e-6  # cheaper samples are neither timed nor marked, which would slow them by a tenth
-_SLOWEST = 10
+# Time in the dataset earns credit, and each sample spends TIMED_SECONDS of it. So a worker's first thousand
+# samples are timed, and after a slow one among cheap ones, as many as leave the average above that mark.
+_FIRST_CREDIT, _MOST_CREDIT = 0.02, 2.0
 _thread_start = threading.Lock()
 
 
@@ -45,8 +49,10 @@ class LoaderRunner:
         self._dataset_epoch = recipe.dataset_epoch
         self._watch: generators.Watch | None = None
         self._initial: GeneratorStates = {}
-        self.sample_seconds = 1.0  # a moving average; the first batch is timed
-        self._slowest: list[float] = [0.0] * _SLOWEST
+        self.lookout = Lookout()
+        self._credit = _FIRST_CREDIT
+        self._has_timed = False  # a sample of the present batch
+        self._slowest: list[float] = [0.0] * SLOWEST
         self.slow: list[tuple[float, int]] = []
         self.timings = [0.0, 0.0, 0.0]  # fetch, collate and transform, of the present batch
         self.setup: Setup
@@ -66,8 +72,17 @@ class LoaderRunner:
         if setup.dataset_epoch != self._dataset_epoch:
             self.pass_on_epoch()
         self.writes_columns = self.is_default_collate and self.collator.is_stock
-        must_load, self.is_new = self.is_new if self._owns_dataset else False, False
-        self.resume(load=must_load or setup.is_resumed)
+        was_new, self.is_new = self.is_new, False
+        self.lookout.stop_comparing()
+        self.resume(load=(was_new and self._owns_dataset) or setup.is_resumed)
+        if was_new and self.seat.num_workers > 1:
+            recipe = self.recipe
+            own = {
+                "dataset": self.dataset,
+                "collate_fn": recipe.collate_fn,
+                "batch_transform": recipe.batch_transform,
+            }
+            self.lookout.compare_with_peers(own if self.seat.own_process else {}, is_stream=recipe.is_stream)
 
     def resume(self, *, load: bool) -> None:
         """Go to the position of `setup.lane`. With `load`, the dataset does not hold its state yet."""
@@ -165,6 +180,8 @@ class LoaderRunner:
             if self.recipe.seed is not None and (self.seat.own_process or not this_thread.background):
                 trainers = None if self.seat.own_process else generators.capture()
                 generators.seed_all(context.digest)
+            if time.monotonic() >= self.lookout.measure_at:
+                return self.lookout.measure(function, args)
             return function(*args)
         finally:
             this_thread.context = outer
@@ -173,15 +190,18 @@ class LoaderRunner:
 
     @property
     def is_timing(self) -> bool:
-        return self.sample_seconds >= TIMED_SECONDS or self.recipe.sample_timeout is not None
+        return self._credit > 0 or self.recipe.sample_timeout is not None
 
     def timed(self, slot: int, seconds: float) -> None:
+        self._has_timed = True
         if seconds > self._slowest[0]:
             heapq.heapreplace(self._slowest, seconds)
             self.slow.append((seconds, slot))
 
     def take_slow(self) -> tuple[tuple[float, int], ...]:
-        slow, self.slow = self.slow, []
+        if not self._has_timed:
+            self.timed(WHOLE_BATCH, self.timings[0])
+        slow, self.slow, self._has_timed = self.slow, [], False
         return tuple(slow)
 
     def columns(self, first: Any, count: int) -> Columns | None:
@@ -191,12 +211,17 @@ class LoaderRunner:
         """Account for the fetch of a batch, and mark the start of its collation."""
         now = self.board.enter(Phase.COLLATING)
         self.timings[0] = now - started
-        each = (now - started) / max(1, count)
-        self.sample_seconds = each if self.sample_seconds == 1.0 else 0.8 * self.sample_seconds + 0.2 * each
+        credit = self._credit + now - started - count * TIMED_SECONDS
+        self._credit = min(credit, _MOST_CREDIT) if credit > 0 else 0.0
+        if not count and self.lookout.values is not None:
+            self.lookout.read((), is_last=True)
         return now
 
     def finish(self, samples: Any, context: Context, started: float) -> Any:
         """Collate and transform."""
+        if self.lookout.values is not None:
+            read = samples if self.recipe.is_batched else [samples]
+            self.lookout.read(read, is_last=len(read) < (self.recipe.batch_size or 1))
         context.at("collate")
         batch = self._collate(samples)
         self.timings[1] = time.monotonic() - started

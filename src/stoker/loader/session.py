@@ -17,8 +17,10 @@ from stoker.engine.scheduler import DROP_SECONDS
 from stoker.loader.config import Config
 from stoker.loader.history import History
 from stoker.loader.plans import Delivery
+from stoker.loader.tally import Tally
 from stoker.observe.counters import ConsumerCounters, WorkerCounters
 from stoker.observe.monitor import Monitor, Recording
+from stoker.observe.stats import Stats
 
 if TYPE_CHECKING:
     from stoker.device.stage import DeviceStage
@@ -75,12 +77,13 @@ class Session:
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
         self.consumer, self.workers = ConsumerCounters(), WorkerCounters()
-        self.equipment = Equipment()
+        self.equipment, self._tally = Equipment(), Tally()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._finalize: Finalize[Any] | None = None
 
     def start(self, config: Config) -> None:
         equipment = self.equipment
+        self._tally.pass_started(config)
         if self._finalize is None:
             self._finalize = Finalize(self, equipment.close, (DROP_SECONDS,), exitpriority=5)
         if config.monitor is not None and equipment.recording is None:
@@ -104,16 +107,23 @@ class Session:
             self.workers.span("trainer", "wait", started, ended - started)
 
     def received(self, delivery: Delivery) -> None:
-        note = delivery.done and delivery.done.note
-        self.consumer.batches += delivery.is_batch
-        self.consumer.errors += delivery.error is not None
-        if not note:
+        consumer, done = self.consumer, delivery.done
+        note = done and done.note
+        if delivery.error is not None:
+            consumer.errors += 1
+        elif delivery.is_batch:
+            consumer.batches += 1
+            consumer.samples += note.samples if note else 0
+        if not (done and note):
             return
-        self.consumer.samples += note.samples
-        self.consumer.errors += len(note.bad)
+        consumer.errors += len(note.bad)
         self.history.has_unsaved_state |= note.has_unsaved_state
         if note.warning:
             warnings.warn(f"{note.warning} The resume is not exact.", stacklevel=5)
+        self._tally.add(delivery, done.worker, done.seconds, note)
+
+    def stats(self) -> Stats:
+        return self._tally.stats(self.consumer, self.workers)
 
     def copy(self) -> Session:
         """For a copy of the loader: the epoch and any loaded state, and nothing that runs."""

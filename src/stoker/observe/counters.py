@@ -4,6 +4,56 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from math import log2
+from typing import Any
+
+from stoker.observe.findings import format_seconds, printable
+
+SLOWEST = 10
+_TICK = 1e-7
+_BINS_AN_OCTAVE = 8  # so a percentile is within 5%
+_BINS = 64 * _BINS_AN_OCTAVE
+
+
+@dataclass(frozen=True)
+class Slow:
+    """A slow sample. With `is_batch` its batch was timed as a whole, and `index` has all of its indices."""
+
+    index: Any
+    seconds: float
+    is_batch: bool = False
+    place: str = ""  # what the index counts in, if not the dataset: a worker's stream, or a stage
+    is_first: bool = False  # a worker's first, which pays for imports and for opening files
+
+    @property
+    def name(self) -> str:
+        place = f" of {self.place}" if self.place else ""
+        if not self.is_batch:
+            return printable(f"index {self.index!r:.80}{place}")
+        shown = ", ".join(f"{index!r:.40}" for index in self.index[:3])
+        more = f" and {len(self.index) - 3} more" if len(self.index) > 3 else ""
+        return printable(f"the batch of indices {shown}{more}{place}")
+
+    def __str__(self) -> str:
+        return f"{self.name}: {format_seconds(self.seconds)}" + (" (timed as a batch)" * self.is_batch)
+
+
+class Slowest:
+    """Each sample counts once, with its worst time. One thread adds, and any may read `entries`."""
+
+    def __init__(self) -> None:
+        self.entries: tuple[Slow, ...] = ()
+        self.floor = 0.0  # anything quicker need not be offered
+        self._by_name: dict[str, Slow] = {}
+
+    def add(self, slow: Slow) -> None:
+        name = slow.name if slow.is_batch else f"{slow.index!r} {slow.place}"
+        if slow.seconds >= self._by_name.get(name, slow).seconds:
+            ranked = sorted({**self._by_name, name: slow}.items(), key=lambda pair: -pair[1].seconds)
+            self._by_name = dict(ranked[:SLOWEST])
+            self.entries = tuple(self._by_name.values())
+            self.floor = self.entries[-1].seconds if len(self.entries) == SLOWEST else 0.0
 
 
 class WorkerCounters:
@@ -30,12 +80,29 @@ class ConsumerCounters:
         self.errors = 0
         self.wait_seconds = 0.0
         self.loop_seconds = 0.0
+        self._waits = [0] * _BINS
         self._last_return: float | None = None
 
     def pass_started(self) -> None:
         self._last_return = None
 
     def waited(self, started: float, ended: float) -> None:
-        self.wait_seconds += ended - started
+        seconds = ended - started
         self.loop_seconds += ended - (self._last_return or started)
+        self.wait_seconds += seconds
+        self._waits[int(log2(seconds / _TICK + 1) * _BINS_AN_OCTAVE)] += 1
         self._last_return = ended
+
+    def opened(self, seconds: float) -> None:
+        """`iter()` took this long. It is waiting too, but not for one batch."""
+        self.loop_seconds += seconds
+        self.wait_seconds += seconds
+
+    def wait_percentile(self, percent: float) -> float:
+        waits = self._waits.copy()
+        left = sum(waits) * percent / 100
+        for number, count in enumerate(waits):
+            left -= count
+            if count and left <= 0:
+                return float(2 ** ((number + 0.5) / _BINS_AN_OCTAVE) - 1) * _TICK
+        return 0.0

@@ -31,6 +31,9 @@ class Finding:
     evidence: str
     remedy: str
 
+    def __str__(self) -> str:
+        return f"{self.title}. {self.evidence} {self.remedy}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Series:
@@ -145,10 +148,14 @@ def confined_to_one_core(everyone: Sequence[Series]) -> Finding | None:
     if not crowded:
         return None
     core_number, names = max(crowded, key=lambda pair: len(pair[1]))
+    return one_core(_listed(names), core_number)
+
+
+def one_core(who: str, core: int) -> Finding:
     return Finding(
         "one-core",
         "Workers are confined to one core",
-        f"CPU affinity keeps {_listed(names)} on core {core_number}.",
+        f"CPU affinity keeps {who} on core {core}.",
         "Workers inherit the trainer's affinity. Look for taskset, the scheduler's CPU binding "
         "(--cpus-per-task), OMP_PROC_BIND and KMP_AFFINITY, or call os.sched_setaffinity in worker_init_fn.",
     )
@@ -211,6 +218,16 @@ def format_bytes(size: float) -> str:
     power = min(int(math.log(max(size, 1), 1024)), 4)
     scaled = size / 1024**power
     return f"{scaled:.{int(scaled < 10 and power > 0)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
+    return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 100 else f"{seconds * scale:.3g} {unit}"
+
+
+def printable(text: str) -> str:
+    """One line, with control characters and undecodable bytes spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _waits_steadily(trainer: Series) -> bool:

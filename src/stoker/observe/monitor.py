@@ -117,7 +117,7 @@ class Recording:
         """Without `trainer_columns` this process is not logged, only those that it watches."""
         # Tells apart loaders that share a file. Nine digits survive a spreadsheet.
         self.loader_id = random.SystemRandom().randrange(10**8, 10**9) if loader_id is None else loader_id
-        self._monitor = monitor
+        self.monitor, self.rank = monitor, rank
         self._prefix = file_prefix(rank)
         self._trainer_columns = trainer_columns
         self._owner = os.getpid()
@@ -177,7 +177,7 @@ class Recording:
         return not self._closing and os.getpid() == self._owner
 
     def _run(self) -> None:
-        sample_at = time.monotonic() + self._monitor.interval
+        sample_at = time.monotonic() + self.monitor.interval
         flush_at = time.monotonic()
         while not self._closing:
             woken = False
@@ -187,10 +187,10 @@ class Recording:
             now = time.monotonic()
             self._sample_round(only_new=now < sample_at)
             if now >= sample_at:
-                sample_at = now + self._monitor.interval
-            if woken or now >= flush_at or self._monitor.flush_interval <= self._monitor.interval:
+                sample_at = now + self.monitor.interval
+            if woken or now >= flush_at or self.monitor.flush_interval <= self.monitor.interval:
                 self._flush()
-                flush_at = now + self._monitor.flush_interval
+                flush_at = now + self.monitor.flush_interval
         self._sample_round(last=True)
         self._flush()
         self._trainer_columns = None  # it may hold the loader
@@ -237,7 +237,7 @@ class Recording:
             if worker not in self._files:
                 role = "trainer" if worker is None else f"worker{worker}"
                 columns = TRAINER_COLUMNS if worker is None else WORKER_COLUMNS
-                self._files[worker] = LogFile(self._monitor.folder / f"{self._prefix}-{role}.csv", columns)
+                self._files[worker] = LogFile(self.monitor.folder / f"{self._prefix}-{role}.csv", columns)
             with self._never_raising():  # rows that cannot be written are dropped, so memory stays constant
                 self._files[worker].append(rows)
         if self._trace is not None:
@@ -253,7 +253,7 @@ class Recording:
                 self._warned = True
                 logger.warning(
                     "The monitor cannot log to %s (%s: %s). Training goes on, and the logs will have gaps.",
-                    self._monitor.folder,
+                    self.monitor.folder,
                     type(error).__name__,
                     error,
                 )

@@ -7,6 +7,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from stoker.engine.backends import executor_kind
+from stoker.observe.stats import Stats
 from stoker.pipeline.apply import Apply
 from stoker.pipeline.batch import Batch
 from stoker.pipeline.chain import Chain, with_window
@@ -19,6 +20,7 @@ from stoker.pipeline.passes import STOP_SECONDS, Passes
 from stoker.pipeline.prefetch import Prefetch
 from stoker.pipeline.source import Source
 from stoker.pipeline.stage import Step, check_callable, checked_int
+from stoker.pipeline.stats import stats_of
 from stoker.pipeline.to_device import ToDevice
 from stoker.pipeline.unbatch import Unbatch
 from stoker.pipeline.window import Window
@@ -137,6 +139,10 @@ class Pipeline:
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next pass, and of the source if it has `set_epoch`."""
         self._passes.set_epoch(checked_int("epoch", epoch, 0))
+
+    def stats(self) -> Stats:
+        """Throughput, waiting and each stage's busy share, over all passes so far."""
+        return stats_of(self._passes.chain, self._passes.consumer)
 
     def close(self, timeout: float | None = 5.0) -> bool:
         """Stop the latest pass and close the source; True if everything stopped in time."""

@@ -51,7 +51,7 @@ class Feeder:
             raise Stopped
         if done is None:
             raise self._error or StopIteration
-        self._counters.busy_seconds += done.seconds
+        self._counters.worked(done.task.position[1], done.seconds)
         return done
 
     def interrupt(self) -> None:

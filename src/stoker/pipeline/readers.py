@@ -46,14 +46,15 @@ class Reader(Stage):
             if self._is_stopped:
                 raise Stopped
             self._is_reading = self._source.is_touched = True
-        started = perf_counter()
+        started, number = perf_counter(), -1
         try:
             item = self._read()
+            number = item[1]
         except StopIteration:
             self._source.has_ended = not self._is_stopped
             raise
         finally:
-            self._counters.busy_seconds += perf_counter() - started
+            self._counters.worked(number, perf_counter() - started)
             with self._lock:
                 self._is_reading, is_late = False, self._is_stopped
             if is_late:

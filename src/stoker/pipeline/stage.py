@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from stoker.call_context import Context, this_thread
 from stoker.engine.background import Deadline
+from stoker.observe.counters import Slow, Slowest
 
 if TYPE_CHECKING:
     from stoker.device.stage import DeviceStage
@@ -38,6 +39,12 @@ class StageCounters:
     put_seconds: float = 0.0  # its thread waited for room
     get_seconds: float = 0.0  # the next stage waited for its thread or workers
     workers: int = 0
+    slowest: Slowest = field(default_factory=Slowest)
+
+    def worked(self, number: int, seconds: float) -> None:
+        self.busy_seconds += seconds
+        if seconds > self.slowest.floor and number >= 0:
+            self.slowest.add(Slow(number, seconds))
 
 
 @dataclass
@@ -55,7 +62,7 @@ class Site:
         try:
             return call_in(Context((*self.key, number), self.key[1], number), function, args)
         finally:
-            self.counters.busy_seconds += perf_counter() - started
+            self.counters.worked(number, perf_counter() - started)
 
 
 def call_in(context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -1,0 +1,124 @@
+"""`stoker profile FILE.py:FACTORY`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from stoker.cli.arguments import AsJson, BatchSize, Factory, positive_seconds
+from stoker.cli.host import BadTarget, Host, Target
+from stoker.cli.profile_search import Search, Trial, label
+from stoker.cli.terminal import fail, plain, print_finding, print_json, progress_bar
+from stoker.observe.findings import format_seconds
+
+
+def profile(
+    factory: Factory,
+    budget: Annotated[
+        float,
+        typer.Option(
+            help="Seconds for all trials, once the factory has returned.", callback=positive_seconds
+        ),
+    ] = 30,
+    batch_size: BatchSize = 32,
+    build_timeout: Annotated[
+        float,
+        typer.Option(help="Seconds to import the file and call the factory.", callback=positive_seconds),
+    ] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest settings for a dataset, and the lines where its time goes."""
+    try:
+        target = Target.parse(factory)
+        with Host(target, builds=True) as host, progress_bar() as bar:
+            bar.show(f"Building {target}")
+            host.wait_until_ready(build_timeout, "--build-timeout")
+            bar.run_for(budget)
+            search = Search(host, batch_size, budget, bar.show)
+            search.run()
+    except BadTarget as error:
+        fail(str(error))
+    best = search.best("stoker")
+    if as_json:
+        print_json(
+            {
+                "trials": [_row(trial) for trial in search.trials],
+                "untried": search.untried,
+                "best": best and _row(best),
+                "call": best and search.call(best.setting),
+                "lines": search.lines,
+                "findings": [dataclasses.asdict(finding) for finding in search.findings],
+            }
+        )
+    elif best or all(trial.problem.startswith("no batch") for trial in search.trials):
+        _print(search, best)
+    if not best:
+        problem = search.trials[0].problem
+        hint = "; --budget allows more" if problem.startswith("no batch") else ""
+        fail(f"no setting could load {target}: {problem}{hint}")
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    setting = trial.setting
+    return {
+        "loader": setting.library,
+        "arguments": setting.arguments(),
+        "samples_per_second": trial.samples_per_second,
+        "first_batch_seconds": trial.first_batch_seconds,
+        "problem": trial.problem or None,
+    }
+
+
+def _print(search: Search, best: Trial | None) -> None:
+    console = Console()
+    if best:
+        _print_trials(console, search, best)
+    if search.lines:
+        console.print(plain("Where the time goes, without workers", "bold"))
+        lines = Table.grid("", "", "", padding=(0, 2), pad_edge=True)
+        lines.columns[0].justify, lines.columns[1].overflow = "right", "fold"
+        for line in search.lines:
+            place = f"{os.path.basename(line['file'])}:{line['line']}"
+            lines.add_row(f"{line['share']:.0%}", plain(place, "dim"), plain(line["code"]))
+        console.print(lines, "")
+    for finding in search.findings:
+        print_finding(console, finding.title, [finding.evidence], finding.remedy)
+    if best:
+        console.print(plain("Use", "bold"))
+        console.print(plain(f"  {search.call(best.setting)}", "green"), soft_wrap=True)
+        if best.setting.demands[0]:
+            console.print(
+                plain("  The dataset must be safe to call from several threads, and its noise repeats"),
+                plain("  only if it comes from stoker.context().rng."),
+                sep="\n",
+            )
+
+
+def _print_trials(console: Console, search: Search, best: Trial) -> None:
+    torchs = search.best("torch")
+    table = Table("loader", "settings", box=None, header_style="bold")
+    for name in ("samples/s", "vs torch", "first batch"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for trial in sorted(search.trials, key=lambda trial: -(trial.samples_per_second or 0)):
+        rate, first = trial.samples_per_second, trial.first_batch_seconds
+        cells = ["-"] * 3
+        if rate and first and not trial.problem:
+            ratio = (
+                f"{rate / torchs.samples_per_second:.2f}x" if torchs and torchs.samples_per_second else "-"
+            )
+            cells = [f"{rate:,.{0 if rate >= 100 else 1}f}", ratio, format_seconds(first)]
+        table.add_row(
+            trial.setting.library, label(trial.setting), *cells, style="green" if trial is best else None
+        )
+    console.print(table)
+    for trial in search.trials:
+        if trial.problem:
+            console.print(plain(f" {trial.setting.library}, {label(trial.setting)}: {trial.problem}", "red"))
+    if search.untried:
+        console.print(plain(f" The budget left {search.untried} more settings untried.", "dim"))
+    console.print()

@@ -1,0 +1,168 @@
+"""Which settings `stoker profile` tries, in what order, and for how long."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stoker.cli.host import Answer, BadTarget, Host
+from stoker.observe.findings import Finding
+
+_LINES_SHARE, _WATCH_SHARE = 0.1, 0.2  # of the budget
+_SHORTEST_TRIAL = 0.4
+_BATCHES_A_TRIAL = 3
+_NOISE = 1.1  # a more demanding setting has to win by this much
+_MOST_WORKERS = 32
+_CONCURRENCY = (16, 64)
+_BRIEF_JOB_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    arguments: dict[str, str]  # those that every trial keeps, as source code
+    workers: int | None  # of the user's loader
+    is_stream: bool
+    allows_no_workers: bool
+    allows_threads: bool
+    allows_concurrency: bool
+    allows_seed: bool
+    needs_workers: tuple[str, ...]  # names of arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    workers: int
+    library: str = "stoker"
+    executor: str = "process"
+    concurrency: int = 1
+    is_seeded: bool = False  # which lets any worker take any batch
+
+    def arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"num_workers": self.workers}
+        arguments |= {"persistent_workers": True} if self.workers else {}
+        arguments |= {"executor": self.executor} if self.executor != "process" else {}
+        arguments |= {"concurrency": self.concurrency} if self.concurrency > 1 else {}
+        return arguments | ({"seed": 0} if self.is_seeded else {})
+
+    @property
+    def demands(self) -> tuple[Any, ...]:
+        """Sorts first what asks least of the dataset and of the machine."""
+        is_threaded = self.concurrency > 1 or self.executor == "thread"
+        return is_threaded, self.is_seeded, self.workers == 0, self.workers, self.concurrency
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    setting: Setting
+    samples_per_second: float | None = None
+    first_batch_seconds: float | None = None
+    problem: str = ""
+
+
+class Search:
+    def __init__(self, host: Host, batch_size: int, budget: float, show: Callable[[str], None]) -> None:
+        self._host, self._batch_size, self._budget, self._show = host, batch_size, budget, show
+        answer = host.run("profile_jobs.facts", _BRIEF_JOB_SECONDS, batch_size)
+        if answer.value is None:
+            raise BadTarget(answer.error or "reading the loader's arguments took too long")
+        self.facts: Facts = answer.value
+        self.trials: list[Trial] = []
+        self.lines: list[dict[str, Any]] = []
+        self.findings: list[Finding] = []
+        self.untried = 0
+        self._deadline = time.monotonic() + budget
+        affinity = getattr(os, "sched_getaffinity", None)
+        self._cores = min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_WORKERS)
+
+    def run(self) -> None:
+        self._show("Timing the dataset's lines")
+        self.lines = self._run("lines", _LINES_SHARE * self._budget).value or []
+        self._diagnose()
+        least = _SHORTEST_TRIAL
+        while waiting := self._waiting():
+            if self._left() < min(least, _SHORTEST_TRIAL) and self.trials:
+                self.untried = len(waiting)
+                return
+            seconds = min(max(self._left() / len(waiting), least), self._left())
+            trial = self._try(waiting[0], seconds)
+            if trial.first_batch_seconds is not None:
+                least = max(least, min(_BATCHES_A_TRIAL * trial.first_batch_seconds, self._budget / 4))
+            elif not self.best("stoker") and trial.problem.startswith("no batch"):
+                least = 2 * seconds
+                if self._left() > seconds:
+                    self.trials.pop()  # again, for longer
+
+    def best(self, library: str) -> Trial | None:
+        repeats = any(finding.kind == "unsharded-stream" for finding in self.findings)
+        rates = {
+            trial: trial.samples_per_second
+            for trial in self.trials
+            if trial.samples_per_second
+            and not trial.problem
+            and trial.setting.library == library
+            and not (repeats and trial.setting.workers > 1)
+        }
+        noise = _NOISE if library == "stoker" else 1
+        good = [trial for trial, rate in rates.items() if rate * noise >= max(rates.values())]
+        return min(good, key=lambda trial: trial.setting.demands, default=None)
+
+    def call(self, setting: Setting) -> str:
+        dropped = () if setting.workers else self.facts.needs_workers
+        kept = {name: code for name, code in self.facts.arguments.items() if name not in dropped}
+        kept |= {name: repr(value).replace("'", '"') for name, value in setting.arguments().items()}
+        return f"stoker.DataLoader(dataset, {', '.join(f'{name}={code}' for name, code in kept.items())})"
+
+    def _waiting(self) -> list[Setting]:
+        """The most telling first, since the budget may end early."""
+        facts, cores = self.facts, self._cores
+        kinds = {finding.kind for finding in self.findings}
+        usual = 1 if "unsharded-stream" in kinds else cores
+        settings = [Setting(usual), Setting(usual if facts.workers is None else facts.workers, "torch")]
+        overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if facts.allows_concurrency]
+        waits = bool(kinds & {"waiting-on-io", "slow-samples"})
+        settings += overlapped[:1] if waits else []
+        settings += [Setting(0), Setting(0, "torch")] if facts.allows_no_workers else []
+        settings += [Setting(cores, executor="thread")] if facts.allows_threads else []
+        settings += overlapped if waits else overlapped[:1]
+        settings += (
+            [Setting(2 * cores, is_seeded=True)] if facts.allows_seed and "slow-samples" in kinds else []
+        )
+        counts = [cores, 2 * cores, cores // 2, cores // 4, facts.workers or 0, 4 * cores * waits]
+        for count in counts if "unsharded-stream" not in kinds else [1]:
+            if 0 < count <= 2 * _MOST_WORKERS:
+                settings += [Setting(count), Setting(count, "torch")]
+        tried = {trial.setting for trial in self.trials}
+        return [setting for setting in dict.fromkeys(settings) if setting not in tried]
+
+    def _try(self, setting: Setting, seconds: float) -> Trial:
+        self._show(f"Trying {setting.library}, {label(setting)}")
+        answer = self._run("rate", seconds, setting)
+        problem = answer.error or ("" if answer.value else f"no batch in {seconds:.2g} s")
+        rate, first = answer.value or (None, None)
+        self.trials.append(Trial(setting, rate, first, problem))
+        return self.trials[-1]
+
+    def _diagnose(self) -> None:
+        self._show("Looking for faults")
+        seconds, workers = _WATCH_SHARE * self._budget, max(2, self.facts.workers or min(self._cores, 8))
+        with tempfile.TemporaryDirectory() as folder:
+            found, counts = self._run("watch", seconds, workers, folder, seconds).value or ((), ())
+            logged = self._host.run("profile_jobs.resources", _BRIEF_JOB_SECONDS, folder).value
+        self.findings = [*found, *(logged or ())]
+        if self.facts.is_stream and counts and all(each.kind != "unsharded-stream" for each in found):
+            self.findings += self._run("duplicates", seconds, workers, counts[0]).value or ()
+
+    def _run(self, job: str, seconds: float, *arguments: Any) -> Answer:
+        return self._host.run(f"profile_jobs.{job}", seconds, self._batch_size, *arguments)
+
+    def _left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+
+def label(setting: Setting) -> str:
+    arguments = setting.arguments()
+    return ", ".join(f"{name}={value}" for name, value in arguments.items() if name != "persistent_workers")

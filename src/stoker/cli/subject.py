@@ -1,0 +1,167 @@
+"""What FILE.py:FACTORY gives, and the arguments with which a loader like it is made."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from stoker.cli.host import BadTarget, Target
+from stoker.loader.data_loader import DataLoader
+from stoker.loader.options import DefaultPrefetch
+from stoker.order import generators
+from stoker.order.samplers import SeededShuffle
+from stoker.pipeline.api import Pipeline
+
+_DEFAULTS = {name: each.default for name, each in inspect.signature(DataLoader.__init__).parameters.items()}
+_ORDERING = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+_DEFAULT_COLLATORS = (data.default_collate, data.default_convert)
+
+
+class Subject:
+    """The global generators are seeded first, as a training script would."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.made: Any = None
+        seed_globals(0)
+        with _blamed(f"importing {target.path}"):
+            module = _import(target)
+        try:
+            self._factory: Any = functools.reduce(getattr, target.factory.split("."), module)
+        except AttributeError:
+            own = [name for name, value in vars(module).items() if _is_defined_in(module, name, value)]
+            hint = f"; it defines {', '.join(own[:12])}" if own else ""
+            raise BadTarget(f"{target.path} has no {target.factory}{hint}") from None
+        if not callable(self._factory):
+            kind = type(self._factory).__name__
+            raise BadTarget(f"{target} is a {kind}, not a function that returns a dataset or a loader")
+
+    def build(self) -> Any:
+        with _blamed(f"{self.target}()"):
+            made = self.made = self._factory()
+        is_map = (
+            hasattr(made, "__getitem__") and hasattr(made, "__len__") and not isinstance(made, (str, dict))
+        )
+        if not (is_map or isinstance(made, (data.DataLoader, data.IterableDataset, Pipeline))):
+            raise BadTarget(f"{self.target}() returned a {type(made).__name__}, not a dataset or a loader")
+        if isinstance(made, tuple) and any(
+            isinstance(each, (data.DataLoader, data.Dataset)) for each in made
+        ):
+            raise BadTarget(f"{self.target}() returned a tuple: have it return one dataset or loader")
+        return made
+
+    @property
+    def is_loader(self) -> bool:
+        return isinstance(self.made, data.DataLoader)
+
+    @property
+    def dataset(self) -> Any:
+        return self.made.dataset if self.is_loader else self.made
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    def arguments(self, batch_size: int) -> dict[str, Any]:
+        """Those that differ from the defaults. `batch_size` is for a bare dataset."""
+        if not self.is_loader:
+            return {"batch_size": batch_size} | ({} if self.is_stream else {"shuffle": True})
+        loader = self.made
+        given = {
+            name: getattr(loader, name, default)
+            for name, default in _DEFAULTS.items()
+            if name not in _ORDERING
+        }
+        if loader.collate_fn in _DEFAULT_COLLATORS:
+            del given["collate_fn"]
+        prefetch = loader.prefetch_factor
+        if isinstance(prefetch, DefaultPrefetch) or (prefetch == 2 and not isinstance(loader, DataLoader)):
+            del given["prefetch_factor"]
+        changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
+        return self._ordering() | changed
+
+    def _ordering(self) -> dict[str, Any]:
+        loader, sampler = self.made, self.made.sampler
+        if loader.batch_size is None and loader.batch_sampler is not None:
+            return {"batch_sampler": loader.batch_sampler}
+        ordering = {"batch_size": loader.batch_size} | ({"drop_last": True} if loader.drop_last else {})
+        if self.is_stream or (
+            type(sampler) is data.SequentialSampler and sampler.data_source is loader.dataset
+        ):
+            return ordering
+        is_shuffle = type(sampler) is SeededShuffle or (
+            type(sampler) is data.RandomSampler
+            and not sampler.replacement
+            and sampler.data_source is loader.dataset
+            and sampler.num_samples == len(loader.dataset)
+            and sampler.generator is loader.generator
+        )
+        return ordering | ({"shuffle": True} if is_shuffle else {"sampler": sampler})
+
+
+def spelled(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """As source code. An object that has no name goes by that of its argument."""
+    return {name: _spelled(name, value) for name, value in arguments.items()}
+
+
+def _spelled(name: str, value: Any) -> str:
+    if isinstance(value, torch.device):
+        value = str(value)
+    if value is None or isinstance(value, (str, int, float)):
+        return repr(value)
+    own_name = getattr(value, "__name__", "")
+    return own_name if isinstance(own_name, str) and own_name.isidentifier() else name
+
+
+def seed_globals(number: int) -> None:
+    generators.seed_all(bytes([number]) * 32)
+
+
+def described(error: BaseException) -> str:
+    """The type and the message, without the traceback that a worker's error carries in it."""
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    if any("Traceback (most recent call last)" in line for line in lines):
+        lines = [line for line in lines if not re.match(r"\s|.*Traceback \(most", line)]
+    return f"{type(error).__name__}: {' '.join(lines)[:400]}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def _blamed(action: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [
+            f for f in frames if f.filename not in (__file__, contextlib.__file__) and f.filename[0] != "<"
+        ]
+        place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+        raise BadTarget(f"{action} raised {described(error)}{place}") from None
+
+
+def _import(target: Target) -> Any:
+    """Under its own name where that is free, so that spawned workers find it too."""
+    path = target.path.absolute()
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    name = path.stem if path.stem not in sys.modules and "." not in path.stem else "stoker_subject"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _is_defined_in(module: Any, name: str, value: Any) -> bool:
+    return name[0] != "_" and callable(value) and getattr(value, "__module__", None) == module.__name__

@@ -1,0 +1,122 @@
+"""The likely cause of a difference, from what two processes saw when they loaded a little."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from stoker.observe.findings import Finding
+
+Contents = dict[str, tuple[str, str]]  # by path: "generator", "number" or "data", and a checksum
+
+_USE_CONTEXT = "Draw from stoker.context().rng, and pass seed= to the loader."
+
+
+@dataclasses.dataclass
+class Evidence:
+    before: Contents
+    is_threaded: bool
+    is_stateful: bool
+    order: str = ""  # a checksum of the first indices
+    batches: list[Any] = dataclasses.field(default_factory=list)
+    draws_globally: bool = False
+    after: Contents = dataclasses.field(default_factory=dict)
+
+    def changed(self, kind: str) -> str | None:
+        """The first path of this kind whose value loading changed."""
+        paths = (
+            path for path, now in self.after.items() if now[0] == kind and now != self.before.get(path, now)
+        )
+        return next(paths, None)
+
+
+def likely_cause(ours: Evidence | None, theirs: Evidence | None, *, repeats: bool) -> Finding:
+    if ours is None or theirs is None:
+        return _unknown(repeats)
+    if ours.is_threaded and ours.draws_globally:
+        return Finding(
+            "threads",
+            "threads draw from the global generators",
+            "Loading uses random, numpy.random or torch's generator, which threads share with the trainer.",
+            'Draw from stoker.context().rng, or use executor="process" and concurrency=1.',
+        )
+    if ours.order != theirs.order:
+        return Finding(
+            "sampler",
+            "the sampler does not repeat",
+            "It gave other indices in another process.",
+            "Seed the sampler's own generator, or use shuffle=True with seed=.",
+        )
+    # What is left in a dataset that has state_dict may well be saved, so that is looked at last.
+    moved = _moved_by_loading(ours)
+    return (
+        (None if ours.is_stateful and not repeats else moved)
+        or _between(ours, theirs)
+        or moved
+        or _unknown(repeats)
+    )
+
+
+def changed_after_delivery(field: str) -> Finding:
+    return Finding(
+        "mutation",
+        "a later mutation",
+        f"{field} changed when the next batch was loaded: it shares memory with the dataset or collator.",
+        "Return a copy instead of a buffer that is used again.",
+    )
+
+
+def _moved_by_loading(found: Evidence) -> Finding | None:
+    save = (
+        "add it to the dataset's state_dict"
+        if found.is_stateful
+        else "give the dataset state_dict and load_state_dict"
+    )
+    if path := found.changed("generator"):
+        evidence = f"Loading draws from {path}, which no seed and no checkpoint of the loader reaches."
+        return Finding("private-generator", "a private generator", evidence, _USE_CONTEXT)
+    if path := found.changed("number"):
+        evidence = f"Loading changes {path}, so a sample depends on what was loaded before it."
+        return Finding("counter", "a shared counter", evidence, f"Compute it from the index, or {save}.")
+    if path := found.changed("data"):
+        evidence = f"Loading writes to {path}, so a sample depends on what was loaded before it."
+        return Finding("mutation", "a later mutation", evidence, f"Copy before changing in place, or {save}.")
+    return None
+
+
+def _between(ours: Evidence, theirs: Evidence) -> Finding | None:
+    if ours.batches == theirs.batches:
+        return None
+    differing = [path for path, value in ours.before.items() if theirs.before.get(path) != value]
+    if path := min(differing, key=lambda path: ours.before[path][0] == "number", default=None):
+        if ours.before[path][0] == "generator":
+            return Finding("private-generator", "a private generator", f"{path} has no seed.", _USE_CONTEXT)
+        return Finding(
+            "construction",
+            "the dataset is built differently each time",
+            f"{path} differs between two processes before anything is loaded.",
+            "Sort what comes from a set or from a folder's listing, and seed what is drawn.",
+        )
+    return Finding(
+        "outside",
+        "a private generator without a seed, or another source outside Stoker's reach",
+        "With the global generators seeded alike, the same indices gave other samples in another process.",
+        "Look for an unseeded default_rng() or Random(), the clock, hash() of a string, or changing files. "
+        + _USE_CONTEXT,
+    )
+
+
+def _unknown(repeats: bool) -> Finding:
+    if repeats:
+        return Finding(
+            "unsaved-state",
+            "state that the checkpoint does not hold",
+            "A run repeats from its start, so something that loading changes is not restored.",
+            "Look for generators, counters and caches in the dataset, the sampler and the transforms.",
+        )
+    return Finding(
+        "unknown",
+        "something that depends on timing or on the process",
+        "No generator, counter or mutation was found in the dataset.",
+        "Look at worker_init_fn, at what workers share, and at a pipeline's seed and in_order.",
+    )

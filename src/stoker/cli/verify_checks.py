@@ -1,0 +1,126 @@
+"""The runs that `stoker verify` makes, and their comparison."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from stoker.cli.host import Answer, BadTarget, Host
+from stoker.cli.verify_causes import changed_after_delivery, likely_cause
+from stoker.observe.findings import Finding
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    epoch: int
+    batch: int
+    field: str
+    expected: str
+    got: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    epoch: int
+    number: int
+    fields: dict[str, tuple[str, str]]  # by path: a checksum, and a few words
+
+    def difference(self, fields: dict[str, tuple[str, str]]) -> Difference | None:
+        absent = ("", "nothing")
+        for path in {**self.fields, **fields}:
+            expected, got = self.fields.get(path, absent), fields.get(path, absent)
+            if expected[0] != got[0]:
+                later = ", with other values further on" * (expected[1] == got[1])
+                return Difference(self.epoch, self.number, path, expected[1], got[1] + later)
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    received: int  # over all epochs
+    epoch: int
+    in_epoch: int
+    state: bytes
+
+
+@dataclasses.dataclass
+class Run:
+    notes: list[str]
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    checkpoints: list[Checkpoint] = dataclasses.field(default_factory=list)
+    changed_later: Difference | None = None
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    kind: str  # "repeat", "resume" or "hold"
+    title: str
+    difference: Difference | None = None
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not (self.difference or self.error)
+
+
+class Verification:
+    """The first host makes the reference run, and the second all the others."""
+
+    def __init__(self, hosts: Sequence[Host], batch_size: int, batches: int, timeout: float) -> None:
+        self._hosts, self._batch_size, self._batches, self._timeout = hosts, batch_size, batches, timeout
+        self.checks: list[Check] = []
+        self.cause: Finding | None = None
+        self.reference = Run([])
+
+    def run(self, show: Callable[[str], None]) -> None:
+        first, second = self._hosts
+        show("Loading and saving checkpoints")
+        answer = self._run(first, "unbroken", self._batches, True)
+        if answer.value is None:
+            raise BadTarget(f"the first run failed: {self._problem(answer)}")
+        reference = self.reference = answer.value
+        show("Repeating in a new process")
+        title = f"repeats {len(reference.steps)} batches in a new process"
+        self._compare("repeat", title, reference.steps, self._run(second, "unbroken", self._batches, False))
+        repeats = self.checks[0].ok
+        for saved in reference.checkpoints if repeats else ():
+            place = f"after batch {saved.in_epoch - 1} of epoch {saved.epoch}"
+            show(f"Resuming {place}")
+            answer = self._run(second, "resumed", self._batches, saved)
+            if not self._compare("resume", f"resumes {place}", reference.steps[saved.received :], answer):
+                break
+        if not self.checks[-1].ok:
+            show("Looking for the cause")
+            ours, theirs = (self._run(host, "evidence").value for host in self._hosts)
+            self.cause = likely_cause(ours, theirs, repeats=repeats)
+        self.checks.append(Check("hold", "leaves delivered batches unchanged", reference.changed_later))
+        if reference.changed_later and not self.cause:
+            self.cause = changed_after_delivery(reference.changed_later.field)
+
+    def _compare(self, kind: str, title: str, expected: list[Step], answer: Answer) -> bool:
+        if answer.value is None:
+            self.checks.append(Check(kind, title, error=self._problem(answer)))
+        else:
+            self.checks.append(Check(kind, title, _first_difference(expected, answer.value.steps)))
+        return self.checks[-1].ok
+
+    def _run(self, host: Host, job: str, *arguments: Any) -> Answer:
+        return host.run(f"verify_jobs.{job}", self._timeout, self._batch_size, *arguments)
+
+    def _problem(self, answer: Answer) -> str:
+        return answer.error or f"it took more than {self._timeout:g} s; raise --timeout or lower --batches"
+
+
+def _first_difference(expected: list[Step], got: list[Step]) -> Difference | None:
+    for ours, theirs in zip_longest(expected, got):
+        if ours and (not theirs or theirs.epoch > ours.epoch):
+            return Difference(ours.epoch, ours.number, "batch", "a batch", "the end of the epoch")
+        if not ours or theirs.epoch < ours.epoch:
+            return Difference(theirs.epoch, theirs.number, "batch", "the end of the epoch", "a batch")
+        difference: Difference | None = ours.difference(theirs.fields)
+        if difference:
+            return difference
+    return None

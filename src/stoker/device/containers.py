@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from stoker import torch_private
+
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 # Long-lived things that a batch may point to, and through which a search would reach the whole program.
 _NOT_DATA = (type, types.ModuleType, types.FrameType, types.CodeType, torch.nn.Module)
@@ -109,7 +111,7 @@ def _parts(tensor: torch.Tensor) -> list[object]:
     if tensor.is_quantized:
         return [torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())]
     if tensor.layout is torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]  # torch's documented way into an uncoalesced tensor
+        return [*torch_private.sparse_parts(tensor)]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

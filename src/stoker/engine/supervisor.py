@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from stoker.engine.protocol import Death, Executor, Loss, Plan, Task
+from stoker.engine.stacks import tidy
 from stoker.engine.window import Limits
 from stoker.errors import WorkerDied
 from stoker.fetch.job import Phase, Progress
@@ -17,10 +18,16 @@ LONG_WAIT_SECONDS = 60.0
 START_SECONDS = 30.0  # under sample_timeout, the least that a first start may take
 _START_SAMPLES = 10
 _START_GROWTH = 4  # each retry gets this much longer, so that a slow start succeeds in the end
+_VERBS = {Phase.SENDING: "pickling or unpickling"}
 
 
 class WaitTimedOut(RuntimeError):
     """`timeout` ran out. The pass can go on."""
+
+
+def warn_of_long_wait(whereabouts: str, *, can_kill: bool = False) -> None:
+    advice = " (a DataLoader's sample_timeout= replaces a stuck worker)" if can_kill else ""
+    logger.warning("Nothing has come for %g seconds%s. %s", LONG_WAIT_SECONDS, advice, whereabouts)
 
 
 class Supervisor:
@@ -41,18 +48,23 @@ class Supervisor:
             report += f" Its last memory reading was {progress.memory / 2**20:.0f} MiB."
         if "SIGKILL" in cause:
             report += " The usual cause of SIGKILL is the out-of-memory killer."
-        stack = f"\n{stack}" if stack else ""
+        stack = f"\n{tidy(stack)}" if stack else ""
         retries = self._limits.max_retries
         if task is None:
             was_resting = not sent and (progress is None or progress.phase is Phase.IDLE)
             self.fruitless[worker] += 0 if was_resting and retries else 1
             if death.hopeless or self.fruitless[worker] > retries:
-                tries = self.fruitless[worker]
-                raise WorkerDied(f"{report} Worker {worker} did no work in {tries} tries.{stack}")
+                ending = (
+                    f"Worker {worker} has died {self.fruitless[worker]} times in a row without doing any work"
+                )
+                if death.hopeless or not retries:
+                    ending = f"Worker {worker} is not replaced"
+                limit = "" if death.hopeless else f" (max_retries={retries})"
+                raise WorkerDied(f"{report} {ending}{limit}.{stack}")
         else:
             task.deaths += (Loss(cause, progress),)
             if len(task.deaths) > retries:
-                ending = f"This work has ended {len(task.deaths)} workers (max_retries={retries})."
+                ending = f"That was try {len(task.deaths)} at this work (max_retries={retries})."
                 error = WorkerDied(f"{report} {ending}{stack}")
                 if not plan.give_up(task, error):
                     return task, error
@@ -93,11 +105,7 @@ class Supervisor:
         )
 
     def warn_of_long_wait(self, plan: Plan) -> None:
-        logger.warning(
-            "No batch has come for %g seconds; sample_timeout= would replace a stuck worker. %s",
-            LONG_WAIT_SECONDS,
-            self._waiting_for(plan),
-        )
+        warn_of_long_wait(self._waiting_for(plan), can_kill=self._executor.can_kill)
 
     def _waiting_for(self, plan: Plan) -> str:
         oldest = min(
@@ -109,11 +117,13 @@ class Supervisor:
         stack = self._executor.stack(worker)  # first, since asking also brings the progress up to date
         progress = self._executor.progress(worker)
         task = self._sent[worker].get(progress.ticket if progress else ticket)
-        return f"Worker {worker} is {self._doing(plan, task, progress)}.\n{stack}"
+        return f"Worker {worker} is {self._doing(plan, task, progress)}.\n{tidy(stack)}"
 
     @staticmethod
     def _doing(plan: Plan, task: Task | None, progress: Progress | None) -> str:
         if task is not None:
             phase = progress.phase if progress else Phase.FETCHING
-            return f"{phase.name.lower()} {plan.describe(task, progress)}"
-        return "between tasks" if progress is None or progress.phase is Phase.IDLE else "starting"
+            return f"{_VERBS.get(phase, phase.name.lower())} {plan.describe(task, progress)}"
+        if progress is None or progress.phase is Phase.IDLE:
+            return "between tasks"
+        return "starting" if progress.ticket < 0 else "on work that is no longer needed"

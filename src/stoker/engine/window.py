@@ -26,6 +26,7 @@ class Limits:
     max_bytes: int | None = None  # None: a share of the memory
     per_worker: int | None = None  # results ahead
     least_order: int = 1  # tasks that a worker needs at once to keep busy
+    overlaps: bool = False  # a worker starts on its next order before it has finished this one
     timeout: float | None = None
     sample_timeout: float | None = None
     max_retries: int = 3
@@ -71,7 +72,7 @@ class Window:
 
     def _depth(self) -> int:
         """Unbound tasks handed to one worker: few, since a slow one holds up the rest."""
-        if not self._seconds:
+        if not self._seconds or (self._limits.overlaps and self._away < self._seconds):
             return 2 * self.order_size
         unattended = 2 * self._away + 5 * self._message_seconds
         if unattended < 0.05 * self._seconds * self.order_size / self._limits.least_order:

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.engine.protocol import Begin, Order, Result
 from stoker.fetch.failure import Failure, annotate
 from stoker.fetch.job import Job, Outcome, Phase, Runner, Seat
-from stoker.transport.codec import Place, decode, encode
+from stoker.transport.codec import Packed, Place, decode, encode, is_simple
 from stoker.transport.names import Peer
 from stoker.transport.size import estimate_bytes
 
@@ -40,10 +40,13 @@ class Worker:
             self._start_error = None if self._runner else error
         board.begin(-1, Phase.IDLE, time.monotonic())
 
-    def serve(self, order: Order, emit: Callable[[Result], None]) -> bool:
+    def serve(
+        self, order: Order, emit: Callable[[Result], None], following: Begin | Order | None = None
+    ) -> bool:
         """Run an order, emitting each result. True if the rest of its round is handed back.
 
-        The caller marks the board idle once it has sent the results.
+        The caller marks the board idle once it has sent the results. `following` is the message
+        after this one, if that has arrived.
         """
         board = self._seat.board
         if order.round <= self._handed_back or board.is_cancelled(order.round):
@@ -54,7 +57,12 @@ class Worker:
             board.begin(ticket, Phase.SENDING, opened)
             payloads.append(self._attempt(self._unpack, packed))
         if self._runner and not self._begin_error and not order.deaths:
-            self._attempt(self._runner.expect, [p for p in payloads if type(p) is not _Raised])
+            expected = [payload for payload in payloads if type(payload) is not _Raised]
+            if isinstance(following, Order) and following.round == order.round and not following.deaths:
+                expected += [
+                    payload for _, payload in following.tasks if type(payload) not in (Packed, Failure)
+                ]
+            self._attempt(self._runner.expect, expected)
         for left, ((ticket, _), payload) in enumerate(
             zip(order.tasks, payloads, strict=True), -len(payloads) + 1
         ):
@@ -123,12 +131,14 @@ class ProcessWorker(Worker):
     def _unpack(self, payload: Any) -> Any:
         if isinstance(payload, Failure):
             raise payload.rebuild()
-        return decode(payload)
+        return decode(payload) if type(payload) is Packed else payload
 
     def _result(self, ticket: int, outcome: Outcome, started: float) -> Result:
         value, error, note, where = outcome
         packed, failure = None, None
-        if error is None:
+        if type(value) is Packed:
+            packed = value
+        elif error is None:
             self._seat.board.enter(Phase.SENDING)
             packed = self._attempt(encode, value, self._place, self._peer)
             if type(packed) is _Raised:
@@ -149,7 +159,7 @@ def pack(message: Begin | Order, place: Place, peer: Peer) -> Begin | Order:
 
     def pack_one(payload: Any) -> Any:
         try:
-            return encode(payload, place, peer)
+            return payload if is_simple(payload) else encode(payload, place, peer)
         except Exception as error:
             return Failure.of(error, "the trainer", "pickling a task for a worker")
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stoker.call_context import Context, canonical
-from stoker.errors import WorkerDied
-from stoker.fetch.failure import Failure, with_message
+from stoker.fetch.failure import Failure, attributes_of, text_of, with_message
 from stoker.fetch.recipe import BadSample, IndexTask
 from stoker.order.deal import Deal
 from stoker.order.permutation import Permutation
@@ -33,7 +32,7 @@ class BadSamples:
     def handle(self, slot: int, error: Exception, load: Callable[[int, Any], Any]) -> tuple[Any, Any]:
         """The index and the sample that take a bad sample's place; the sample is SKIPPED if none does."""
         trace = "".join(traceback.format_exception(error))
-        self.found.append(BadSample(slot, Failure.of(error, "")._replace(message=str(error)), trace))
+        self.found.append(BadSample(slot, Failure.of(error, "")._replace(message=text_of(error)), trace))
         self._known_bad.add(canonical(self._indices[slot]))
         if self._policy == "skip":
             return None, SKIPPED
@@ -55,13 +54,6 @@ class BadSamples:
             yield from (choices[position] for position in shuffled.slice(begin, begin + _CHUNK))
 
 
-def check_not_fatal(task: IndexTask, slot: int) -> None:
-    """Stand in for a sample that is known to kill its worker."""
-    for fatal_slot, how in task.fatal:
-        if fatal_slot == slot:
-            raise WorkerDied(how)
-
-
 def refusal(error: BaseException, reason: str) -> BaseException:
     """A bad sample's error, raised after all, with the reason."""
-    return with_message(type(error), f"{error} ({reason})", {})
+    return with_message(type(error), f"{text_of(error)} ({reason})", attributes_of(error))

@@ -22,7 +22,7 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float3
 TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24
-_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
+_dtype, _shape, _strides = attrgetter("dtype"), attrgetter("shape"), attrgetter("strides")
 
 
 def is_plain(value: Any) -> bool:
@@ -33,6 +33,12 @@ def is_plain(value: Any) -> bool:
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized)
     )
+
+
+def has_torch_strides(array: np.ndarray[Any, Any]) -> bool:
+    """torch refuses strides that are negative or not whole elements."""
+    size = array.itemsize
+    return not any(step < 0 or step % size for step in array.strides)
 
 
 class Collator:
@@ -84,6 +90,10 @@ class Collator:
         ours = self._ours()
         return torch.Tensor in ours and np.ndarray in ours and not _claims_containers()
 
+    @property
+    def has_stock_ints(self) -> bool:
+        return int in self._ours()
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         if self._allocate is None or nbytes < LARGE_BYTES:
@@ -104,7 +114,10 @@ class Collator:
             return result
         first = batch[0]
         if self.in_worker and is_plain(first):
-            return torch.stack(batch, out=self.empty((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+            try:
+                return torch.stack(batch, out=self.empty((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+            except TypeError:  # one is no tensor, which torch notices at an earlier step
+                pass
         if self.in_worker and type(first) is not torch.Tensor and _are_dense_and_alike(batch):
             return torch.stack(batch)  # type: ignore[arg-type]  # a subclass; torch would use /dev/shm
         return STOCK_COLLATE["tensor"](batch, collate_fn_map=collate_fn_map)
@@ -119,6 +132,8 @@ class Collator:
             and {np.ndarray, np.memmap}.issuperset(map(type, batch))
             and list(map(_dtype, batch)).count(first.dtype) == count
             and list(map(_shape, batch)).count(first.shape) == count
+            # numpy calls an array contiguous whatever the stride of an axis of length one.
+            and (1 not in first.shape or _all_have_torch_strides(batch))
             and _is_default(torch.Tensor, STOCK_COLLATE["tensor"], collate_fn_map)
         ):
             try:
@@ -158,6 +173,10 @@ def bytes_of(tensor: torch.Tensor) -> Bytes:
 def _is_default(kind: type, stock: Any, handlers: Any = default_collate_fn_map) -> bool:
     handler = (handlers or {}).get(kind)
     return handler is stock or isinstance(getattr(handler, "__self__", None), Collator)
+
+
+def _all_have_torch_strides(arrays: Sequence[Any]) -> bool:
+    return all(map(has_torch_strides, dict(zip(map(_strides, arrays), arrays, strict=True)).values()))
 
 
 def _claims_containers() -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.fetch.collate import TORCH_DTYPES, Collator, bytes_of, is_plain
+from stoker.fetch.collate import TORCH_DTYPES, Collator, bytes_of, has_torch_strides, is_plain
 
 _LEAST_BYTES = 48 << 10
 _DEEPEST = 4
@@ -76,8 +76,7 @@ def columns_for(sample: Any, count: int, collator: Collator, depth: int = _DEEPE
 
 def _can_write(leaf: Any, collator: Collator) -> bool:
     if type(leaf) is np.ndarray:
-        # torch refuses strides that are negative or not whole elements.
-        if leaf.dtype not in TORCH_DTYPES or any(step < 0 or step % leaf.itemsize for step in leaf.strides):
+        if leaf.dtype not in TORCH_DTYPES or not has_torch_strides(leaf):
             return False
         contiguous = leaf.flags.c_contiguous
     elif is_plain(leaf) and not leaf.requires_grad:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +10,12 @@ from typing import Any, NamedTuple
 from stoker.transport.codec import Packed, decode, encode
 
 _MOST_ATTRIBUTE_BYTES = 16 << 10
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # new in Python 3.11
+_BUILT_IN_ATTRIBUTES = {
+    OSError: ("errno",),  # the others would take the place of our message
+    ImportError: ("name", "path"),
+    UnicodeError: ("encoding", "start", "end", "reason"),
+}
 _FORK_ADVICE = (
     "\nThe trainer used the accelerator before this worker was forked. Pass "
     'multiprocessing_context="spawn", or move that work to device_transform.'
@@ -29,7 +36,8 @@ class Failure(NamedTuple):
 
     kinds: list[Packed]  # its class and then the bases, since the trainer may not have the first
     message: str
-    attributes: Packed | None
+    attributes: dict[str, Packed]  # those that can be pickled
+    members: tuple[Failure, ...] = ()  # of an exception group
 
     @classmethod
     def of(cls, error: BaseException, worker: str, where: str = "") -> Failure:
@@ -40,38 +48,71 @@ class Failure(NamedTuple):
             message += _FORK_ADVICE
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         packed_kinds = [packed for kind in kinds if (packed := _try_encode(kind))]
-        attributes = {name: value for name, value in vars(error).items() if not name.startswith("__")}
-        if isinstance(error, OSError):
-            attributes["errno"] = error.errno
-        return cls(packed_kinds, message, _try_encode(attributes))
+        attributes = attributes_of(error)
+        members = attributes.pop("exceptions") if isinstance(error, _GROUP) else ()
+        packed_attributes = {
+            name: packed for name, value in attributes.items() if (packed := _try_encode(value))
+        }
+        failures = tuple(cls.of(member, "")._replace(message=text_of(member)) for member in members)
+        return cls(packed_kinds, message, packed_attributes, failures)
 
     def rebuild(self) -> BaseException:
-        attributes = _try_decode(self.attributes) or {}
+        attributes: dict[str, Any] = {}
+        for name, packed in self.attributes.items():
+            with suppress(Exception):
+                attributes[name] = decode(packed)
+        if self.members:
+            attributes["exceptions"] = [member.rebuild() for member in self.members]
         for packed in self.kinds:
             with suppress(Exception):
                 return with_message(decode(packed), self.message, attributes)
         return RuntimeError(self.message)
 
 
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return f"<{type(error).__name__} that cannot be printed>"
+
+
+def attributes_of(error: BaseException) -> dict[str, Any]:
+    attributes = {name: value for name, value in vars(error).items() if not name.startswith("__")}
+    for kind, names in [*_BUILT_IN_ATTRIBUTES.items(), (_GROUP, ("exceptions",))]:
+        if isinstance(error, kind):
+            attributes.update({name: getattr(error, name) for name in names if hasattr(error, name)})
+    return attributes
+
+
 def with_message(kind: type[BaseException], message: str, attributes: dict[str, Any]) -> BaseException:
-    """An exception of this class that shows `message`, whatever its constructor takes."""
+    """An exception that shows `message`: of this class whatever its constructor takes, else of a base."""
+    for base in kind.__mro__:
+        if not issubclass(base, BaseException):
+            continue
+        with suppress(Exception):
+            if message in text_of(error := _build(base, message, attributes)):
+                return error
+        with suppress(Exception):
+            # The class builds its text from attributes, so a subclass of the same name shows ours.
+            namespace = {"__str__": lambda _: message, "__module__": base.__module__}
+            return _build(type(base.__name__, (base,), namespace), message, attributes)
+    return RuntimeError(message)
 
-    def build(kind: type[BaseException]) -> BaseException:
-        error = kind.__new__(kind)
-        error.args = (_Text(message) if issubclass(kind, KeyError) else message,)
-        if isinstance(error, (SyntaxError, ImportError)):
-            error.msg = message
-        for name, value in attributes.items():
-            with suppress(AttributeError):
-                setattr(error, name, value)
-        return error
 
-    with suppress(Exception):
-        if message in str(error := build(kind)):
-            return error
-    # The class builds its text from attributes, so a subclass of the same name shows ours.
-    namespace = {"__str__": lambda _: message, "__module__": kind.__module__}
-    return build(type(kind.__name__, (kind,), namespace))
+def _build(kind: type[BaseException], message: str, attributes: dict[str, Any]) -> BaseException:
+    """Runs none of the class's own code, which may want other arguments or forbid assignment."""
+    built_in: Any = kind
+    while built_in.__module__ != "builtins":
+        built_in = built_in.__base__
+    members = attributes.get("exceptions") or [Exception(message)]
+    error: BaseException = built_in.__new__(kind, *((message, members) if issubclass(kind, _GROUP) else ()))
+    fields = {**attributes, "args": (_Text(message) if issubclass(kind, KeyError) else message,)}
+    if isinstance(error, (SyntaxError, ImportError)):
+        fields["msg"] = message
+    for name, value in fields.items():
+        with suppress(AttributeError):
+            BaseException.__setattr__(error, name, value)
+    return error
 
 
 def annotate(error: BaseException, where: str) -> BaseException:
@@ -84,7 +125,7 @@ def annotate(error: BaseException, where: str) -> BaseException:
             error.args = (f"{str(error).split(' (while loading ')[0]} {remark}",)
             if remark in str(error):
                 return error
-    error.__notes__ = [*getattr(error, "__notes__", ()), remark]  # type: ignore[attr-defined,unused-ignore]
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), remark]  # the class may be frozen
     return error
 
 
@@ -94,9 +135,3 @@ def _try_encode(value: object) -> Packed | None:
     except Exception:
         return None
     return packed if packed.nbytes <= _MOST_ATTRIBUTE_BYTES else None
-
-
-def _try_decode(packed: Packed | None) -> Any:
-    with suppress(Exception):
-        return packed and decode(packed)
-    return None

@@ -17,7 +17,7 @@ def gather(dataset: Any, indices: Any, collator: Collator) -> list[torch.Tensor]
     try:
         while type(dataset) is Subset:
             inner: Any = dataset.indices
-            if isinstance(inner, (torch.Tensor, np.ndarray)) and _are_ints(indices):
+            if _is_index_array(inner) and _are_ints(indices):
                 indices = inner[indices].tolist()
             else:
                 indices = [inner[index] for index in indices]
@@ -40,6 +40,11 @@ def can_gather(dataset: Any) -> bool:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return type(dataset) is TensorDataset
+
+
+def _is_index_array(indices: Any) -> bool:
+    """A tensor of bytes is a mask."""
+    return type(indices) is np.ndarray or (type(indices) is torch.Tensor and indices.dtype is torch.int64)
 
 
 def _are_ints(indices: Any) -> bool:

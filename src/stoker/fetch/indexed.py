@@ -4,68 +4,26 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import length_hint
 from typing import Any
 
-from torch.utils.data import Subset
-
-from stoker.call_context import Context, this_thread
-from stoker.fetch.bad_samples import SKIPPED, BadSamples, check_not_fatal, refusal
+from stoker.call_context import this_thread
+from stoker.fetch.bad_samples import SKIPPED, refusal
+from stoker.fetch.batch import Batch, as_list
+from stoker.fetch.batch import name_indices as name_indices
 from stoker.fetch.concurrent import Fetch, FetchPool
 from stoker.fetch.gather import can_gather, gather
 from stoker.fetch.job import Outcome, Phase, Seat
 from stoker.fetch.recipe import IndexTask, Note, Recipe
 from stoker.fetch.runner import LoaderRunner
-from stoker.order import generators
+from stoker.fetch.trays import Trays
+from stoker.fetch.whole_batches import fetch_whole, fetches_whole_batches
 from stoker.order.lanes import Snapshot
 from stoker.order.stored import freeze, is_stateful, thaw
+from stoker.transport.codec import Packed
 
 _POOL_CLOSE_SECONDS = 1.0
-_PROBE_AFTER_DEATHS = 2  # one death may be chance, and probing is not what a faultless run does
-
-
-def fetches_whole_batches(dataset: Any) -> bool:
-    """Subset's own `__getitems__` only passes the batch on."""
-    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
-        if type(dataset).__getitem__ is not Subset.__getitem__:
-            break
-        dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
-
-
-def name_indices(indices: Any, slot: int | None = None) -> str:
-    if slot is not None:
-        index = indices[slot]
-        return f"index {index.tolist() if hasattr(index, 'tolist') else index!r:.200}"
-    if len(indices) == 1:
-        return name_indices(indices, 0)
-    shown = [index.tolist() if hasattr(index, "tolist") else index for index in indices[:8]]
-    return f"the batch of indices {shown!r:.300}" + (
-        f" and {len(indices) - 8} more" if len(indices) > 8 else ""
-    )
-
-
-def as_list(indices: Any, *, is_batched: bool) -> list[Any]:
-    if not is_batched:
-        return [indices]
-    return indices if type(indices) is list else list(indices)
-
-
-class _Batch:
-    """One batch while it is being loaded."""
-
-    __slots__ = ("bad", "context", "count", "culprit", "deaths", "indices", "task")
-
-    def __init__(self, task: IndexTask, indices: list[Any], context: Context, deaths: int) -> None:
-        self.task, self.indices, self.context, self.deaths = task, indices, context, deaths
-        self.culprit: int | None = None  # the slot whose error is being raised
-        self.bad: BadSamples | None = None
-        self.count = len(indices)
-
-    def __str__(self) -> str:
-        return name_indices(self.indices, self.culprit)
 
 
 class IndexedRunner(LoaderRunner):
@@ -73,6 +31,7 @@ class IndexedRunner(LoaderRunner):
         super().__init__(recipe, seat)
         self._pool = FetchPool(recipe.concurrency) if recipe.concurrency > 1 else None
         self._started_early: dict[int, list[Fetch]] = {}
+        self._trays: Trays | None = None
 
     def resume(self, *, load: bool) -> None:
         self._is_stateful = is_stateful(self.dataset)
@@ -85,15 +44,21 @@ class IndexedRunner(LoaderRunner):
                 self.pass_on_epoch()  # the state is from the end of the epoch before
         self.restore_generators(snapshot.generators)
         self.expect([])
+        has_trays = self.seat.arena is not None and self.writes_columns and not self._whole_batches
+        self._tries_trays = has_trays and self.recipe.batch_transform is None and self.collator.has_stock_ints
 
     def expect(self, payloads: Sequence[IndexTask]) -> None:
         if self._pool is None:
             return
-        for fetches in self._started_early.values():
-            _cancel(fetches)
-        self._started_early = {}
+        started, self._started_early = self._started_early, {}
         if not (self._is_stateful or self._whole_batches or self._can_gather):
-            self._started_early = {task.number: self._submit(task) for task in payloads if not task.fatal}
+            self._started_early = {
+                task.number: started.pop(task.number, None) or self._submit(task)
+                for task in payloads
+                if not task.fatal
+            }
+        for fetches in started.values():
+            _cancel(fetches)
 
     def close(self) -> None:
         if self._pool:
@@ -101,8 +66,8 @@ class IndexedRunner(LoaderRunner):
             self._pool.close(_POOL_CLOSE_SECONDS)
 
     def run(self, payload: IndexTask, deaths: int) -> Outcome:
-        context = self.context(payload.number, payload.indices)
-        batch = _Batch(payload, as_list(payload.indices, is_batched=self.recipe.is_batched), context, deaths)
+        batch = Batch(self, payload, deaths, is_whole=self._whole_batches)
+        context = batch.context
         self.timings = [0.0, 0.0, 0.0]
         value = error = None
         try:
@@ -111,8 +76,10 @@ class IndexedRunner(LoaderRunner):
                 value = self.call(context, self._load, batch)
             elif self.recipe.batch_transform is not None:
                 value = self.call(context, self.transform, value, context)
-        except Exception as raised:
-            error = raised
+        except BaseException as raised:
+            if not self._is_the_batchs(raised):
+                raise
+            value, error = None, raised
             self.collator.written.clear()
         note = Note(
             batch.count,
@@ -127,21 +94,27 @@ class IndexedRunner(LoaderRunner):
         where = batch if batch.culprit is not None or self.seat.own_process else ""
         return Outcome(None if value is SKIPPED else value, error, note, where)
 
+    def _is_the_batchs(self, error: BaseException) -> bool:
+        """sys.exit() ends a worker process, and on the trainer's thread a signal handler may be raising."""
+        if self.seat.own_process:
+            return not isinstance(error, SystemExit)
+        return isinstance(error, Exception) or this_thread.background
+
     def _snapshot(self) -> Snapshot | None:
         moved = self.moved_generators()
         state = freeze({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
         return Snapshot(moved, state) if moved or state else None
 
-    def _gathered(self, batch: _Batch) -> Any:
+    def _gathered(self, batch: Batch) -> Any:
         started = time.monotonic()
         value = gather(self.dataset, batch.task.indices, self.collator)
         self.timings[0] = time.monotonic() - started
         return value
 
-    def _load(self, batch: _Batch) -> Any:
+    def _load(self, batch: Batch) -> Any:
         started = self.board.enter(Phase.FETCHING)
         if self._whole_batches:
-            samples = self._fetch_whole(batch)
+            samples = fetch_whole(batch)
         elif self.is_timing or self._pool or batch.deaths or batch.task.fatal:
             samples = self._fetch_marked(batch)
         else:
@@ -158,9 +131,19 @@ class IndexedRunner(LoaderRunner):
                 'the whole batch is bad, and dropping it would stall the other ranks: use on_error="replace"'
             )
             raise refusal(batch.bad.found[-1].failure.rebuild(), reason)
+        if self._tries_trays and (packed := self._on_tray(samples)):
+            self.timings[1] = time.monotonic() - started
+            return packed
         return self.finish(samples if self.recipe.is_batched else samples[0], batch.context, started)
 
-    def _fetch_cheap(self, batch: _Batch) -> list[Any]:
+    def _on_tray(self, samples: list[Any]) -> Packed | None:
+        if self._trays is None:
+            assert self.seat.arena is not None
+            self._trays = Trays.suited_to(samples, self.seat.arena) if samples else None
+            self._tries_trays = self._trays is not None
+        return self._trays.collate(samples) if self._trays and not self.collator.written else None
+
+    def _fetch_cheap(self, batch: Batch) -> list[Any]:
         dataset, samples, remaining = self.dataset, [], iter(batch.indices)
         slot = self.board.find_slot = partial(_slot_of, remaining, len(batch.indices))
         while True:
@@ -169,11 +152,11 @@ class IndexedRunner(LoaderRunner):
                 for index in remaining:
                     samples.append(dataset[index])
                 return samples
-            except Exception as error:
-                if (sample := self._instead_of(batch, slot(), error)[1]) is not SKIPPED:
+            except BaseException as error:
+                if (sample := batch.instead_of(slot(), error)[1]) is not SKIPPED:
                     samples.append(sample)
 
-    def _fetch_marked(self, batch: _Batch) -> list[Any]:
+    def _fetch_marked(self, batch: Batch) -> list[Any]:
         """Each sample is timed, marked on the board, and if large written into the batch at once."""
         dataset, mark, clock, task = self.dataset, self.board.sample, time.monotonic, batch.task
         fetches = self._started_early.pop(task.number, None)
@@ -188,84 +171,21 @@ class IndexedRunner(LoaderRunner):
                 started = mark(slot)
                 try:
                     if task.fatal:
-                        check_not_fatal(task, slot)
+                        batch.check_not_fatal(slot)
                     sample = fetches[slot].result() if fetches else dataset[index]
                     self.timed(slot, fetches[slot].seconds if fetches else clock() - started)
-                except Exception as error:
-                    sample = self._instead_of(batch, slot, error)[1]
+                except BaseException as error:
+                    sample = batch.instead_of(slot, error)[1]
                     batch.context.at("sample", current)
                     if sample is SKIPPED:
                         continue
-                if not samples:
+                if not samples and self._trays is None:
                     columns = self.columns(sample, len(batch.indices) - slot)
                 samples.append(columns.write(sample) if columns else sample)
                 del sample
         finally:
             _cancel(fetches or [])
         return samples
-
-    def _fetch_whole(self, batch: _Batch) -> Any:
-        if batch.deaths >= _PROBE_AFTER_DEATHS or batch.task.fatal:
-            with self._draws_undone():
-                samples = self._fetch_singly(batch)
-            if batch.bad:
-                return samples
-            self.board.enter(Phase.FETCHING)
-        batch.context.at("batch")
-        self.board.allow((self.recipe.sample_timeout or 0) * (len(batch.indices) - 1))
-        try:
-            return self.dataset.__getitems__(batch.task.indices)
-        except Exception as error:
-            if self.recipe.on_error != "raise":
-                return self._fetch_singly(batch)
-            if not self._is_stateful:  # whose state the extra calls would move
-                self._find_culprit(batch)
-            raise error
-
-    def _find_culprit(self, batch: _Batch) -> None:
-        with self._draws_undone():
-            try:
-                self._fetch_singly(batch)
-            except Exception:
-                return
-
-    def _fetch_singly(self, batch: _Batch) -> Any:
-        indices, pieces = [], []
-        for slot, index in enumerate(batch.indices):
-            try:
-                piece = self._fetch_one(batch, slot, index)
-            except Exception as error:
-                index, piece = self._instead_of(batch, slot, error)
-            if piece is not SKIPPED:
-                indices.append(index)
-                pieces.append(piece)
-        if self.recipe.on_error == "raise" or all(
-            type(piece) is list and len(piece) == 1 for piece in pieces
-        ):
-            return [piece[0] for piece in pieces if type(piece) is list and piece]
-        batch.context.at("batch")
-        return self.dataset.__getitems__(indices)  # columns, which only the dataset knows how to join
-
-    def _fetch_one(self, batch: _Batch, slot: int, index: Any) -> Any:
-        self.board.sample(slot)
-        check_not_fatal(batch.task, slot)
-        batch.context.at("sample", lambda: slot)
-        return self.dataset.__getitems__([index]) if self._whole_batches else self.dataset[index]
-
-    def _instead_of(self, batch: _Batch, slot: int, error: Exception) -> tuple[Any, Any]:
-        batch.culprit = slot
-        if self.recipe.on_error == "raise":
-            raise error
-        batch.bad = batch.bad or BadSamples(
-            self.recipe.on_error, batch.task, batch.indices, batch.context, self.setup.substitutes
-        )
-        index, sample = batch.bad.handle(slot, error, partial(self._fetch_one, batch))
-        batch.culprit = None
-        batch.count -= sample is SKIPPED
-        return index, sample
-
-    def _draws_undone(self) -> AbstractContextManager[None]:
-        return nullcontext() if this_thread.background else generators.preserved()
 
     def _submit(self, task: IndexTask) -> list[Fetch]:
         assert self._pool is not None

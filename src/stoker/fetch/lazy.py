@@ -5,10 +5,13 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
+from stoker.call_context import this_thread
+from stoker.order import generators
 from stoker.order.stored import is_stateful
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,12 +34,15 @@ class LazyDataset(Dataset[T_co]):
     ) -> None:
         if not callable(factory):
             raise TypeError(f"factory must be a class or function that makes the dataset, got {factory!r}")
+        if isinstance(args, (str, bytes)):
+            raise TypeError(f"args must be a tuple of arguments, such as ({args!r},)")
         if length is not None and operator.index(length) < 0:
             raise ValueError(f"length must not be negative, got {length}")
         self.factory, self.args, self.kwargs = factory, tuple(args), dict(kwargs or {})
         self.length = length
         self.keeps_state = is_stateful(factory)  # as far as the trainer can tell
-        self._built: tuple[int, Any] | None = None  # with the process that built it
+        # By process. A forked worker keeps the trainer's too: dropping it could close a shared connection.
+        self._built: dict[int, Any] = {}
 
     def build(self) -> Any:
         """A new copy of the dataset."""
@@ -50,9 +56,10 @@ class LazyDataset(Dataset[T_co]):
 
     def instance(self) -> Any:
         """This process's copy, built on first use."""
-        if self._built is None or self._built[0] != os.getpid():
-            self._built = (os.getpid(), self.build())
-        return self._built[1]
+        pid = os.getpid()
+        if pid not in self._built:
+            self._built[pid] = self.build()
+        return self._built[pid]
 
     def __getitem__(self, index: Any) -> T_co:
         sample: T_co = self.instance()[index]
@@ -60,9 +67,10 @@ class LazyDataset(Dataset[T_co]):
 
     def __len__(self) -> int:
         if self.length is None:
-            dataset = self.instance() if self._built else self.build()
+            with nullcontext() if this_thread.background else generators.preserved():
+                dataset = self.instance() if self._built else self.build()
             self.length, self.keeps_state = len(dataset), is_stateful(dataset)
         return self.length
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_built": None}
+        return {**self.__dict__, "_built": {}}

@@ -30,6 +30,7 @@ class StreamRunner(LoaderRunner):
         self._iterator: Iterator[Any] = iter(())
         self._count, self._digest, self._drained = 0, NO_DIGEST, False
         self._samples: list[Any] = []
+        self._is_fetching = False
         self._snapshot_seconds = self._seconds_since_snapshot = 0.0
         self._warning = ""
         self._holds_loaded_state = False
@@ -66,9 +67,18 @@ class StreamRunner(LoaderRunner):
         samples, self._samples = len(self._samples), []
         warning, self._warning = self._warning, ""
         note = Note(
-            samples, *self.timings, self.take_slow(), snapshot, (), value is _END, self._digest, warning
+            samples,
+            *self.timings,
+            slow=self.take_slow(),
+            snapshot=snapshot,
+            is_empty=value is _END,
+            digest=self._digest,
+            warning=warning,
+            clues=self.lookout.take(),
         )
         where = f"batch {number} of the stream" if self.seat.own_process else ""
+        if error is not None and self._is_fetching:
+            where = f"index {number * (self.recipe.batch_size or 1) + samples} of the stream (batch {number})"
         return Outcome(None if value is _END else value, error, note, where)
 
     @property
@@ -153,12 +163,13 @@ class StreamRunner(LoaderRunner):
         recipe, started = self.recipe, self.board.enter(Phase.FETCHING)
         size = (recipe.batch_size or 1) if recipe.is_batched else 1
         samples = self._samples = []
+        self._is_fetching = True
         context.at("sample", samples.__len__)
         if marked or self.is_timing:
             self._read_marked(samples, size)
         else:
             samples.extend(islice(self._iterator, size))
-        self._drained = len(samples) < size
+        self._is_fetching, self._drained = False, len(samples) < size
         started = self.fetched(started, len(samples))
         if not samples or (self._drained and recipe.drop_last):
             self.collator.written.clear()

@@ -110,15 +110,20 @@ class Config:
         return (is_dealt or self.seed is not None) and not _differs_by_rank(self.device_transform)
 
     def data(self) -> dict[str, Any]:
+        """What must be equal wherever a state is loaded."""
+        common = {
+            "dataset kind": "iterable" if self.is_stream else "map-style",
+            "seed": self.seed,
+            "whether the dataset has a state": self.is_stateful,
+            "number of torch generators": len(self.source.generators),
+        }
         if self.is_stream:
-            return {"dataset kind": "iterable", "seed": self.seed}
+            return common
         try:
             length = len(self.dataset)
         except (TypeError, NotImplementedError):
             length = None
-        identity = self.source.identity()
-        own = {"dataset kind": "map-style", "dataset length": length, "seed": self.seed}
-        return {**own, "whether the dataset has a state": self.is_stateful, **identity}
+        return {**common, "dataset length": length, **self.source.identity()}
 
     def dealt(self) -> dict[str, Any]:
         source = self.source
@@ -129,14 +134,18 @@ class Config:
         return {"batch size": size, "drop_last": source.drop_last, "number of replicas": self.shard[1]}
 
     def place(self) -> dict[str, Any] | None:
-        if self.is_portable and self.seed is not None and self.on_error == "raise":
-            return None
-        ranks = {
+        """`location`, unless the state holds nothing that is one rank's or one worker's own."""
+        is_shared = self.is_portable and self.seed is not None and self.on_error == "raise"
+        return None if is_shared else self.location()
+
+    def location(self) -> dict[str, Any]:
+        return {
             "rank": self.rank,
             "world size": max(self.world, self.shard[1]),
             "sampler rank": self.shard[0],
+            "num_workers": self.workers,
+            "persistent_workers": self.persistent,
         }
-        return {**ranks, "num_workers": self.workers, "persistent_workers": self.persistent}
 
     def recipe(self, dataset_epoch: int | None) -> Recipe:
         return Recipe(
@@ -169,6 +178,7 @@ class Config:
             max_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
             per_worker=self.prefetch_factor if is_capped else None,
             least_order=math.ceil(self.concurrency / batch_size),
+            overlaps=self.concurrency > 1,
             timeout=self.timeout or None,
             sample_timeout=self.sample_timeout,
             max_retries=self.max_retries,

@@ -6,6 +6,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.fetch import hugging_face
+from stoker.fetch.lazy import LazyDataset
 from stoker.order.checkpoint import Checkpoint
 from stoker.order.index_source import IndexSource
 from stoker.order.samplers import SeededShuffle
@@ -31,10 +33,16 @@ class Epochs:
         shown = source.epoch
         return self.counted if shown is None else shown
 
+    def named(self, source: IndexSource) -> int | None:
+        """The next pass's epoch where someone has said which it is, and it is not just counted."""
+        return self.upcoming(source) if source.epoch is not None or self.asked == self.counted else None
+
     def for_workers(self, dataset: Any) -> int | None:
         """What a worker's copy of the dataset is to be set to."""
         shown = shown_epoch(dataset)
-        return self.asked if self.asked is None or shown is None else shown
+        # These two pass their own epoch on to persistent workers, which remote ones would miss.
+        is_followed = hugging_face.is_stream(dataset) or isinstance(dataset, LazyDataset)
+        return shown if shown is not None and (is_followed or self.asked is not None) else self.asked
 
     def set(self, epoch: int, source: IndexSource, dataset: Any) -> None:
         for holder in source.epoch_holders:
@@ -43,12 +51,10 @@ class Epochs:
             dataset.set_epoch(epoch)
         self.counted = self.asked = epoch
 
-    def open(self, source: IndexSource) -> int:
-        epoch = self.upcoming(source)
+    def open(self, epoch: int, source: IndexSource) -> None:
         for shuffle in source.seeded_shuffles:
             if not shuffle.pinned:
                 shuffle.epoch = epoch
-        return epoch
 
     def claim(self, epoch: int, source: IndexSource) -> None:
         """A pass has been asked for its first batch. An iterator that is never used counts for nothing."""
@@ -62,24 +68,27 @@ class Epochs:
         self.counted, self.last = epoch + 1, epoch
 
     def restore(self, saved: Checkpoint, source: IndexSource, dataset: Any) -> None:
-        # Between epochs, a trainer may call set_epoch for the next one before it loads the state.
-        is_between = not saved.is_open and saved.last_epoch is not None
-        present = self.asked if source.epoch is None else source.epoch
-        self.last = saved.last_epoch
-        if is_between and present is not None and present - 1 == saved.last_epoch != saved.epoch - 1:
+        """Put every epoch where it was, unless the trainer has set the one after a finished epoch already."""
+        last = self.last = saved.last_epoch  # None inside an epoch
+        is_ahead = last is not None and saved.epoch in (last, last + 1) and self.named(source) == last + 1
+        if is_ahead and self.asked == self.counted:
             return
-        self.counted = saved.epoch
-        if is_between and self.asked == saved.epoch:
-            return
-        self.asked = saved.asked_epoch
-        for shuffle in source.seeded_shuffles:
-            shuffle.epoch, shuffle.pinned = saved.epoch, saved.pinned
-        if source.epoch not in (None, saved.epoch) or (source.epoch is None and self.asked is not None):
-            for holder in source.epoch_holders:
-                if not isinstance(holder, SeededShuffle):
-                    holder.set_epoch(saved.epoch if source.epoch is not None else self.asked)
-        wanted = self.asked if saved.dataset_epoch is None else saved.dataset_epoch
+        self.counted, self.asked = saved.epoch + saved.is_open, saved.asked_epoch
+        if not is_ahead:
+            _restore_samplers(saved, source)
+        wanted = saved.asked_epoch if saved.dataset_epoch is None else saved.dataset_epoch
         if takes_epoch(dataset) and wanted is not None:
-            kept = (wanted, wanted + 1) if is_between else (wanted,)
+            kept = (wanted,) if last is None else (wanted, wanted + 1)
             if shown_epoch(dataset) not in kept:
                 dataset.set_epoch(wanted)
+
+
+def _restore_samplers(saved: Checkpoint, source: IndexSource) -> None:
+    for shuffle in source.seeded_shuffles:
+        shuffle.epoch, shuffle.pinned = saved.epoch, saved.pinned
+    # Of a sampler that does not show its epoch, only what the loader passed on is known.
+    wanted = saved.asked_epoch if source.epoch is None else saved.epoch
+    if wanted is not None and wanted != source.epoch:
+        for holder in source.epoch_holders:
+            if not isinstance(holder, SeededShuffle):
+                holder.set_epoch(wanted)

@@ -29,6 +29,12 @@ def fit(saved: Checkpoint, config: Config) -> tuple[Checkpoint, list[StateMismat
     problems += _fit_place(saved, fitted, config)
     if saved.is_open and saved.dealt != dealt:
         problems += _deal_again(saved, fitted, config)
+    if fitted.is_portable and (holes := fitted.mark.holes):
+        # Its own states are to be the same on all ranks, which gaps are not.
+        problems.append(
+            mismatch("in_order", False, True, "The state has gaps, where batches overtook others.")
+        )
+        fitted.mark = fitted.mark._replace(high=holes[0], holes=())
     if problems and fitted.reading:
         fitted.reading = replace(fitted.reading, digest=None)
     return fitted, problems
@@ -45,8 +51,8 @@ def _differences(saved: dict[str, Any], present: dict[str, Any], advice: str = "
 
 
 def _fit_place(saved: Checkpoint, fitted: Checkpoint, config: Config) -> list[StateMismatch]:
-    was, now = saved.place or {}, fitted.place
-    if now is None or was == now:
+    was, now = saved.place or {}, config.location()
+    if was == now or (saved.place is None and fitted.place is None):
         return []
     problems = _differences(was, {name: now[name] for name in _RANK_FIELDS}, _RANK_ADVICE)
     is_own_rank = not problems
@@ -54,7 +60,7 @@ def _fit_place(saved: Checkpoint, fitted: Checkpoint, config: Config) -> list[St
         problems = []
     if not is_own_rank:
         fitted.mark = fitted.mark._replace(errors=())
-        fitted.generators = [] if saved.is_portable else fitted.generators
+        fitted.generators = []
     has_same_workers = was.get("num_workers") == now["num_workers"]
     is_in_streams = saved.is_open or any(lane.snapshot.state for lane in saved.mark.lanes)
     if not has_same_workers and (config.is_stream or config.is_stateful) and is_in_streams:

@@ -63,7 +63,7 @@ class History:
         pending = self.pending
         if pending is None or not pending.is_open:
             return False
-        is_same_epoch = pending.epoch == self.epochs.upcoming(config.source)
+        is_same_epoch = self.epochs.named(config.source) in (None, pending.epoch)
         return is_same_epoch and pending.dataset_epoch in (None, shown_epoch(config.dataset))
 
     def state(
@@ -145,7 +145,12 @@ class History:
         return fitted
 
     def load(self, saved: Checkpoint, config: Config, *, strict: bool) -> None:
-        config.source.load_states(saved.sampler_states)
+        present = config.source.states() if saved.sampler_states else None
+        try:
+            config.source.load_states(saved.sampler_states)
+        except Exception:
+            config.source.load_states(present)
+            raise
         self.epochs.restore(saved, config.source, config.dataset)
         for generator, state in zip(config.source.generators, saved.generators, strict=False):
             generators.set_torch_state(generator, state)
@@ -161,17 +166,19 @@ class History:
         return not record.ledger.finished and record.seen_epoch == self.epoch_as_set(record.config)
 
     def _carried_lanes(self, config: Config) -> tuple[Lane, ...]:
+        """What the next pass inherits: the state of a dataset, and of workers, that outlive a pass."""
         pending = self.pending
-        if pending and not pending.is_open and pending.mark.lanes:
-            return pending.mark.lanes
-        if config.is_stateful and config.shared_dataset is not None and not (pending and pending.mark.lanes):
+        loaded = pending.mark.lanes if pending else ()
+        if pending and loaded and not pending.is_open:
+            return loaded
+        is_trainers_own = config.is_stateful and config.shared_dataset is not None
+        if is_trainers_own and not loaded:
             return (Lane(Snapshot(state=_live_state(config))),)
-        lanes = pending.mark.lanes if pending else self.record.lanes if self.record else ()
-        if not (config.persistent or (pending and config.is_stateful and config.shared_dataset is not None)):
+        if not (is_trainers_own or config.persistent):
             return ()
-        if hugging_face.is_stream(config.dataset):
-            return tuple(Lane(Snapshot(lane.snapshot.generators)) for lane in lanes)
-        return tuple(lane.carried_over() for lane in lanes)
+        keeps_state = not hugging_face.is_stream(config.dataset)  # each pass of those starts anew
+        lanes = self.record.lanes if self.record else loaded
+        return tuple(lane.carried_over(keeps_state=keeps_state) for lane in lanes)
 
 
 def _live_state(config: Config) -> Frozen | None:

@@ -62,14 +62,13 @@ def prepare(config: Config, history: History, *, is_late: bool) -> Prepared:
                 iter(source.iterable)  # torch opens it twice, which shows if that draws or counts
             elif not is_late:
                 start = history.between_epochs(config)
-                early = (start, _open_sampler(config, history))
+                history.epochs.open(start.epoch, source)
+                early = (start, _open_sampler(config, start.epoch))
         base = seeds.draw_base(config)
     pending = history.pending
     if pending and not pending.is_open and config.generator is not None:
-        pending.base_seed, pending.shared_seed = (
-            base,
-            shared,
-        )  # an unused iterator must not move the generator
+        # Kept, so that an unused iterator does not move the generator.
+        pending.base_seed, pending.shared_seed = base, shared
     return Prepared(Seeds(base, shared), early)
 
 
@@ -78,13 +77,12 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
     start, sampled = prepared.early or (None, None)
     if pending and resumes:
         start = replace(pending)
-        history.epochs.open(config.source)
     else:
         if pending and pending.is_open:
-            prepared = _leave_saved_epoch(pending, config, history, prepared)
+            prepared = _leave_saved_epoch(pending, config, prepared)
         start = start or history.between_epochs(config)
-        history.epochs.open(config.source)
         start.mark = start.mark._replace(errors=())
+    history.epochs.open(start.epoch, config.source)
     start.is_open, start.last_epoch, start.sampler_states = True, None, None
     start.base_seed, start.shared_seed = (
         prepared.seeds if config.seed is None else seeds.from_seed(config, start.epoch)
@@ -106,32 +104,28 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
         seed_datapipe(config.dataset, start.shared_seed)
         plan = StreamPlan(config, setup, start.mark)
     elif config.source.is_indexed:
-        plan = IndexPlan(
-            config, setup, start.mark, IndexedBatches(config.source, start.epoch, start.origin, start.mark)
-        )
+        plan = IndexPlan(config, setup, start.mark, _indexed_batches(config, start))
     else:
-        sampled = (
-            _reopen_sampler(config, history, start) if resumes else sampled or _open_sampler(config, history)
-        )
+        if resumes:
+            sampled = _reopen_sampler(config, start, strict=history.strict)
+        sampled = sampled or _open_sampler(config, start.epoch)
         plan = IndexPlan(config, setup, start.mark, sampled)
     return Record(config, start, Ledger(start.mark), sampled), plan
 
 
 def _with_lanes(mark: Mark, config: Config, *, is_fresh: bool) -> Mark:
     lanes = mark.lanes if len(mark.lanes) == config.lanes else (Lane(),) * config.lanes
-    if (
-        is_fresh
-        and config.is_stream
-        and config.seed is None
-        and not config.workers
-        and not this_thread.background
-    ):
+    draws_from_trainer = config.seed is None and not config.workers and not this_thread.background
+    if is_fresh and config.is_stream and draws_from_trainer:
         lanes = (Lane(replace(lanes[0].opening, generators=generators.capture())),)
     return mark._replace(lanes=lanes)
 
 
-def _sampled_batches(config: Config, history: History) -> SampledBatches:
-    epoch = history.epochs.open(config.source)
+def _indexed_batches(config: Config, start: Checkpoint) -> IndexedBatches:
+    return IndexedBatches(config.source, start.epoch, start.origin, start.mark)
+
+
+def _sampled_batches(config: Config, epoch: int) -> SampledBatches:
     depth = config.prefetch_factor * config.workers
     if not depth and config.device is not None:
         depth = config.device_prefetch + 1  # the device's thread must never be the one to read the sampler
@@ -140,24 +134,25 @@ def _sampled_batches(config: Config, history: History) -> SampledBatches:
     return SampledBatches(config.source, depth, key, keeps_earlier=keeps_earlier)
 
 
-def _open_sampler(config: Config, history: History) -> SampledBatches:
-    sampled = _sampled_batches(config, history)
+def _open_sampler(config: Config, epoch: int) -> SampledBatches:
+    sampled = _sampled_batches(config, epoch)
     sampled.open()
     return sampled
 
 
-def _reopen_sampler(config: Config, history: History, start: Checkpoint) -> SampledBatches:
-    sampled = _sampled_batches(config, history)
+def _reopen_sampler(config: Config, start: Checkpoint, *, strict: bool) -> SampledBatches:
+    sampled = _sampled_batches(config, start.epoch)
     if problem := sampled.reopen(start.reading or Reading(Opening().parts(), 0, None), start.mark):
-        if history.strict:
+        if strict:
             raise problem
         warnings.warn(f"{problem} The resume will not be exact.", stacklevel=5)
     return sampled
 
 
-def _leave_saved_epoch(saved: Checkpoint, config: Config, history: History, prepared: Prepared) -> Prepared:
+def _leave_saved_epoch(saved: Checkpoint, config: Config, prepared: Prepared) -> Prepared:
     """Another epoch was set after the load."""
-    if _samples_remained(saved, config):
+    has_begun = saved.mark.high or any(lane.count for lane in saved.mark.lanes)
+    if has_begun and _samples_remained(saved, config):
         warnings.warn(
             f"The loaded state is inside epoch {saved.epoch}, but another epoch was set since, so the rest of "
             f"the saved one is dropped. Call set_epoch({saved.epoch}) to go on with it.",
@@ -172,7 +167,7 @@ def _samples_remained(saved: Checkpoint, config: Config) -> bool:
     if config.is_stream:
         return not all(lane.ended or lane.snapshot.drained for lane in saved.mark.lanes)
     if config.source.is_indexed:
-        return not IndexedBatches(config.source, saved.epoch, saved.origin, saved.mark).exhausted
+        return not _indexed_batches(config, saved).exhausted
     try:
         return saved.mark.received < config.source.count_batches()
     except TypeError:

@@ -78,6 +78,11 @@ def _check_workers(loader: Any, executor: str) -> None:
     workers = operator.index(loader.num_workers)
     if executor == "ray" and workers == 0:
         raise ValueError("num_workers is the number of Ray actors, so it must be at least 1")
+    if executor != "ray" and getattr(loader.dataset, "needs_ray", False) is True:
+        raise ValueError(
+            "A dataset from cluster.dataset() exists only in Ray workers: pass executor=cluster, "
+            "or use stoker.LazyDataset"
+        )
     if executor != "process" and loader.multiprocessing_context is not None:
         raise ValueError('multiprocessing_context is only for executor="process"')
     if loader.sample_timeout is not None and (workers == 0 or executor == "thread"):

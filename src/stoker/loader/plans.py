@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from stoker.engine.protocol import Done, Task
-from stoker.fetch.indexed import as_list, name_indices
+from stoker.fetch.batch import as_list, name_indices
 from stoker.fetch.job import Phase, Progress
 from stoker.fetch.recipe import IndexTask, Note, Setup
 from stoker.fetch.streams import NEXT, SETTLE
@@ -17,7 +17,7 @@ from stoker.order.lanes import Lane
 from stoker.order.ledger import Mark, Position, SampleError
 
 logger = logging.getLogger("stoker")
-_DEATHS_TO_LOCATE = 3  # before a dataset with __getitems__ shows which sample kills
+_DEATHS_TO_LOCATE = 2  # beyond max_retries, under on_error, to learn which sample kills
 
 
 class Delivery(NamedTuple):
@@ -112,18 +112,23 @@ class IndexPlan(LoaderPlan):
             return name_indices(indices)
         if progress.slot >= len(indices):
             return f"a substitute for a bad sample in {name_indices(indices)}"
-        return name_indices(indices, progress.slot)
+        # Until a death, the mark is the sample that the worker waits for, not always the one that kills it.
+        others = ", and others at the same time" if self._config.concurrency > 1 and not task.deaths else ""
+        return name_indices(indices, progress.slot) + others
 
     def give_up(self, task: Task, error: Exception) -> bool:
         """Under `on_error`, a sample that kills its worker is one more bad sample."""
         places = [loss.progress for loss in task.deaths]
-        slots = [place.slot if place and place.phase is Phase.FETCHING else None for place in places]
-        if self._config.on_error == "raise" or slots[-1] is None:
+        last = places[-1]
+        if self._config.on_error == "raise" or last is None or last.phase is not Phase.FETCHING:
             return False
-        known = [slot for slot in slots if slot is not None and slot >= 0]
-        if slots[-1] < 0 or len(set(known[-2:])) > 1:
-            return len(slots) < self._config.max_retries + _DEATHS_TO_LOCATE
-        task.payload = task.payload._replace(fatal=(*task.payload.fatal, (slots[-1], str(error))))
+        marked = places[1:] if self._config.concurrency > 1 else places
+        slots = [
+            place.slot for place in marked if place and place.phase is Phase.FETCHING and place.slot >= 0
+        ]
+        if set(slots[-2:]) != {last.slot}:
+            return len(places) <= self._config.max_retries + _DEATHS_TO_LOCATE
+        task.payload = task.payload._replace(fatal=(*task.payload.fatal, (last.slot, str(error))))
         task.deaths = ()
         return True
 

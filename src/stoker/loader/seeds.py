@@ -33,9 +33,13 @@ def draw_shared(config: Config) -> int | None:
 
 def from_seed(config: Config, epoch: int) -> Seeds:
     """Persistent workers start once, so their seed cannot depend on the epoch in which that happens."""
-    base = derive(config.seed, "workers", None if config.persistent else epoch)
-    shared = derive(config.seed, "datapipe", epoch) if isinstance(config.dataset, IterDataPipe) else None
-    return Seeds(int.from_bytes(base[:7], "little"), shared and int.from_bytes(shared[:7], "little") or None)
+    base = _derived(config.seed, "workers", None if config.persistent else epoch)
+    shared = _derived(config.seed, "datapipe", epoch) if isinstance(config.dataset, IterDataPipe) else None
+    return Seeds(base, shared)
+
+
+def _derived(*key: object) -> int:
+    return int.from_bytes(derive(*key)[:7], "little")
 
 
 def _draw(config: Config) -> torch.Tensor:

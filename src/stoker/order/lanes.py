@@ -47,6 +47,6 @@ class Lane(NamedTuple):
             latest=replace(taken, generators={**self.snapshot.generators, **taken.generators})
         )
 
-    def carried_over(self) -> Lane:
+    def carried_over(self, *, keeps_state: bool = True) -> Lane:
         """The start of the next epoch on a persistent worker."""
-        return Lane(Snapshot(self.snapshot.generators, self.snapshot.state))
+        return Lane(Snapshot(self.snapshot.generators, self.snapshot.state if keeps_state else None))

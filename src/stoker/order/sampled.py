@@ -119,6 +119,8 @@ class SampledBatches:
             if opening.read_draws is not None:
                 self._set_private_states(opening.read_private or [])
                 generators.restore(opening.read_draws)
+                if mark.anchor and self._iterator is None and not self._ended:
+                    self._open_iterator()  # now, even if nothing is to be read again: opening may draw
                 self._read_to(reading.reads)
             self._set_private_states(present)
         if reading.digest in (None, self._paced[1]) or self.error:
@@ -274,4 +276,4 @@ class SampledBatches:
 def _with_seed(sampler: Any, seed: int) -> Iterator[Any]:
     seeded = copy.copy(sampler)
     seeded.generator = torch.Generator().manual_seed(seed)
-    return iter(seeded)  # type: ignore[no-any-return]
+    return islice(seeded, len(seeded))  # run to its end, it would shuffle once more for nothing

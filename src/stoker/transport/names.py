@@ -25,11 +25,13 @@ class Peer(Enum):
     REMOTE = "has only our packages"
 
 
-trainer_ids: weakref.WeakKeyDictionary[type, int] = (
-    weakref.WeakKeyDictionary()
-)  # of classes that came by value
-_resolved: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
-_by_value: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_Reference = tuple[int, str, bytes | None]  # a class's id where it was made, its name, and its pickle
+
+trainer_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()  # of a job's classes
+_references: weakref.WeakKeyDictionary[type, _Reference] = weakref.WeakKeyDictionary()
+# The pickle is part of the key, because a class that a worker made may have the id of one that is gone.
+_resolved: weakref.WeakValueDictionary[_Reference, type] = weakref.WeakValueDictionary()
+_copies: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def can_import(definition: Any, peer: Peer) -> bool:
@@ -47,12 +49,13 @@ def can_import(definition: Any, peer: Peer) -> bool:
 def reduce_class(kind: type) -> tuple[Any, ...]:
     if kind in trainer_ids:
         return _find_class, (trainer_ids[kind], kind.__qualname__, None)
-    if kind not in _by_value:
+    if kind not in _references:
         try:
-            _by_value[kind] = cloudpickle.dumps(kind)
+            by_value = cloudpickle.dumps(kind)
         except Exception:
-            _by_value[kind] = None  # a forked peer does not need it
-    return _find_class, (id(kind), kind.__qualname__, _by_value[kind])
+            by_value = None  # a forked peer does not need it
+        _references[kind] = (id(kind), kind.__qualname__, by_value)
+    return _find_class, _references[kind]
 
 
 def reduce_function(function: Any) -> tuple[Any, ...]:
@@ -60,13 +63,15 @@ def reduce_function(function: Any) -> tuple[Any, ...]:
 
 
 def _find_class(identity: int, name: str, by_value: bytes | None) -> type:
-    kind = _resolved.get((identity, name)) or _search(identity, name)
+    reference = (identity, name, by_value)
+    kind = _resolved.get(reference) or _search(identity, name)
     if kind is None:
         if by_value is None:
             raise TypeError(f"The class {name} cannot be pickled. Define it at the top level of a module.")
         kind = cloudpickle.loads(by_value)
-        trainer_ids.setdefault(kind, identity)
-    _resolved[identity, name] = kind
+        _copies.add(kind)
+        _references.setdefault(kind, reference)
+    _resolved[reference] = kind
     return kind
 
 
@@ -77,7 +82,8 @@ def _search(identity: int, name: str) -> type | None:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 unvisited.append(kind)
-                if kind.__qualname__ == name and trainer_ids.get(kind, id(kind)) == identity:
+                is_original = kind.__qualname__ == name and kind not in _copies
+                if is_original and trainer_ids.get(kind, id(kind)) == identity:
                     return kind
     return None
 
@@ -86,7 +92,8 @@ def _search(identity: int, name: str) -> type | None:
 def _script_names() -> frozenset[str]:
     """What the main script defines outside its guard, where a spawned worker finds it too."""
     path = getattr(sys.modules["__main__"], "__file__", None)
-    if not path or Path(path).stem in ("__main__", "ipython"):  # multiprocessing does not rerun these
+    # multiprocessing does not run these again.
+    if not path or not Path(path).is_file() or Path(path).stem in ("__main__", "ipython"):
         return frozenset()
     try:
         statements = ast.parse(Path(path).read_bytes()).body

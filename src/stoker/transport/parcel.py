@@ -8,6 +8,7 @@ queues, shared tensors) is left out, and goes with each worker's own arguments.
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import os
 import pickle
@@ -119,6 +120,12 @@ def _is_shared_tensor(tensor: Any) -> bool:
 
 
 def _is_handle(value: Any) -> bool:
-    if isinstance(value, (ctypes.Array, ctypes.Structure)) or isinstance(type(value), type(ctypes.c_int)):
+    kind = type(value)
+    if issubclass(kind, (ctypes.Array, ctypes.Structure)) or isinstance(kind, type(ctypes.c_int)):
         return hasattr(value, "_wrapper")  # made by multiprocessing.sharedctypes
-    return any(kind.__module__.startswith(("multiprocessing.", "socket")) for kind in type(value).__mro__)
+    return _is_handle_class(kind)  # type: ignore[arg-type,unused-ignore]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_handle_class(kind: type) -> bool:
+    return any(str(base.__module__).split(".")[0] in ("multiprocessing", "socket") for base in kind.__mro__)

@@ -29,9 +29,9 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 def create_file(size: int) -> int:
     """A descriptor for sparse memory that has no name, so nothing outlives its users."""
-    if hasattr(os, "memfd_create"):
+    try:
         descriptor = os.memfd_create("stoker")
-    else:
+    except (AttributeError, OSError):  # another system, or a sandbox that forbids it
         with tempfile.TemporaryFile(prefix="stoker") as file:
             descriptor = os.dup(file.fileno())
     try:

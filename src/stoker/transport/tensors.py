@@ -32,6 +32,11 @@ class TensorReducer:
 
     def reduce(self, tensor: torch.Tensor) -> Any:
         """A reduction, or NotImplemented for a tensor that torch has to pickle itself."""
+        if type(tensor) is torch.Tensor and tensor.requires_grad and not tensor.is_leaf:
+            raise RuntimeError(
+                "Cowardly refusing to serialize non-leaf tensor which requires_grad, since autograd "
+                "does not support crossing process boundaries. Call detach() on it first."
+            )
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return NotImplemented
         if type(tensor) is torch.Tensor and not tensor.__dict__:
@@ -40,11 +45,6 @@ class TensorReducer:
 
     def _reduce_plain(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         requires_grad = tensor.requires_grad
-        if requires_grad and not tensor.is_leaf:
-            raise RuntimeError(
-                "Cowardly refusing to serialize non-leaf tensor which requires_grad, since autograd "
-                "does not support crossing process boundaries. Call detach() on it first."
-            )
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
-import fcntl
 import gc
 import os
 import signal
@@ -14,12 +13,13 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
 from stoker.call_context import this_thread
 from stoker.engine.background import start_thread
+from stoker.engine.process.board_file import BoardFile, record_crashes
+from stoker.engine.process.lifeline import die_with_trainer
 from stoker.engine.process.sockets import keep_private
 from stoker.engine.process.thread_limits import limit_threads
 from stoker.engine.protocol import Begin, Order, Reply, Result
@@ -27,19 +27,12 @@ from stoker.engine.worker import ProcessWorker
 from stoker.fetch.job import Board, Job, Phase, Seat
 from stoker.transport import parcel
 from stoker.transport.channel import Channel
-from stoker.transport.segments import Segment
 
 GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGXFSZ + 1) - 1
 _HOLD_SECONDS = 0.02
 _MEMORY_SECONDS = 0.05
-_F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def map_board(descriptor: int) -> Board:
-    cells: Any = Segment(descriptor).span(0, 8 * Board.CELLS).array().data.cast("d")
-    return Board(cells)
 
 
 def outlive_group_signals() -> None:
@@ -62,12 +55,12 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
     if not descriptors:
         return
     lifeline, stack = (keep_private(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])
-    board = map_board(descriptors[2])
-    os.close(descriptors[2])
-    _die_with_trainer(lifeline)
-    faulthandler.enable(stack.fileno(), all_threads=False)
+    board = BoardFile(descriptors[2]).board
+    die_with_trainer(lifeline)
+    record_crashes(descriptors[2])
     faulthandler.register(STACK_SIGNAL, stack.fileno(), all_threads=True)
     board.begin(-1, Phase.STARTING, time.monotonic())
+    board.note_memory(psutil.Process().memory_info().rss)
     start_thread("progress", _refresh_on_request, stack.dup(), board)
     _tune_process()
 
@@ -77,7 +70,7 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
         return loaded
 
     channel = Channel(connection)
-    seat = Seat(worker_id, num_workers, True, board, channel.arena.allocate)
+    seat = Seat(worker_id, num_workers, True, board, channel.arena.allocate, channel.arena)
     try:
         _serve(channel, ProcessWorker(load_job, seat, channel.arena.place), seat)
     finally:
@@ -90,7 +83,7 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
 def _serve(channel: Channel, worker: ProcessWorker, seat: Seat) -> None:
     courier = _Courier(channel, seat.worker_id)
     messages: deque[Begin | Order] = deque()
-    process, measured = psutil.Process(), 0.0
+    process, measured = psutil.Process(), time.monotonic()
     while True:
         # Reading even while there is work picks up the blocks that the trainer has returned.
         messages.extend(channel.receive(block=not messages))
@@ -105,7 +98,7 @@ def _serve(channel: Channel, worker: ProcessWorker, seat: Seat) -> None:
                 seat.board.note_memory(process.memory_info().rss)
                 measured = time.monotonic()
             courier.open(message)
-            courier.send(handed_back=worker.serve(message, courier.hold))
+            courier.send(handed_back=worker.serve(message, courier.hold, messages[0] if messages else None))
             worker.rest()
         del message
 
@@ -155,27 +148,6 @@ def _refresh_on_request(requests: socket.socket, board: Board) -> None:
     with suppress(OSError):
         while requests.recv(1):
             board.refresh()
-
-
-def _die_with_trainer(lifeline: socket.socket) -> None:
-    """The trainer holds the other end and never writes, so any event means that it is gone."""
-
-    def watch() -> None:
-        with suppress(OSError):
-            lifeline.recv(1)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    lifeline.setblocking(True)
-    if sys.platform != "linux":
-        start_thread("lifeline", watch)
-        return
-    # The kernel sends the signal itself, so it also works while native code holds the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
-    with suppress(BlockingIOError):
-        lifeline.recv(1, socket.MSG_DONTWAIT)
-        os.kill(os.getpid(), signal.SIGKILL)  # it died before that was set up
 
 
 def _tune_process() -> None:

@@ -9,17 +9,16 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from stoker.engine.process import child
+from stoker.engine.process import board_file, child, lifeline
 from stoker.engine.process.launch import Launcher
 from stoker.engine.process.sockets import private_pair
 from stoker.engine.protocol import Death
-from stoker.fetch.job import Board, Phase
+from stoker.fetch.job import Phase
 from stoker.transport.channel import Channel
 from stoker.transport.segments import create_file
 
 _REAP_SECONDS = 1.0
-_STACK_SECONDS, _STACK_PAUSE = 1.0, 0.05
-_OWN_THREADS = ("_send_overdue", "_refresh_on_request")
+_STACK_SECONDS, _STACK_PAUSE = 1.0, 0.1
 _GUARD_ADVICE = (
     " It failed before Stoker's code ran, and printed the cause above. Under {method} each worker runs "
     'the main script again: put the code that trains under `if __name__ == "__main__":`.'
@@ -36,13 +35,15 @@ class Handle:
                 near, far = private_pair()
                 ends.append((ours.enter_context(near), theirs.enter_context(far)))
             (connection, far_connection), (self._lifeline, far_lifeline), (self._stack, far_stack) = ends
-            board_file = create_file(8 * Board.CELLS)
-            theirs.callback(os.close, board_file)
-            self.board = child.map_board(board_file)
+            file = create_file(board_file.SIZE)
+            theirs.callback(os.close, file)
+            self._file = board_file.BoardFile(file)
+            self.board = self._file.board
             self.channel = Channel(connection)
-            descriptors = [far_lifeline.fileno(), far_stack.fileno(), board_file, *launcher.descriptors]
+            descriptors = [far_lifeline.fileno(), far_stack.fileno(), file, *launcher.descriptors]
             socket.send_fds(connection, [b"."], descriptors)
             self.child = launcher.start(far_connection, worker)
+            lifeline.tie(far_lifeline, self.child.pid)
             ours.pop_all()
         self.pid = self.child.pid
 
@@ -84,7 +85,6 @@ class Handle:
     def death(self) -> Death:
         """Call once the channel has ended."""
         self.wait(_REAP_SECONDS)
-        last_words = self._read_stack(0)
         self.finish()
         code, progress = self._exit_code or 0, self.board.read()
         cause = f"DataLoader worker (pid {self.pid}) "
@@ -96,7 +96,7 @@ class Handle:
         hopeless = code == 1 and self.is_importing
         if hopeless:
             cause += _GUARD_ADVICE.format(method=self._method)
-        return Death(self.worker, cause, progress, hopeless, last_words)
+        return Death(self.worker, cause, progress, hopeless, self._file.last_words())
 
     def _signal(self, number: int) -> None:
         if self._exit_code is None:
@@ -111,5 +111,4 @@ class Handle:
             while piece := self._stack.recv(1 << 16):
                 text += piece
                 self._stack.settimeout(min(timeout, _STACK_PAUSE))
-        threads = text.decode(errors="replace").split("\n\n")
-        return "\n\n".join(part for part in threads if not any(name in part for name in _OWN_THREADS)).strip()
+        return text.decode(errors="replace")

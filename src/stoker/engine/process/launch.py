@@ -8,6 +8,7 @@ a lock in it, however late the replacement is needed.
 from __future__ import annotations
 
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -15,16 +16,18 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import ORIGINAL_DIR  # type: ignore[attr-defined,unused-ignore]
 from typing import Any, Protocol
 
-from stoker.engine.process import child
+from stoker.engine.process import child, lifeline
 from stoker.engine.process.sockets import passing_on, private_pair
 from stoker.engine.process.thread_limits import loaded_pools
 from stoker.fetch.job import Job
 from stoker.transport import parcel
 
+logger = logging.getLogger("stoker")
 _REQUEST = struct.Struct("<qd")  # a worker to start (with its socket), or a process to wait for and how long
 _ANSWER = struct.Struct("<q")
 _STILL_RUNNING = 1 << 32
@@ -53,7 +56,8 @@ class Launcher:
         # Started here, they do not inherit the signals that are blocked around a worker's start.
         resource_tracker.ensure_running()
         if self.method == "forkserver":
-            forkserver.ensure_running()
+            with _without_false_script():
+                forkserver.ensure_running()
         try:
             descriptor, self._job = parcel.write(job)
         except Exception as error:
@@ -66,7 +70,11 @@ class Launcher:
         if self._spare:
             with suppress(OSError):
                 return self._spare.start(connection, worker)
-            self._spare.close()  # someone killed it: a fresh fork is the next best thing
+            logger.warning(
+                "The spare process that replaces workers is gone. Replacements are now forked from the "
+                "trainer, and see any change made to the dataset since the workers started."
+            )
+            self._spare.close()
             self._spare = None
         return self.start_here(connection, worker)
 
@@ -74,7 +82,7 @@ class Launcher:
         arguments = (connection, self._job, worker, self._num_workers)
         name = f"StokerWorker-{worker}"
         process = self._context.Process(target=child.main, args=arguments, name=name, daemon=True)
-        with _starting(connection):
+        with _starting(connection), nullcontext() if self.method == "fork" else _without_false_script():
             process.start()
         return _OwnChild(process)
 
@@ -110,6 +118,21 @@ def _starting(connection: socket.socket) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
+@contextmanager
+def _without_false_script() -> Iterator[None]:
+    """multiprocessing would have a child run `__main__.__file__` even where that is "<stdin>" or a pipe."""
+    main = vars(sys.modules["__main__"])
+    path = main.get("__file__")
+    if not isinstance(path, str) or os.path.isfile(os.path.join(ORIGINAL_DIR or "", path)):
+        yield
+        return
+    main["__file__"] = None
+    try:
+        yield
+    finally:
+        main["__file__"] = path
+
+
 class _OwnChild:
     def __init__(self, process: Any) -> None:
         self._process, self.pid = process, process.pid
@@ -137,21 +160,25 @@ class SpareChild:
 class _Spare:
     def __init__(self, launcher: Launcher) -> None:
         self._connection, theirs = private_pair()
+        self._lifeline, far = private_pair()
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        with theirs, _starting(theirs):
+        # The copy, unlike a private socket, stays open in the child.
+        with theirs, far, far.dup() as kept, _starting(theirs):
             self._pid = os.fork()
             if self._pid == 0:
                 try:
                     _serve_as_spare(theirs, launcher)
                 finally:
                     os._exit(0)
+            lifeline.tie(kept, self._pid)
 
     def start(self, connection: socket.socket, worker: int) -> Child:
         return SpareChild(self, self.ask(worker, 0, [connection.fileno()]))
 
     def ask(self, number: int, timeout: float, descriptors: list[int] | None = None) -> int:
+        os.kill(self._pid, signal.SIGCONT)  # in case it was stopped
         self._connection.settimeout(timeout + _SPARE_SECONDS)
         socket.send_fds(self._connection, [_REQUEST.pack(number, timeout)], descriptors or [])
         answer = self._connection.recv(_ANSWER.size)
@@ -166,6 +193,7 @@ class _Spare:
     def close(self) -> None:
         self.kill()
         self._connection.close()
+        self._lifeline.close()
         with suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
 

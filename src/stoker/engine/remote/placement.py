@@ -1,0 +1,151 @@
+"""Choosing nodes for actors. Ray lets an actor that fits nowhere wait for ever, so room is checked first."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stoker.engine.remote.link import Link
+from stoker.errors import StokerError
+
+RELEASE_SECONDS = 5.0  # for Ray to count the resources of actors that have just ended
+_RELEASE_PAUSE = 0.1  # Ray has no event for that
+_OWN_PLACEMENT = ("scheduling_strategy", "label_selector", "placement_group")
+_FIXED = (
+    *("name", "namespace", "lifetime", "get_if_exists", "max_restarts", "max_task_retries"),
+    *("max_concurrency", "concurrency_groups", "max_pending_calls", "allow_out_of_order_execution"),
+)
+
+
+class Spot(NamedTuple):
+    """Where one actor is to run."""
+
+    options: dict[str, Any]
+    demand: dict[str, float]
+    node: str | None = None  # None: the user's options decide
+
+
+def check_options(options: Mapping[str, Any], hosts: Sequence[str] | None) -> None:
+    if fixed := [name for name in _FIXED if name in options]:
+        raise ValueError(
+            f"actor_options cannot set {fixed[0]}: Stoker orders each actor's work, replaces it and ends it."
+        )
+    if hosts is not None and (own := [name for name in _OWN_PLACEMENT if name in options]):
+        raise ValueError(f"hosts and the actor option {own[0]} both decide where workers run: use only one")
+
+
+class Placement:
+    def __init__(self, link: Link, hosts: Sequence[str] | None, options: Mapping[str, Any]) -> None:
+        self._link, self._hosts = link, hosts
+        # On Stoker's own Ray they reserve no core, just as local processes do not.
+        defaults = {"num_cpus": 0 if link.is_own_cluster else 1, "enable_task_events": False}
+        self._options = {**defaults, **options}
+        nodes = link.ray.nodes()
+        for host in hosts or ():
+            if not any(self._is_called(node, host) for node in nodes):
+                raise ValueError(
+                    f"The host {host!r} is not in the Ray cluster, whose nodes are: {_list(nodes)}."
+                )
+
+    def choose(self, count: int, siblings: Sequence[str | None], *, reserve_cpus: bool = True) -> list[Spot]:
+        """Spots for `count` actors, spread as evenly as may be together with their siblings' nodes."""
+        options = self._options if reserve_cpus else {**self._options, "num_cpus": 0}
+        demand = _demand(options)
+        if not count or any(name in options for name in _OWN_PLACEMENT):
+            return [Spot(options, demand)] * count
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while True:
+            nodes = self._candidates()
+            room = self._room(nodes, demand, count)
+            if sum(room.values()) >= count:
+                break
+            if self._dismiss_a_spare():
+                continue
+            could_fit = sum(_fitting(node["Resources"], demand, count) for node in nodes) >= count
+            if not could_fit or time.monotonic() > deadline:
+                raise self._no_room(count, demand, nodes, sum(room.values()))
+            time.sleep(_RELEASE_PAUSE)
+        spots, taken = [], Counter(siblings)
+        for _ in range(count):
+            node = min(+room, key=lambda node: (node in self._link.suspects, taken[node], -room[node]))
+            taken[node] += 1
+            room[node] -= 1
+            spots.append(Spot({**options, "scheduling_strategy": self._affinity(node)}, demand, node))
+        return spots
+
+    def _affinity(self, node: str) -> Any:
+        """Without `hosts`, Ray may go elsewhere if another trainer has just taken the room."""
+        is_free = self._hosts is None
+        strategy = self._link.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        return strategy(node, soft=is_free, _spill_on_unavailable=is_free)
+
+    def _candidates(self) -> list[Any]:
+        nodes = [node for node in self._link.ray.nodes() if node["Alive"]]
+        if self._hosts is None:
+            return nodes
+        if chosen := [node for node in nodes if any(self._is_called(node, host) for host in self._hosts)]:
+            return chosen
+        raise StokerError(f"None of hosts={list(self._hosts)} is alive. The live nodes are: {_list(nodes)}.")
+
+    def _is_called(self, node: Any, host: str) -> bool:
+        name, address = node["NodeManagerHostname"].lower(), node["NodeManagerAddress"]
+        if host.lower() in ("localhost", "127.0.0.1", "::1"):
+            return bool(address == self._link.ray.util.get_node_ip_address())
+        return host.lower() in (node["NodeID"], address, name, name.split(".")[0], node["NodeName"].lower())
+
+    def _room(self, nodes: list[Any], demand: dict[str, float], most: int) -> Counter[str]:
+        """Ray's figures lag, so what this process has just placed is counted here too."""
+        available = self._link.ray._private.state.available_resources_per_node() if demand else {}
+        room: Counter[str] = Counter()
+        for node in nodes:
+            key, left = node["NodeID"], Counter(node["Resources"])
+            for handle in list(self._link.handles):
+                if handle.node == key:
+                    left.subtract(handle.spot.demand)
+            room[key] = min(_fitting(left, demand, most), _fitting(available.get(key, {}), demand, most))
+        return room
+
+    def _dismiss_a_spare(self) -> bool:
+        """An actor that measured a dataset, and that no loader has taken over, gives way."""
+        for handle in list(self._link.handles):
+            if handle.claim():
+                handle.dismiss().result()
+                return True
+        return False
+
+    def _no_room(self, count: int, demand: dict[str, float], nodes: list[Any], room: int) -> StokerError:
+        total = {name: sum(node["Resources"].get(name, 0) for node in nodes) for name in demand}
+        where = "the Ray cluster" if self._hosts is None else f"hosts={list(self._hosts)}"
+        return StokerError(
+            f"Too few resources: {count} more worker{'s' * (count > 1)} would need {describe(demand)} each, "
+            f"but there is room for {room} on {where}, with {describe(total)} in all. Use fewer workers, "
+            'close other loaders, add nodes, or reserve less, as in actor_options={"num_cpus": 0.5}.'
+        )
+
+
+def describe(resources: Mapping[str, float]) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "no resources"
+
+
+def _demand(options: Mapping[str, Any]) -> dict[str, float]:
+    demand = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    demand.update(options.get("resources") or {})
+    if kind := options.get("accelerator_type"):
+        demand[f"accelerator_type:{kind}"] = 0.001  # as Ray reserves it
+    return {name: amount for name, amount in demand.items() if amount}
+
+
+def _fitting(resources: Mapping[str, float], demand: dict[str, float], most: int) -> int:
+    counts = [int(resources.get(name, 0) / amount + 1e-6) for name, amount in demand.items()]
+    return max(0, min(counts, default=most))
+
+
+def _list(nodes: list[Any]) -> str:
+    names = [
+        f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, {node['NodeID']})"
+        for node in nodes
+        if node["Alive"]
+    ]
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

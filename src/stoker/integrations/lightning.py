@@ -1,0 +1,215 @@
+"""`StokerCallback`, for Lightning's Trainer."""
+
+from __future__ import annotations
+
+from stoker.integrations.versions import require
+
+require("lightning", extra="lightning")
+
+import copyreg
+import weakref
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+
+from stoker.integrations import checkpoints, lightning_loops, loaders
+from stoker.integrations.lightning_rebuild import mended
+from stoker.loader.data_loader import DataLoader
+from stoker.loader.iterator import LoaderIterator
+
+__all__ = ["StokerCallback"]
+
+_KEY = "stoker"
+
+
+class StokerCallback(Callback):
+    """Keeps a Stoker loader's options through Lightning's rebuild, and makes `fit(ckpt_path=...)` exact.
+
+    Each checkpoint gets the position and the global generators of every rank.
+    """
+
+    def __init__(self) -> None:
+        self._prepared: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        self._saved: dict[str, Any] | None = None  # from loading a checkpoint until training goes on
+        self._has_foreign_checkpoint = False
+        self._lag_at_end = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_prepared"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _prepared=weakref.WeakSet())
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._saved, self._has_foreign_checkpoint = None, False
+        connector = trainer._data_connector
+        vars(connector)["_prepare_dataloader"] = partial(self._prepare, connector)
+
+    def _prepare(self, connector: Any, dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        prepare = partial(type(connector)._prepare_dataloader, connector, dataloader, shuffle, mode)
+        if not isinstance(dataloader, DataLoader):
+            return prepare()
+        is_ready = loaders.is_dealt(dataloader.sampler) and mode != RunningStage.PREDICTING
+        loader = dataloader if is_ready else mended(prepare(), dataloader)
+        self._prepared.add(loader)
+        return loader
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        ours = _training_loaders(trainer)
+        if not ours:
+            return
+        is_over = lightning_loops.pass_is_over(trainer)
+        unfinished = lightning_loops.unfinished_batches(trainer)
+        lag = self._lag(trainer) + unfinished
+        states = {
+            number: loaders.state_after_pass(loader) if is_over else loader.state_dict(lag)
+            for number, loader in ours.items()
+        }
+        ranks = checkpoints.from_all_ranks((states, checkpoints.capture_generators(pl_module.device)))
+        for number in ours:
+            _loader_states(checkpoint)[number] = checkpoints.merged(states[number] for states, _ in ranks)
+        checkpoint[_KEY] = {
+            "loaders": list(ours),
+            "moment": lightning_loops.moment(trainer),
+            "is_over": is_over,
+            "generators": [generators for _, generators in ranks],
+            "reload_epoch": trainer.fit_loop._last_train_dl_reload_epoch,
+            "has_validation_workers": lightning_loops.has_validation_workers(trainer),
+            "problems": [] if is_over else _problems(trainer, lag),
+        }
+
+    def _lag(self, trainer: Trainer) -> int:
+        """Lightning reads a loader without a length one batch ahead."""
+        fetcher = trainer.fit_loop._data_fetcher
+        return self._lag_at_end if fetcher is None else len(getattr(fetcher, "batches", ()))
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        if _KEY not in checkpoint:
+            self._has_foreign_checkpoint = True
+            checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
+            return
+        saved = self._saved = {**checkpoint[_KEY], "late_states": {}}
+        lightning_loops.settle_counters(
+            checkpoint["loops"]["fit_loop"],
+            saved["moment"],
+            is_over=saved["is_over"],
+            scale=len(saved["generators"]) / trainer.world_size,
+        )
+        if saved["is_over"] or saved["moment"] == "epoch":
+            # Lightning opens an iterator before the epoch's hooks have run. That one must not get the state.
+            states = _loader_states(checkpoint)
+            for number in saved["loaders"]:
+                saved["late_states"][number], states[number] = states[number], {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saved, self._saved = self._saved, None
+        ours = _training_loaders(trainer)
+        if not ours:
+            checkpoints.warn_inexact("StokerCallback found no stoker.DataLoader among the training loaders.")
+        elif self._has_foreign_checkpoint:
+            checkpoints.warn_of_no_state("StokerCallback")
+        if saved is None:
+            return
+        for problem in saved["problems"]:
+            checkpoints.warn_inexact(problem)
+        for number, loader in ours.items():
+            if number not in saved["loaders"]:
+                checkpoints.warn_of_no_state("these training loaders")
+            loader.load_state_dict(saved["late_states"].get(number, {}))
+        fit_loop = trainer.fit_loop
+        if saved["late_states"] and saved["moment"] == "epoch" and trainer.current_epoch == 0:
+            assert fit_loop._data_fetcher is not None
+            iter(fit_loop._data_fetcher)  # for any later epoch Lightning does this itself
+        fit_loop._last_train_dl_reload_epoch = saved["reload_epoch"]
+        lightning_loops.go_on_from(trainer, saved["moment"])
+        # Only once the other on_train_start hooks have made their draws.
+        lightning_loops.replace_once(fit_loop, "on_advance_start", partial(_first_epoch, trainer, saved))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._lag_at_end = self._lag(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._lag_at_end = self._lag(trainer)
+        self._stop(trainer)  # Lightning calls no teardown hook after an exception
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop(trainer)
+
+    def _stop(self, trainer: Trainer) -> None:
+        vars(trainer._data_connector).pop("_prepare_dataloader", None)
+        lightning_loops.undo_replacements(trainer)
+        for loader in list(self._prepared):
+            loader.close()
+
+
+def _first_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:
+    if saved["has_validation_workers"]:
+        lightning_loops.start_validation_workers(trainer)
+    device = trainer.lightning_module.device
+    checkpoints.restore_generators(saved["generators"], trainer.global_rank, trainer.world_size, device)
+    trainer.fit_loop.on_advance_start()
+
+
+def _training_loaders(trainer: Trainer) -> dict[int, DataLoader[Any]]:
+    """Stoker's, by their number among the loaders whose state Lightning saves."""
+    combined = trainer.fit_loop._combined_loader
+    stateful = [
+        loader
+        for loader in ([] if combined is None else combined.flattened)
+        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    ]
+    return {number: loader for number, loader in enumerate(stateful) if isinstance(loader, DataLoader)}
+
+
+def _loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    states: list[dict[str, Any]] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    return states
+
+
+def _problems(trainer: Trainer, lag: int) -> list[str]:
+    """Why a checkpoint taken now, inside an epoch, would not resume exactly."""
+    combined, ours = trainer.fit_loop._combined_loader, _training_loaders(trainer).values()
+    assert combined is not None
+    problems = []
+    if lightning_loops.unfinished_batches(trainer):
+        problems.append(
+            "the checkpoint was taken inside a training step, which is done again with other noise. "
+            "Save from on_train_batch_end or later."
+        )
+    elif lag and any(map(loaders.draws_from_trainer, ours)):
+        problems.append(
+            "Lightning had read a batch ahead, which gets other noise if the dataset draws from the global "
+            "generators. Give the loader seed= or workers."
+        )
+    if lightning_loops.has_partial_gradients(trainer):
+        problems.append(
+            "the checkpoint was taken between two optimizer steps, and Lightning does not save accumulated "
+            "gradients. Save after a multiple of accumulate_grad_batches."
+        )
+    forgets_ends = combined._mode == "max_size" or (combined._mode == "max_size_cycle" and lag)
+    if len(combined.flattened) > 1 and forgets_ends:
+        problems.append(
+            f'a CombinedLoader in mode "{combined._mode}" does not save which of its loaders have ended. '
+            'Use "min_size", or save at the end of an epoch.'
+        )
+    return problems
+
+
+def _without_stokers_iterators(combined_iterator: Any) -> tuple[Any, ...]:
+    """Lightning leaves only torch's iterators out when a running trainer is pickled."""
+    state = combined_iterator.__getstate__()
+    state["iterators"] = [None if isinstance(each, LoaderIterator) else each for each in state["iterators"]]
+    return type(combined_iterator), (state["iterables"],), state
+
+
+for _mode in _SUPPORTED_MODES.values():
+    copyreg.pickle(_mode["iterator"], _without_stokers_iterators)

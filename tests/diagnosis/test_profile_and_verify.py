@@ -1,0 +1,191 @@
+"""`stoker profile` and `stoker verify`, whose hosts are real new processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import diagnosis_datasets
+import psutil
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import stoker
+from stoker.cli.main import app
+from stoker.cli.verify_fields import fields_of
+from support.monitor_logs import eventually
+
+FILE = diagnosis_datasets.__file__
+full = pytest.mark.full
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return result.exit_code, result.stdout, result.stderr
+
+
+def in_full(*cases):
+    return [pytest.param(*case if isinstance(case, tuple) else (case,), marks=full) for case in cases]
+
+
+@pytest.mark.parametrize("command", ["profile", "verify"])
+def test_help(command):
+    status, output, _ = run(command, "--help")
+    assert status == 0
+    assert "json" in output
+
+
+@pytest.mark.parametrize("command", ["profile", "verify"])
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("[red]\x1b[2J.py:make", "there is no file [red]\\x1b[2J.py"),
+        (FILE, "expected FILE.py:FACTORY"),
+        (f"{Path(FILE).parent}:make", "is a folder"),
+    ],
+    ids=["missing", "no factory", "folder"],
+)
+def test_a_bad_target_gets_one_line(command, target, words):
+    status, output, errors = run(command, target, "--json")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert words in errors
+
+
+@pytest.mark.parametrize(
+    ("command", "factory", "words"),
+    [
+        ("profile", "absent", "has no absent; it defines Numbers"),
+        ("profile", "raises", "ValueError: [red]two lines\\x1b[0m at "),
+        *in_full(
+            ("verify", "nothing", "returned a NoneType"),
+            ("profile", "exits", "SystemExit"),
+            ("profile", "dies", "exited with status 3"),
+            ("profile", "GENERATORS", "not a function"),
+            ("profile", "Fails", "OSError: "),
+            ("verify", "Crashes", "SIGKILL"),
+            ("verify", "empty", "no batches"),
+        ),
+    ],
+)
+def test_a_bad_factory_gets_one_line(command, factory, words):
+    status, output, errors = run(command, f"{FILE}:{factory}")
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert words in errors
+    assert "\x1b" not in errors
+
+
+@pytest.mark.parametrize("budget", ["0", "nan", "inf"])
+def test_a_bad_budget_is_refused(budget):
+    assert run("profile", f"{FILE}:remote", "--budget", budget)[0] == 2
+
+
+def test_profile_finds_io_its_line_and_a_call_that_runs():
+    command = [sys.executable, "-m", "stoker", "profile", f"{FILE}:remote", "--budget", "6", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    found = json.loads(result.stdout)
+    assert result.stderr == ""
+    assert {trial["loader"] for trial in found["trials"]} == {"stoker", "torch"}
+    assert found["lines"][0]["code"].endswith("# the slow line")
+    assert [finding["kind"] for finding in found["findings"]] == ["waiting-on-io"]
+    assert "concurrency" in found["best"]["arguments"]
+    names = {"stoker": stoker, "dataset": range(16), "tensor": torch.tensor}
+    with eval(found["call"], names) as loader:
+        assert sorted(torch.cat(list(loader)).tolist()) == list(range(16))
+
+
+def test_profile_ends_on_a_dataset_that_hangs_and_shows_where():
+    status, output, errors = run("profile", f"{FILE}:hangs", "--budget", 2)
+    assert status == 1
+    assert "time.sleep(seconds)" in output
+    assert "no batch in" in errors
+
+
+@full
+def test_profile_ends_on_a_factory_that_hangs():
+    status, _, errors = run("profile", f"{FILE}:never_returns", "--build-timeout", 0.5)
+    assert status == 1
+    assert "--build-timeout" in errors
+
+
+@full
+def test_profile_counts_duplicates_that_differ_by_noise_and_advises_no_more_workers():
+    status, output, _ = run("profile", f"{FILE}:unsharded", "--budget", 5)
+    assert status == 0
+    assert "Every worker reads the whole" in output
+    assert "num_workers=0" in output.splitlines()[-1] or "num_workers=1" in output.splitlines()[-1]
+
+
+@full
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_command(number):
+    command = psutil.Popen(
+        [sys.executable, "-m", "stoker", "verify", f"{FILE}:hangs"], stderr=subprocess.DEVNULL
+    )
+    eventually(lambda: len(command.children(recursive=True)) >= 5)
+    family = command.children(recursive=True)
+    command.send_signal(number)
+    assert command.wait(30) != 0
+    eventually(
+        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family)
+    )
+
+
+@pytest.mark.parametrize(
+    "factory", ["sound", *in_full("torchs", "without_workers", "unordered", "sharded", "pipeline")]
+)
+def test_verify_passes_a_sound_loader(factory):
+    status, output, errors = run("verify", f"{FILE}:{factory}", "--json")
+    found = json.loads(output)
+    assert (status, errors, found["ok"], found["cause"], found["findings"]) == (0, "", True, None, [])
+    assert [check["kind"] for check in found["checks"]] == ["repeat", *["resume"] * 4, "hold"]
+
+
+@pytest.mark.parametrize(
+    ("factory", "check", "field", "cause"),
+    [
+        ("counter", "resume", "batch[1]", "counter"),
+        *in_full(
+            ("private_generator", "resume", "batch['noise']", "private-generator"),
+            ("mutation", "resume", "batch", "mutation"),
+            ("reused_buffer", "hold", "batch", "mutation"),
+            ("threads", "repeat", "batch['noise']", "threads"),
+            ("set_order", "repeat", "batch[0]", "construction"),
+            ("own_sampler", "repeat", "batch", "sampler"),
+        ),
+    ],
+)
+def test_verify_names_the_field_and_the_cause(monkeypatch, factory, check, field, cause):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    status, output, _ = run("verify", f"{FILE}:{factory}", "--json")
+    found = json.loads(output)
+    failed = next(each for each in found["checks"] if not each["ok"])
+    assert (status, failed["kind"], failed["difference"]["field"]) == (1, check, field)
+    assert found["cause"]["kind"] == cause
+
+
+def test_verify_prints_the_first_difference():
+    status, output, _ = run("verify", f"{FILE}:Unseeded")
+    assert status == 1
+    assert "batch 0 of epoch 0, in batch['noise']" in output
+    assert "Likely cause: a private generator without a seed" in output
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.tensor(x, dtype=torch.bfloat16),
+        lambda x: torch.tensor([[x, 0.0], [0.0, float("nan")]])[:, 0],
+        lambda x: torch.tensor([x, 0.0]).to_sparse(),
+        lambda x: torch.cat([torch.zeros(100_000), torch.tensor([x]), torch.empty(0)]),
+        lambda x: {"empty": torch.empty(0, 3), "names": [*"abcdefghijklmnopqrstuvwxyz", str(x)]},
+        lambda x: {x, "a"},
+        lambda x: os.terminal_size((x, 1)),
+        lambda x: time.struct_time((int(x), *range(8))),
+    ],
+)
+def test_fields_are_equal_just_when_values_are(make):
+    assert fields_of(make(1.0)) == fields_of(make(1.0)) != fields_of(make(2.0))

@@ -1,0 +1,153 @@
+"""Tiny noisy data, a tiny noisy model, and the comparison of a resumed run with an unbroken one."""
+
+import random
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+import stoker
+
+BATCH = 2
+
+
+def sample(index, noisy=True):
+    noise = [torch.rand(()).item(), np.random.rand(), random.random()] if noisy else [0.1, 0.2, 0.3]
+    return {"x": torch.tensor([index / 10, *noise]), "index": index}
+
+
+class Samples(Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return sample(index)
+
+
+class Stream(IterableDataset):
+    """No length and no state, and another order in each epoch."""
+
+    def __init__(self, size, shard=(0, 1), noisy=True):
+        self.size, self.shard, self.noisy, self.epoch = size, shard, noisy, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def indices(self):
+        info = get_worker_info()
+        indices = random.Random(self.epoch).sample(range(self.size), self.size)[
+            self.shard[0] :: self.shard[1]
+        ]
+        return indices[info.id :: info.num_workers] if info else indices
+
+    def __iter__(self):
+        return (sample(index, self.noisy) for index in self.indices())
+
+
+class StatefulStream(Stream):
+    done = 0
+
+    def __iter__(self):
+        for index in self.indices()[self.done :]:
+            self.done += 1
+            yield sample(index, self.noisy)
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def mark(batch):
+    """A `batch_transform`, which only Stoker's engine would apply."""
+    return {**batch, "x": batch["x"] + 100}
+
+
+class Net(nn.Module):
+    """Keeps the batches that it trains on."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+        self.seen = []
+
+    def forward(self, x, index):
+        if self.training:
+            assert x.min() >= 100, "this batch did not come through Stoker"
+            self.seen.append((index.tolist(), x.tolist()))
+        return {"loss": self.layers(x % 100).square().mean()}
+
+
+@dataclass(frozen=True)
+class Case:
+    data: str = "sized"  # or "stream" or "stateful"
+    randomness: str = "seed"  # or "generator" or "global"
+    workers: int = 0
+    accumulation: int = 1
+    size: int = 12
+    options: dict = field(default_factory=dict)  # for the loader
+    settings: dict = field(default_factory=dict)  # for the framework
+
+    def dataset(self, **stream_options):
+        if self.data == "sized":
+            return Samples(self.size)
+        return {"stream": Stream, "stateful": StatefulStream}[self.data](self.size, **stream_options)
+
+    def stoker_options(self):
+        randomness = {"seed": {"seed": 5}, "generator": {"generator": torch.Generator().manual_seed(5)}}
+        return {"batch_transform": mark, **randomness.get(self.randomness, {}), **self.options}
+
+    def loader(self, kind=stoker.DataLoader, **stream_options):
+        options = {"shuffle": self.data == "sized" or None, **self.stoker_options()}
+        return kind(self.dataset(**stream_options), batch_size=BATCH, num_workers=self.workers, **options)
+
+
+@dataclass
+class Run:
+    net: Net
+    checkpoints: dict  # path to the number of batches before it
+    loader: object = None
+
+    @property
+    def indices(self):
+        return [index for indices, _ in self.net.seen for index in indices]
+
+
+def seed_everything(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def no_stoker_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", ".*(not exact|not restored|loaded state|second pass|be exact)")
+        yield
+
+
+def check_resumes(train, case, folder, stride=1):
+    """`train(case, folder, checkpoint)` saves as it goes. Each resumed run has to end as the first one did."""
+    with no_stoker_warnings():
+        unbroken = train(case, folder / "unbroken", None)
+        assert len(unbroken.checkpoints) > 2
+        for path, batches in list(unbroken.checkpoints.items())[::stride]:
+            resumed = train(case, folder / "resumed", path)
+            where = f"{case}, from {path.name}"
+            assert resumed.indices == [i for indices, _ in unbroken.net.seen[batches:] for i in indices], (
+                where
+            )
+            assert resumed.net.seen == unbroken.net.seen[batches:], where
+            for ours, theirs in zip(resumed.net.parameters(), unbroken.net.parameters(), strict=True):
+                assert torch.equal(ours, theirs), where
+    return unbroken

@@ -1,0 +1,124 @@
+"""Small trainings under Lightning's Trainer and Fabric."""
+
+import lightning
+import torch
+from framework_data import Net, Run, Samples, seed_everything
+
+from stoker.integrations import fabric as stoker_fabric
+from stoker.integrations.lightning import StokerCallback
+
+EPOCHS = 3
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def on_train_start(self):
+        torch.rand(1)
+
+    def on_train_epoch_start(self):
+        torch.rand(1)
+        if hasattr(dataset := getattr(self.trainer.train_dataloader, "dataset", None), "set_epoch"):
+            dataset.set_epoch(self.current_epoch)
+
+    def training_step(self, batch, batch_idx):
+        return self.net(**batch)["loss"]
+
+    def validation_step(self, batch, batch_idx):
+        torch.rand(1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class SaveEverywhere(lightning.pytorch.callbacks.Checkpoint):
+    def __init__(self, folder, epochs=2):
+        self.folder, self.epochs, self.saved = folder, epochs, {}
+
+    def save(self, trainer, where):
+        if trainer.current_epoch < self.epochs and not trainer.sanity_checking:
+            batches = len(trainer.lightning_module.net.seen)
+            trainer.save_checkpoint(path := self.folder / f"{batches}-{where}.ckpt", weights_only=False)
+            self.saved[path] = batches
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
+            self.save(trainer, "batch")
+
+    def on_validation_end(self, trainer, module):
+        self.save(trainer, "validation")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.save(trainer, "epoch")
+
+
+def make_trainer(*callbacks, **settings):
+    if torch.distributed.is_initialized():
+        settings |= {"strategy": "ddp", "devices": 2}
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+    saves = any(isinstance(callback, lightning.pytorch.callbacks.Checkpoint) for callback in callbacks)
+    settings = {"max_epochs": EPOCHS, "devices": 1, "enable_checkpointing": saves, **quiet, **settings}
+    return lightning.Trainer(accelerator="cpu", callbacks=list(callbacks), **settings)
+
+
+def shard():
+    grouped = torch.distributed.is_initialized()
+    return (torch.distributed.get_rank(), 2) if grouped else (0, 1)
+
+
+def fit(case, folder, checkpoint, make_loader=None):
+    seed_everything(shard()[0] + (100 if checkpoint else 0))
+    settings = dict(case.settings)
+    validation_workers = settings.pop("validation_workers", None)
+    validation = None
+    if validation_workers is not None:
+        validation = torch.utils.data.DataLoader(
+            Samples(2), num_workers=validation_workers, persistent_workers=validation_workers > 0
+        )
+    saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Module()
+    trainer = make_trainer(StokerCallback(), saver, accumulate_grad_batches=case.accumulation, **settings)
+    # A noisy stream on the trainer's own generators is the one set-up that gets a warning instead.
+    noisy = case.randomness == "seed" or case.workers > 0
+    loader = make_loader() if make_loader else case.loader(shard=shard(), noisy=noisy)
+    trainer.fit(module, loader, validation, ckpt_path=checkpoint)
+    return Run(module.net, saver.saved, trainer.train_dataloader)
+
+
+def make_fabric():
+    if torch.distributed.is_initialized():
+        fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
+        fabric.launch()
+        return fabric
+    return lightning.Fabric(accelerator="cpu", devices=1)
+
+
+def fabric_loop(case, folder, checkpoint, make_loader=None):
+    fabric = make_fabric()
+    seed_everything(shard()[0] + (100 if checkpoint else 0))
+    net, saved = Net(), {}
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9))
+    with stoker_fabric.prepare(
+        fabric, make_loader() if make_loader else case.loader(shard=shard())
+    ) as loader:
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+
+        def save(where):
+            if checkpoint is None and loader.epoch < 2:
+                fabric.save(path := folder / f"{len(net.seen)}-{where}.ckpt", state)
+                saved[path] = len(net.seen)
+
+        if checkpoint:
+            fabric.load(checkpoint, state)
+        for epoch in range(loader.epoch, EPOCHS):
+            if case.data != "sized":
+                loader.set_epoch(epoch)
+            for batch in loader:
+                fabric.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+                save("batch")
+            save("epoch")
+    return Run(net, saved, loader)

@@ -1,0 +1,49 @@
+import pytest
+from framework_data import Case, check_resumes
+from lightning_runs import fabric_loop, fit
+from support.matrix import sampled
+
+pytestmark = pytest.mark.foreign_resources
+
+DATA = ["sized", "stream", "stateful"]
+RANDOMNESS = ["seed", "generator", "global"]
+LOOPS = {
+    "plain": {},
+    "limited": {"limit_train_batches": 2},
+    "max_steps": {"max_steps": 8, "max_epochs": -1},
+    "validation": {"validation_workers": 0},
+    "early validation": {"validation_workers": 0, "val_check_interval": 2},
+}
+
+
+@sampled(data=DATA, randomness=RANDOMNESS, loop=list(LOOPS))
+def test_trainer_resumes_from_every_checkpoint(tmp_path, data, randomness, loop):
+    check_resumes(fit, Case(data, randomness, size=6, settings=LOOPS[loop]), tmp_path)
+
+
+@sampled(data=DATA, randomness=RANDOMNESS, persistent=[False, True])
+def test_trainer_resumes_with_workers_and_accumulation(tmp_path, data, randomness, persistent):
+    case = Case(
+        data, randomness, workers=2, accumulation=2, size=10, options={"persistent_workers": persistent}
+    )
+    check_resumes(fit, case, tmp_path)
+
+
+@sampled(data=DATA, randomness=RANDOMNESS)
+def test_trainer_resumes_persistent_workers_that_never_finish_an_epoch(tmp_path, data, randomness):
+    case = Case(data, randomness, workers=1, options={"persistent_workers": True}, settings=LOOPS["limited"])
+    check_resumes(fit, case, tmp_path)
+
+
+def test_trainer_resumes_beside_persistent_validation_workers(tmp_path):
+    check_resumes(fit, Case(size=4, settings={"validation_workers": 1}), tmp_path, stride=3)
+
+
+@sampled(data=["sized", "stream"])
+def test_trainer_resumes_behind_a_device(tmp_path, data):
+    check_resumes(fit, Case(data, workers=1, size=6, options={"device": "cpu"}), tmp_path)
+
+
+@sampled(data=DATA, randomness=RANDOMNESS, workers=[0, 2])
+def test_fabric_resumes_from_every_checkpoint(tmp_path, data, randomness, workers):
+    check_resumes(fabric_loop, Case(data, randomness, workers, size=8), tmp_path)

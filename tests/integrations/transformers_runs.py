@@ -1,0 +1,55 @@
+"""A small training under the Trainer of transformers."""
+
+import torch
+from framework_data import BATCH, Net, Run, Samples, seed_everything
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from stoker.integrations.transformers import StokerTrainerMixin
+
+
+class StokerTrainer(StokerTrainerMixin, Trainer):
+    pass
+
+
+class NoteSaves(TrainerCallback):
+    def __init__(self, net, folder):
+        self.net, self.folder, self.saved = net, folder, {}
+
+    def on_save(self, args, state, control, **kwargs):
+        self.saved[self.folder / f"checkpoint-{state.global_step}"] = len(self.net.seen)
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+
+
+def arguments(folder, **settings):
+    defaults = {
+        "per_device_train_batch_size": BATCH,
+        "num_train_epochs": 3,
+        "learning_rate": 0.05,
+        "save_steps": 1,
+        "logging_strategy": "no",
+        "dataloader_pin_memory": False,
+    }
+    fixed = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    return TrainingArguments(str(folder), **{**defaults, **settings}, **fixed)
+
+
+def trainer_run(case, folder, checkpoint, kind=StokerTrainer):
+    seed_everything(100 if checkpoint else 0)
+    settings = {"dataloader_num_workers": case.workers, "gradient_accumulation_steps": case.accumulation}
+    settings |= case.settings | ({"save_strategy": "no"} if checkpoint else {})
+    net = Net()
+    saves = NoteSaves(net, folder)
+    trainer = kind(
+        net,
+        arguments(folder, **settings),
+        train_dataset=case.dataset(),
+        eval_dataset=Samples(2),
+        callbacks=[saves],
+        stoker_options=case.stoker_options(),
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train(checkpoint and str(checkpoint))
+    if len(saves.saved) > 3:
+        saves.saved.popitem()  # the finished run's
+    return Run(net, saves.saved, trainer.stoker_loader)

@@ -1,0 +1,74 @@
+"""Real gloo ranks under torchrun, on loopback, saving through torch.distributed.checkpoint."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.resuming import indices
+
+pytestmark = pytest.mark.timeout(300)
+HERE = Path(__file__).parent
+PORTABLE, PER_RANK = ["seeded", "mixture", "peers"], ["unseeded", "skipping", "torch's", "stream"]
+
+
+def launch(action, folder, world):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", HERE / "ranks_script.py", action, folder]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])),
+    }
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280, check=False)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{action}{rank}.json").read_text()) for rank in range(world)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def saved(folder):
+    return launch("save", folder, 2)
+
+
+@pytest.mark.parametrize("name", PORTABLE + PER_RANK)
+def test_each_rank_resumes_with_its_own_bits(saved, name):
+    for report in saved:
+        assert report[name]["resumed"] == report[name]["after"] != []
+
+
+def test_only_what_differs_between_ranks_names_a_rank(saved):
+    for rank, report in enumerate(saved):
+        for name in PORTABLE:
+            assert report[name]["keys"] == ["format_version", "position"]
+        for name in PER_RANK:
+            assert f"rank{rank}" in report[name]["keys"]
+
+
+def test_peers_get_equal_batches_and_data_parallel_ranks_other_noise(saved):
+    assert saved[0]["peers"] == saved[1]["peers"]
+    noise = [noise for report in saved for _, noise in report["seeded"]["after"]]
+    assert len(np.unique(noise)) == np.size(noise)
+
+
+def test_another_ranks_stream_is_refused(saved):
+    assert "rank differs (saved: 1, present: 0)" in saved[0]["stream"]["refusal"]
+
+
+@pytest.mark.parametrize("world", [3, pytest.param(1, marks=pytest.mark.full)])
+def test_another_world_size(saved, folder, world):
+    reports = launch("resume", folder, world)
+    for name in ("seeded", "mixture"):
+        owed = [index for report in saved for index in indices(report[name]["after"])]
+        assert sorted(index for report in reports for index in indices(report[name])) == sorted(owed)
+    assert all(report["peers"] == saved[0]["peers"]["after"] for report in reports)

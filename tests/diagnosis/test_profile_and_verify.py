@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import stoker
 from stoker.cli.main import app
-from stoker.cli.verify_fields import fields_of
+from stoker.cli.verify.fields import fields_of
 from support.monitor_logs import eventually
 
 FILE = diagnosis_datasets.__file__

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stoker.cli.report_logs import find_logs, read_log
+from stoker.cli.report.logs import find_logs, read_log
 from stoker.observe import monitor as monitor_module
 from stoker.observe import trace
 from stoker.observe.findings import Series, copy_on_write, memory_leak

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker.cli import report_digest
-from stoker.cli.report_logs import BadLog, find_logs, read_log
-from stoker.cli.report_plots import Timeline
+from stoker.cli.report import digest
+from stoker.cli.report.logs import BadLog, find_logs, read_log
+from stoker.cli.report.plots import Timeline
 from stoker.observe.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS
 from support.monitor_logs import START, report_json, run_report, summary_of, write_run
 
@@ -134,8 +134,8 @@ def test_a_bad_folder_gets_one_line(tmp_path):
 
 def test_a_missing_matplotlib_gets_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    for name in ("report_page", "report_plots"):
-        monkeypatch.delitem(sys.modules, f"stoker.cli.{name}", raising=False)
+    for name in ("page", "plots"):
+        monkeypatch.delitem(sys.modules, f"stoker.cli.report.{name}", raising=False)
     assert '"report" extra' in error_of(STORED)
 
 
@@ -153,7 +153,7 @@ def test_the_commands_do_not_import_torch(tmp_path, command):
 def test_large_folders_are_read_in_parallel_with_the_same_result(tmp_path, monkeypatch):
     write_run(tmp_path, worker=lambda n, t: {"cpu_user": n * t})
     expected = [track.totals for track in summary_of(tmp_path).tracks]
-    monkeypatch.setattr(report_digest, "_PARALLEL_BYTES", 0)
+    monkeypatch.setattr(digest, "_PARALLEL_BYTES", 0)
     assert [track.totals for track in summary_of(tmp_path).tracks] == expected
     (tmp_path / "node-rank0-worker1.csv").write_text("something else")
     with pytest.raises(BadLog, match="worker1.csv"):

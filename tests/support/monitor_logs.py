@@ -7,9 +7,9 @@ import time
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
-from stoker.cli.report_digest import digest_all
-from stoker.cli.report_logs import find_logs
-from stoker.cli.report_summary import summarise
+from stoker.cli.report.digest import digest_all
+from stoker.cli.report.logs import find_logs
+from stoker.cli.report.summary import summarise
 from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
 
 MIB = 2**20

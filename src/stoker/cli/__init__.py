@@ -1,1 +1,1 @@
-"""The `stoker` command: one module for each subcommand."""
+"""The `stoker` command: a package for each subcommand, and what they share."""

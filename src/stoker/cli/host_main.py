@@ -60,7 +60,7 @@ def _end_with_command(lifeline: int, scratch: str) -> None:
 
 def _run(subject: Subject, threads: int, job: str, seconds: float, arguments: tuple[Any, ...]) -> Answer:
     deadline = time.monotonic() + seconds
-    module, name = job.split(".")
+    module, _, name = job.rpartition(".")
     function = getattr(import_module(f"stoker.cli.{module}"), name)
     results, sender = Pipe(duplex=False)
     states = generators.capture()

@@ -2,9 +2,9 @@
 
 import typer
 
-from stoker.cli.profile import profile
-from stoker.cli.report import report
-from stoker.cli.verify import verify
+from stoker.cli.profile.command import profile
+from stoker.cli.report.command import report
+from stoker.cli.verify.command import verify
 
 app = typer.Typer(
     help="Find out why the accelerator is idle, and whether the data is right.",

@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
-from stoker.cli.report_logs import BadLog, Log, Table, read_log
+from stoker.cli.report.logs import BadLog, Log, Table, read_log
 from stoker.observe.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
 
 Span = tuple[float, float]

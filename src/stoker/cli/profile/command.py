@@ -12,7 +12,7 @@ from rich.table import Table
 
 from stoker.cli.arguments import AsJson, BatchSize, Factory, positive_seconds
 from stoker.cli.host import BadTarget, Host, Target
-from stoker.cli.profile_search import Search, Trial, label
+from stoker.cli.profile.search import Search, Trial, label
 from stoker.cli.terminal import fail, plain, print_finding, print_json, progress_bar
 from stoker.observe.findings import format_seconds
 

@@ -8,8 +8,8 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from stoker.cli.report_plots import PLOTS, Timeline, draw
-from stoker.cli.report_summary import SharedFinding, Summary, Totals, format_time
+from stoker.cli.report.plots import PLOTS, Timeline, draw
+from stoker.cli.report.summary import SharedFinding, Summary, Totals, format_time
 from stoker.cli.terminal import printable
 from stoker.observe.findings import format_bytes
 

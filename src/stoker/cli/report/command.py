@@ -15,7 +15,7 @@ from rich.progress import track
 from stoker.cli.terminal import fail, plain, print_finding, print_json
 
 if TYPE_CHECKING:
-    from stoker.cli.report_summary import Summary
+    from stoker.cli.report.summary import Summary
 
 
 def report(
@@ -26,15 +26,15 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings and totals as JSON.")] = False,
 ) -> None:
     """Turn a monitor's logs into findings and plots, on one page that needs no network."""
-    from stoker.cli.report_digest import digest_all
-    from stoker.cli.report_logs import BadLog, find_logs
-    from stoker.cli.report_summary import summarise
+    from stoker.cli.report.digest import digest_all
+    from stoker.cli.report.logs import BadLog, find_logs
+    from stoker.cli.report.summary import summarise
 
     errors = Console(stderr=True)
     try:
         logs = find_logs(folder)
         try:
-            from stoker.cli.report_page import render_page
+            from stoker.cli.report.page import render_page
         except ImportError as error:
             fail(f'the report needs matplotlib, which Stoker\'s "report" extra installs ({error})')
         hidden = not errors.is_terminal

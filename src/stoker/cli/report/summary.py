@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.cli.report_digest import Digest, Span
-from stoker.cli.report_logs import BadLog, Log, Table
+from stoker.cli.report.digest import Digest, Span
+from stoker.cli.report.logs import BadLog, Log, Table
 from stoker.cli.terminal import printable
 from stoker.observe.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose
 

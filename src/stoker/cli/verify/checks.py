@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
-from stoker.cli.verify_causes import changed_after_delivery, likely_cause
+from stoker.cli.verify.causes import changed_after_delivery, likely_cause
 from stoker.observe.findings import Finding
 
 
@@ -108,7 +108,7 @@ class Verification:
         return self.checks[-1].ok
 
     def _run(self, host: Host, job: str, *arguments: Any) -> Answer:
-        return host.run(f"verify_jobs.{job}", self._timeout, self._batch_size, *arguments)
+        return host.run(f"verify.jobs.{job}", self._timeout, self._batch_size, *arguments)
 
     def _problem(self, answer: Answer) -> str:
         return answer.error or f"it took more than {self._timeout:g} s; raise --timeout or lower --batches"

@@ -15,11 +15,11 @@ from typing import Any
 from torch.utils import data
 
 from stoker.cli.host import BadTarget
-from stoker.cli.profile_lines import LineTimer
-from stoker.cli.profile_search import Facts, Setting
-from stoker.cli.report_digest import digest_all
-from stoker.cli.report_logs import find_logs
-from stoker.cli.report_summary import summarise
+from stoker.cli.profile.lines import LineTimer
+from stoker.cli.profile.search import Facts, Setting
+from stoker.cli.report.digest import digest_all
+from stoker.cli.report.logs import find_logs
+from stoker.cli.report.summary import summarise
 from stoker.cli.subject import Subject, spelled
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import keeps_state

@@ -23,7 +23,7 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    str(Path(__file__).parents[1]) + "/",
+    str(Path(__file__).parents[2]) + "/",
     "<",
 )
 Line = tuple[str, int]

@@ -11,7 +11,7 @@ from rich.console import Console
 from stoker.cli.arguments import AsJson, BatchSize, Factory, positive_seconds
 from stoker.cli.host import BadTarget, Host, Target
 from stoker.cli.terminal import fail, plain, print_finding, print_json, progress_bar
-from stoker.cli.verify_checks import Verification
+from stoker.cli.verify.checks import Verification
 
 
 def verify(

@@ -14,9 +14,9 @@ import torch
 
 from stoker.cli.host import BadTarget
 from stoker.cli.subject import Subject, seed_globals
-from stoker.cli.verify_causes import Evidence
-from stoker.cli.verify_checks import Checkpoint, Run, Step
-from stoker.cli.verify_fields import fields_of, leaf
+from stoker.cli.verify.causes import Evidence
+from stoker.cli.verify.checks import Checkpoint, Run, Step
+from stoker.cli.verify.fields import fields_of, leaf
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.stored_generators import checksum, is_private_generator, state_of
 from stoker.loader.data_loader import DataLoader

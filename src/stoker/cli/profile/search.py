@@ -66,7 +66,7 @@ class Trial:
 class Search:
     def __init__(self, host: Host, batch_size: int, budget: float, show: Callable[[str], None]) -> None:
         self._host, self._batch_size, self._budget, self._show = host, batch_size, budget, show
-        answer = host.run("profile_jobs.facts", _BRIEF_JOB_SECONDS, batch_size)
+        answer = host.run("profile.jobs.facts", _BRIEF_JOB_SECONDS, batch_size)
         if answer.value is None:
             raise BadTarget(answer.error or "reading the loader's arguments took too long")
         self.facts: Facts = answer.value
@@ -151,13 +151,13 @@ class Search:
         seconds, workers = _WATCH_SHARE * self._budget, max(2, self.facts.workers or min(self._cores, 8))
         with tempfile.TemporaryDirectory() as folder:
             found, counts = self._run("watch", seconds, workers, folder, seconds).value or ((), ())
-            logged = self._host.run("profile_jobs.resources", _BRIEF_JOB_SECONDS, folder).value
+            logged = self._host.run("profile.jobs.resources", _BRIEF_JOB_SECONDS, folder).value
         self.findings = [*found, *(logged or ())]
         if self.facts.is_stream and counts and all(each.kind != "unsharded-stream" for each in found):
             self.findings += self._run("duplicates", seconds, workers, counts[0]).value or ()
 
     def _run(self, job: str, seconds: float, *arguments: Any) -> Answer:
-        return self._host.run(f"profile_jobs.{job}", seconds, self._batch_size, *arguments)
+        return self._host.run(f"profile.jobs.{job}", seconds, self._batch_size, *arguments)
 
     def _left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())

@@ -1,0 +1,1 @@
+"""`stoker profile`: trials of settings, and the time of each line."""

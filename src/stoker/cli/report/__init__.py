@@ -1,0 +1,1 @@
+"""`stoker report`: from logs to digests, to a summary, to a page."""

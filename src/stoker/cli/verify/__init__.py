@@ -1,0 +1,1 @@
+"""`stoker verify`: runs in new processes, their comparison, and its likely cause."""

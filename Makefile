@@ -18,10 +18,10 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/train_images.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-full: $(INSTALLED)
-	$(BIN)/pytest -n 2 --full $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --full $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -11,6 +11,8 @@ from multiprocessing import forkserver, resource_sharer, resource_tracker
 import psutil
 import pytest
 
+from stoker.transport.mirror import release_forked_holds
+
 GRACE_SECONDS = 3.0
 # Each starts once in a process and stays, whoever first needs it.
 PROCESS_WIDE_THREADS = ("tqdm", "(_serve)", "pytest_timeout")  # _serve: multiprocessing's resource sharer
@@ -121,5 +123,6 @@ def nothing_left_behind(request):
         # A collection takes a tenth of a second with torch loaded, so what is ending anyway gets a moment.
         if pause > 0.005:
             gc.collect()
+        release_forked_holds()  # a batch that an earlier test keeps has a socket for each fork since
         time.sleep(pause)
         pause *= 2

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -50,6 +51,7 @@ class Scheduler:
         self._midway = False  # inside a step that Ctrl-C would leave half done
         self._sleeping = self._woken = False
         self.closed = False
+        self._pid = os.getpid()
         self._finalize = Finalize(self, executor.close, (DROP_SECONDS,), exitpriority=10)
 
     def begin(self, plan: Plan) -> None:
@@ -112,6 +114,8 @@ class Scheduler:
 
     def close(self, timeout: float | None) -> bool:
         self.closed = True
+        if os.getpid() != self._pid:  # a forked child's copy: the workers are not its own
+            return True
         self.abandon()
         # A signal handler or the garbage collector may call this inside `next`, which then closes.
         if self._holder == threading.get_ident():

@@ -11,7 +11,6 @@ from typing import Any
 from stoker.call_context import this_thread
 from stoker.fetch.bad_samples import SKIPPED, refusal
 from stoker.fetch.batch import Batch, as_list
-from stoker.fetch.batch import name_indices as name_indices
 from stoker.fetch.concurrent import Fetch, FetchPool
 from stoker.fetch.gather import can_gather, gather
 from stoker.fetch.job import Outcome, Phase, Seat
@@ -89,6 +88,7 @@ class IndexedRunner(LoaderRunner):
             bad=tuple(batch.bad.found) if batch.bad else (),
             is_empty=value is SKIPPED,
             has_unsaved_state=self._is_stateful and not self.recipe.is_stateful,
+            clues=self.lookout.take(),
         )
         # Outside a worker, an error that is no sample's stays exactly as torch would raise it.
         where = batch if batch.culprit is not None or self.seat.own_process else ""

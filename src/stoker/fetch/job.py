@@ -83,6 +83,7 @@ class Board:
 
     def read(self) -> Progress:
         phase, ticket, slot, since, memory, _ = self._cells
+        ticket = ticket if phase else -1  # nothing has been written yet
         return Progress(Phase(int(phase)), int(ticket), int(slot), since, int(memory))
 
 

@@ -54,14 +54,16 @@ class Lookout:
             self._clues["digest_tells"], self.values = True, None
 
     def measure(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Call it, and note how long it neither ran nor queued for a core."""
+        """Call it, and note how long it queued for a core, and how long it neither ran nor queued."""
         if not self._batches:  # imports and opening files are not what loading is like
             return function(*args)
-        active, started = _active_seconds(), time.monotonic()
+        # The whole process's CPU time, as a thread may be waiting for its fellows.
+        queued, ran, started = _queued_seconds(), time.process_time(), time.monotonic()
         value = function(*args)
-        ended = time.monotonic()
-        blocked = max(0.0, ended - started - (_active_seconds() - active))
-        self._clues.update(measured_seconds=ended - started, blocked_seconds=blocked)
+        seconds = time.monotonic() - started
+        ran, queued = time.process_time() - ran, min(_queued_seconds() - queued, seconds)
+        blocked = max(0.0, seconds - ran - queued)
+        self._clues.update(measured_seconds=seconds, blocked_seconds=blocked, queued_seconds=queued)
         self.measure_at = started + _MEASURE_EVERY
         return value
 
@@ -90,12 +92,12 @@ class Lookout:
                 self._clues["only_core"] = (socket.gethostname(), *cores)
 
 
-def _active_seconds() -> float:
-    """The process's CPU time, as a thread may wait for its fellows, plus its time in the run queue."""
+def _queued_seconds() -> float:
+    """This thread's time in the run queue, or 0 where the system does not tell."""
     queued = 0
     with (
         contextlib.suppress(OSError, ValueError, IndexError),
         open("/proc/thread-self/schedstat", "rb", 0) as file,
     ):
         queued = int(file.read(100).split()[1])
-    return time.process_time() + queued / 1e9
+    return queued / 1e9

@@ -21,7 +21,7 @@ from stoker.fetch.job import Phase, Seat
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.lookout import Lookout
 from stoker.fetch.recipe import WHOLE_BATCH, Recipe, Setup
-from stoker.observe.counters import SLOWEST
+from stoker.observe.counters import LONG_SECONDS, SLOWEST
 from stoker.order import generators
 from stoker.order.generators import GeneratorStates
 
@@ -195,7 +195,7 @@ class LoaderRunner:
     def timed(self, slot: int, seconds: float) -> None:
         self._has_timed = True
         if seconds > self._slowest[0]:
-            heapq.heapreplace(self._slowest, seconds)
+            heapq.heapreplace(self._slowest, min(seconds, LONG_SECONDS))
             self.slow.append((seconds, slot))
 
     def take_slow(self) -> tuple[tuple[float, int], ...]:

@@ -102,7 +102,8 @@ class StreamRunner(LoaderRunner):
         name = "dataset" if states.get("is_iterator") else "iterator"
         if is_midway and name in states:
             self._iterator.load_state_dict(states[name])  # type: ignore[attr-defined]
-        self._set_generators(start.generators, load=load)
+        if lane.latest:  # otherwise what `iter` drew stays drawn
+            self._set_generators(start.generators, load=load)
         if lane.count > self._count:
             self._replay(lane)
 

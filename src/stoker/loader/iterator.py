@@ -158,6 +158,7 @@ class LoaderIterator:
                 "This pass was interrupted half-way through a step. "
                 "Use loader.load_state_dict(loader.state_dict()) and a new iterator to go on."
             )
+        self._session.history.follow(record)
         record.ledger.finished = True
         self._end(keep_workers=self.config.persistent)
         raise StopIteration
@@ -173,6 +174,7 @@ class LoaderIterator:
         position, session, config = delivery.position, self._session, self.config
         assert position is not None
         record.ledger.commit(position, is_batch=delivery.is_batch)
+        session.history.follow(record)
         plan.received(record.ledger.mark)
         if plan.waits_for_trainer and self._crew.supply:
             self._crew.supply.more_is_allowed()

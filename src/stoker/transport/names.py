@@ -48,13 +48,13 @@ def can_import(definition: Any, peer: Peer) -> bool:
 
 def reduce_class(kind: type) -> tuple[Any, ...]:
     if kind in trainer_ids:
-        return _find_class, (trainer_ids[kind], kind.__qualname__, None)
+        return _find_class, (trainer_ids[kind], kind.__name__, None)
     if kind not in _references:
         try:
             by_value = cloudpickle.dumps(kind)
         except Exception:
             by_value = None  # a forked peer does not need it
-        _references[kind] = (id(kind), kind.__qualname__, by_value)
+        _references[kind] = (id(kind), kind.__name__, by_value)
     return _find_class, _references[kind]
 
 
@@ -82,7 +82,7 @@ def _search(identity: int, name: str) -> type | None:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 unvisited.append(kind)
-                is_original = kind.__qualname__ == name and kind not in _copies
+                is_original = kind.__name__ == name and kind not in _copies
                 if is_original and trainer_ids.get(kind, id(kind)) == identity:
                     return kind
     return None

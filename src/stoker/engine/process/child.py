@@ -62,7 +62,7 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
     board.begin(-1, Phase.STARTING, time.monotonic())
     board.note_memory(psutil.Process().memory_info().rss)
     start_thread("progress", _refresh_on_request, stack.dup(), board)
-    _tune_process()
+    tune_process()
 
     def load_job() -> Job:
         loaded: Job = parcel.read(descriptors[3], job) if isinstance(job, parcel.Contents) else job
@@ -150,7 +150,7 @@ def _refresh_on_request(requests: socket.socket, board: Board) -> None:
             board.refresh()
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     if sys.platform != "linux":
         return
     with suppress(OSError):

@@ -65,6 +65,8 @@ def prepare(config: Config, history: History, *, is_late: bool) -> Prepared:
                 history.epochs.open(start.epoch, source)
                 early = (start, _open_sampler(config, start.epoch))
         base = seeds.draw_base(config)
+        if config.workers:
+            seeds.draw_shared(config)  # torch draws it again once new workers have the first
     pending = history.pending
     if pending and not pending.is_open and config.generator is not None:
         # Kept, so that an unused iterator does not move the generator.

@@ -22,14 +22,14 @@ def accelerate_loop(case, folder, checkpoint, make_loader=None):
     with prepare(accelerator, make_loader() if make_loader else case.loader()) as loader:
 
         def save(where):
-            if checkpoint is None and loader.iteration < 2:
+            if checkpoint is None and loader.epoch < 2:
                 accelerator.save_state(path := folder / f"{len(net.seen)}-{where}")
                 accelerator.wait_for_everyone()
                 saved[path] = len(net.seen)
 
         if checkpoint:
             accelerator.load_state(checkpoint)
-        for _ in range(loader.iteration, EPOCHS):
+        for _ in range(loader.epoch, EPOCHS):
             for batch in loader:
                 with accelerator.accumulate(model):
                     accelerator.backward(model(**batch)["loss"])

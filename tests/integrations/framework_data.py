@@ -15,8 +15,8 @@ import stoker
 BATCH = 2
 
 
-def sample(index, noisy=True):
-    noise = [torch.rand(()).item(), np.random.rand(), random.random()] if noisy else [0.1, 0.2, 0.3]
+def sample(index):
+    noise = [torch.rand(()).item(), np.random.rand(), random.random()]
     return {"x": torch.tensor([index / 10, *noise]), "index": index}
 
 
@@ -34,8 +34,8 @@ class Samples(Dataset):
 class Stream(IterableDataset):
     """No length and no state, and another order in each epoch."""
 
-    def __init__(self, size, shard=(0, 1), noisy=True):
-        self.size, self.shard, self.noisy, self.epoch = size, shard, noisy, 0
+    def __init__(self, size, shard=(0, 1)):
+        self.size, self.shard, self.epoch = size, shard, 0
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -48,7 +48,7 @@ class Stream(IterableDataset):
         return indices[info.id :: info.num_workers] if info else indices
 
     def __iter__(self):
-        return (sample(index, self.noisy) for index in self.indices())
+        return (sample(index) for index in self.indices())
 
 
 class StatefulStream(Stream):
@@ -57,7 +57,7 @@ class StatefulStream(Stream):
     def __iter__(self):
         for index in self.indices()[self.done :]:
             self.done += 1
-            yield sample(index, self.noisy)
+            yield sample(index)
         self.done = 0
 
     def state_dict(self):

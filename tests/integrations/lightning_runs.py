@@ -11,17 +11,18 @@ EPOCHS = 3
 
 
 class Module(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, counts_steps=False):
         super().__init__()
-        self.net = Net()
+        self.net, self.counts_steps = Net(), counts_steps
 
     def on_train_start(self):
         torch.rand(1)
 
     def on_train_epoch_start(self):
         torch.rand(1)
-        if hasattr(dataset := getattr(self.trainer.train_dataloader, "dataset", None), "set_epoch"):
-            dataset.set_epoch(self.current_epoch)
+        loader = self.trainer.train_dataloader
+        if hasattr(getattr(loader, "dataset", None), "set_epoch"):
+            loader.set_epoch(self.current_epoch)
 
     def training_step(self, batch, batch_idx):
         return self.net(**batch)["loss"]
@@ -30,6 +31,8 @@ class Module(lightning.LightningModule):
         torch.rand(1)
 
     def configure_optimizers(self):
+        if self.counts_steps:  # as for OneCycleLR: this opens the loader before the checkpoint is restored
+            assert self.trainer.estimated_stepping_batches
         optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
@@ -78,12 +81,10 @@ def fit(case, folder, checkpoint, make_loader=None):
         validation = torch.utils.data.DataLoader(
             Samples(2), num_workers=validation_workers, persistent_workers=validation_workers > 0
         )
-    saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Module()
+    saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Module(settings.pop("counts_steps", False))
     trainer = make_trainer(StokerCallback(), saver, accumulate_grad_batches=case.accumulation, **settings)
-    # A noisy stream on the trainer's own generators is the one set-up that gets a warning instead.
-    noisy = case.randomness == "seed" or case.workers > 0
-    loader = make_loader() if make_loader else case.loader(shard=shard(), noisy=noisy)
-    trainer.fit(module, loader, validation, ckpt_path=checkpoint)
+    loader = make_loader() if make_loader else case.loader(shard=shard())
+    trainer.fit(module, loader, validation, ckpt_path=checkpoint, weights_only=True)
     return Run(module.net, saver.saved, trainer.train_dataloader)
 
 

@@ -11,6 +11,7 @@ LOOPS = {
     "plain": {},
     "limited": {"limit_train_batches": 2},
     "max_steps": {"max_steps": 8, "max_epochs": -1},
+    "counted steps": {"counts_steps": True},
     "validation": {"validation_workers": 0},
     "early validation": {"validation_workers": 0, "val_check_interval": 2},
 }

@@ -32,4 +32,4 @@ def test_resumes_beside_persistent_evaluation_workers(tmp_path):
 
 
 def test_resumes_behind_a_device(tmp_path):
-    check_resumes(trainer_run, Case(size=4, options={"device": "cpu"}), tmp_path)
+    check_resumes(trainer_run, Case(workers=1, size=4, options={"device": "cpu"}), tmp_path)

@@ -17,6 +17,7 @@ from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,
+    SeedableRandomSampler,
     skip_first_batches,
 )
 from torch.utils.data import BatchSampler, IterableDataset
@@ -25,9 +26,15 @@ from stoker.errors import StokerError
 from stoker.integrations import checkpoints, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
 from stoker.loader.data_loader import DataLoader
+from stoker.order.index_source import IndexSource
 from stoker.order.samplers import SeededShuffle
 
 __all__ = ["PreparedLoader", "prepare"]
+
+_PARTIAL_GRADIENTS = (
+    "the checkpoint was taken between two optimizer steps, and Accelerate does not save accumulated "
+    "gradients. Save when accelerator.sync_gradients is true."
+)
 
 
 def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader:
@@ -41,7 +48,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader
     is_unbatched = loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler)
     if is_shared_out and is_unbatched and not is_stream:
         raise ValueError("Accelerate shares out a map-style dataset by batches: give the loader a batch_size")
-    wrapper = accelerator.prepare_data_loader(loader)
+    wrapper = accelerator.prepare_data_loader(loaders.altered(loader, _is_accelerate_prepared=False))
     parts = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
     is_changed = is_shared_out and not isinstance(wrapper, DataLoaderDispatcher)
     changes = {name: getattr(wrapper, name) for name in parts} if is_changed else {}
@@ -56,6 +63,10 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader
 def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -> PreparedLoader:
     """Put `loader`, which has the wrapper's dataset and samplers, in the place of the one inside it."""
     accelerator._dataloaders[:] = [other for other in accelerator._dataloaders if other is not wrapper]
+    for sampler in IndexSource(loader.sampler, loader.batch_sampler, None).chain:
+        if isinstance(sampler, SeedableRandomSampler) and sampler.generator is None:
+            # It would make one when first read, and a state taken then would not fit a new loader.
+            sampler.generator = torch.Generator(torch.get_default_device())
     prepared: PreparedLoader
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_dealt(loader.sampler):
@@ -114,8 +125,12 @@ def _prepared_loaders(accelerator: Accelerator) -> list[PreparedLoader]:
 
 
 def _save_hook(accelerator: Accelerator, models: object, weights: object, folder: str) -> None:
+    is_accumulating = not accelerator.sync_gradients
+    if is_accumulating:
+        checkpoints.warn_at_saving(_PARTIAL_GRADIENTS)
     for number, loader in enumerate(_prepared_loaders(accelerator)):
-        save(loader.state_dict(), folder, number, accelerator.process_index)
+        state = {**loader.state_dict(), "is_accumulating": is_accumulating}
+        save(state, folder, number, accelerator.process_index)
 
 
 def _load_hook(accelerator: Accelerator, models: object, folder: str) -> None:
@@ -123,8 +138,10 @@ def _load_hook(accelerator: Accelerator, models: object, folder: str) -> None:
         state = read(folder, number, accelerator.process_index)
         if state is None:
             checkpoints.warn_of_no_state("stoker.integrations.accelerate.prepare")
-        else:
-            loader.load_state_dict(state)
+            continue
+        loader.load_state_dict(state)
+        if state.get("is_accumulating"):
+            checkpoints.warn_inexact(_PARTIAL_GRADIENTS)
 
 
 def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:

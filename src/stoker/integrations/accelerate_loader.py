@@ -110,6 +110,11 @@ class PreparedLoader:
         state = self.base_dataloader.state_dict(self._lag) if self.reads else {}
         return {**state, _KEY: {"epoch": self.iteration, **vars(self.progress)}}
 
+    def state_after(self, epoch: int) -> dict[str, Any]:
+        """With nothing left of that epoch, whether or not the training loop has seen its end."""
+        state = loaders.state_after_pass(self.base_dataloader) if self.reads else {}
+        return {**state, _KEY: {"epoch": epoch, **vars(Progress(steps=1, is_at_end=True))}}
+
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         if not isinstance(state, Mapping) or _KEY not in state:
             checkpoints.warn_of_no_state("stoker.integrations.accelerate.prepare")
@@ -117,11 +122,14 @@ class PreparedLoader:
         if self.reads:
             self.base_dataloader.load_state_dict(state, strict)
         own = state[_KEY]
-        self.iteration, self.progress = (
-            own["epoch"],
-            Progress(own["steps"], own["is_at_end"], own["generators"]),
-        )
+        self.iteration = own["epoch"]
+        self.progress = Progress(own["steps"], own["is_at_end"], own["generators"])
         self._is_loaded, self._was_left, self._lag = True, False, 0
+
+    @property
+    def epoch(self) -> int:
+        """The one under way, or else the next."""
+        return self.iteration
 
     @property
     def is_resuming(self) -> bool:

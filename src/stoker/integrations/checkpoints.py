@@ -56,5 +56,10 @@ def warn_of_no_state(writer: str) -> None:
     )
 
 
+def warn_at_saving(problem: str) -> None:
+    """While there is still time to change the set-up. The resume warns again."""
+    warnings.warn(f"A resume from this checkpoint will not be exact: {problem}", stacklevel=3)
+
+
 def warn_inexact(problem: str) -> None:
     warnings.warn(f"The resume is not exact: {problem}", stacklevel=3)

@@ -7,6 +7,7 @@ from stoker.integrations.versions import require
 require("lightning", extra="lightning")
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from lightning.fabric import Fabric
@@ -36,7 +37,22 @@ def prepare(
         raise ValueError(
             f"{type(fabric.strategy).__name__} reads ahead on its own, which Stoker cannot follow"
         )
+    vars(fabric)["load"] = partial(_load, fabric)
     return FabricLoader(fabric, mended(wrapper._dataloader, loader), moves=wrapper.device is not None)
+
+
+def _load(fabric: Fabric, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """`Fabric.load`, which on its own refuses a checkpoint without the loader, or passes over it silently."""
+    entries = state if isinstance(state, dict) else {}
+    ours = {key: value for key, value in entries.items() if isinstance(value, FabricLoader)}
+    if not ours:
+        return type(fabric).load(fabric, path, state, *args, **kwargs)
+    others = {key: value for key, value in entries.items() if key not in ours}
+    remainder = type(fabric).load(fabric, path, others, *args, **kwargs)
+    entries.update(others)  # plain values, such as a step count, are loaded by replacing them
+    for key, loader in ours.items():
+        loader.load_state_dict(remainder.pop(key, {}))
+    return remainder
 
 
 class FabricLoader:

@@ -7,10 +7,12 @@ from stoker.integrations.versions import require
 require("lightning", extra="lightning")
 
 import copyreg
+import warnings
 import weakref
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
@@ -19,6 +21,9 @@ from stoker.integrations import checkpoints, lightning_loops, loaders
 from stoker.integrations.lightning_rebuild import mended
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.iterator import LoaderIterator
+from stoker.order import generators
+from stoker.order.generators import GeneratorStates
+from stoker.order.stored import is_stateful
 
 __all__ = ["StokerCallback"]
 
@@ -36,6 +41,7 @@ class StokerCallback(Callback):
         self._saved: dict[str, Any] | None = None  # from loading a checkpoint until training goes on
         self._has_foreign_checkpoint = False
         self._lag_at_end = 0
+        self._generators_ahead: GeneratorStates = {}  # as the batch that was read ahead found them
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_prepared"}
@@ -70,18 +76,30 @@ class StokerCallback(Callback):
             number: loaders.state_after_pass(loader) if is_over else loader.state_dict(lag)
             for number, loader in ours.items()
         }
-        ranks = checkpoints.from_all_ranks((states, checkpoints.capture_generators(pl_module.device)))
+        own = (states, checkpoints.capture_generators(pl_module.device), self._generators_ahead)
+        all_states, all_generators, all_ahead = zip(*checkpoints.from_all_ranks(own), strict=True)
         for number in ours:
-            _loader_states(checkpoint)[number] = checkpoints.merged(states[number] for states, _ in ranks)
+            _loader_states(checkpoint)[number] = checkpoints.merged(each[number] for each in all_states)
+        problems = [] if is_over else _problems(trainer, lag)
+        for problem in problems:
+            checkpoints.warn_at_saving(problem)
         checkpoint[_KEY] = {
             "loaders": list(ours),
             "moment": lightning_loops.moment(trainer),
             "is_over": is_over,
-            "generators": [generators for _, generators in ranks],
+            "generators": list(all_generators),
+            "generators_ahead": list(all_ahead),
             "reload_epoch": trainer.fit_loop._last_train_dl_reload_epoch,
             "has_validation_workers": lightning_loops.has_validation_workers(trainer),
-            "problems": [] if is_over else _problems(trainer, lag),
+            "problems": problems,
         }
+
+    def _before_fetch(self, trainer: Trainer) -> None:
+        epoch_loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+        type(epoch_loop)._on_before_fetch(epoch_loop)
+        reads_ahead = fetcher is not None and fetcher.length is None
+        if reads_ahead and any(map(loaders.draws_from_trainer, _training_loaders(trainer).values())):
+            self._generators_ahead = generators.capture()
 
     def _lag(self, trainer: Trainer) -> int:
         """Lightning reads a loader without a length one batch ahead."""
@@ -93,42 +111,34 @@ class StokerCallback(Callback):
     ) -> None:
         if trainer.state.fn != TrainerFn.FITTING:
             return
+        # Lightning would load these too early, and not at all once estimated_stepping_batches has been read.
+        fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        states = fit_loop.get("state_dict", {}).get("combined_loader", [])
         if _KEY not in checkpoint:
             self._has_foreign_checkpoint = True
-            checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
-            return
-        saved = self._saved = {**checkpoint[_KEY], "late_states": {}}
-        lightning_loops.settle_counters(
-            checkpoint["loops"]["fit_loop"],
-            saved["moment"],
-            is_over=saved["is_over"],
-            scale=len(saved["generators"]) / trainer.world_size,
-        )
-        if saved["is_over"] or saved["moment"] == "epoch":
-            # Lightning opens an iterator before the epoch's hooks have run. That one must not get the state.
-            states = _loader_states(checkpoint)
-            for number in saved["loaders"]:
-                saved["late_states"][number], states[number] = states[number], {}
+        else:
+            saved = self._saved = {**checkpoint[_KEY], "states": list(states)}
+            scale = len(saved["generators"]) / trainer.world_size
+            lightning_loops.settle_counters(fit_loop, saved["moment"], is_over=saved["is_over"], scale=scale)
+        states.clear()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        saved, self._saved = self._saved, None
-        ours = _training_loaders(trainer)
-        if not ours:
-            checkpoints.warn_inexact("StokerCallback found no stoker.DataLoader among the training loaders.")
+        saved, self._saved, self._generators_ahead = self._saved, None, {}
+        fit_loop = trainer.fit_loop
+        vars(fit_loop.epoch_loop)["_on_before_fetch"] = partial(self._before_fetch, trainer)
+        if not _training_loaders(trainer):
+            warnings.warn(
+                "StokerCallback found no stoker.DataLoader among the training loaders.", stacklevel=2
+            )
         elif self._has_foreign_checkpoint:
             checkpoints.warn_of_no_state("StokerCallback")
         if saved is None:
             return
         for problem in saved["problems"]:
             checkpoints.warn_inexact(problem)
-        for number, loader in ours.items():
-            if number not in saved["loaders"]:
-                checkpoints.warn_of_no_state("these training loaders")
-            loader.load_state_dict(saved["late_states"].get(number, {}))
-        fit_loop = trainer.fit_loop
-        if saved["late_states"] and saved["moment"] == "epoch" and trainer.current_epoch == 0:
-            assert fit_loop._data_fetcher is not None
-            iter(fit_loop._data_fetcher)  # for any later epoch Lightning does this itself
+        if len(saved["generators_ahead"]) == trainer.world_size:
+            self._generators_ahead = saved["generators_ahead"][trainer.global_rank]
+        _restore_loaders(trainer, saved, self._generators_ahead)
         fit_loop._last_train_dl_reload_epoch = saved["reload_epoch"]
         lightning_loops.go_on_from(trainer, saved["moment"])
         # Only once the other on_train_start hooks have made their draws.
@@ -151,6 +161,27 @@ class StokerCallback(Callback):
             loader.close()
 
 
+def _restore_loaders(trainer: Trainer, saved: dict[str, Any], generators_ahead: GeneratorStates) -> None:
+    """Load the states, and replace the iterator that Lightning has opened without them."""
+    is_inside = not saved["is_over"] and saved["moment"] != "epoch"
+    states = dict(enumerate(saved["states"]))
+    for number, loader in enumerate(_stateful_loaders(trainer)):
+        if number in saved["loaders"] and isinstance(loader, DataLoader):
+            loader.load_state_dict(states[number])
+        elif isinstance(loader, DataLoader):
+            checkpoints.warn_of_no_state("these training loaders")
+        elif is_inside and number in states and number not in saved["loaders"]:
+            loader.load_state_dict(states[number])
+    # At the start of any epoch but the first, Lightning opens another itself.
+    if is_inside or (saved["moment"] == "epoch" and trainer.current_epoch == 0):
+        combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
+        assert combined is not None and fetcher is not None
+        for loader in combined.flattened:
+            _set_sampler_epoch(loader, trainer.current_epoch)
+        generators.restore(generators_ahead)
+        iter(fetcher)
+
+
 def _first_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:
     if saved["has_validation_workers"]:
         lightning_loops.start_validation_workers(trainer)
@@ -159,15 +190,16 @@ def _first_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:
     trainer.fit_loop.on_advance_start()
 
 
-def _training_loaders(trainer: Trainer) -> dict[int, DataLoader[Any]]:
-    """Stoker's, by their number among the loaders whose state Lightning saves."""
+def _stateful_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders whose state Lightning saves."""
     combined = trainer.fit_loop._combined_loader
-    stateful = [
-        loader
-        for loader in ([] if combined is None else combined.flattened)
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-    ]
-    return {number: loader for number, loader in enumerate(stateful) if isinstance(loader, DataLoader)}
+    return [loader for loader in ([] if combined is None else combined.flattened) if is_stateful(loader)]
+
+
+def _training_loaders(trainer: Trainer) -> dict[int, DataLoader[Any]]:
+    """Stoker's, by their number among the stateful ones."""
+    numbered = enumerate(_stateful_loaders(trainer))
+    return {number: loader for number, loader in numbered if isinstance(loader, DataLoader)}
 
 
 def _loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
@@ -177,7 +209,7 @@ def _loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _problems(trainer: Trainer, lag: int) -> list[str]:
     """Why a checkpoint taken now, inside an epoch, would not resume exactly."""
-    combined, ours = trainer.fit_loop._combined_loader, _training_loaders(trainer).values()
+    combined = trainer.fit_loop._combined_loader
     assert combined is not None
     problems = []
     if lightning_loops.unfinished_batches(trainer):
@@ -185,16 +217,13 @@ def _problems(trainer: Trainer, lag: int) -> list[str]:
             "the checkpoint was taken inside a training step, which is done again with other noise. "
             "Save from on_train_batch_end or later."
         )
-    elif lag and any(map(loaders.draws_from_trainer, ours)):
-        problems.append(
-            "Lightning had read a batch ahead, which gets other noise if the dataset draws from the global "
-            "generators. Give the loader seed= or workers."
-        )
     if lightning_loops.has_partial_gradients(trainer):
         problems.append(
             "the checkpoint was taken between two optimizer steps, and Lightning does not save accumulated "
             "gradients. Save after a multiple of accumulate_grad_batches."
         )
+    if not all(map(is_stateful, combined.flattened)):
+        problems.append("one of the training loaders has no state. Make each a stoker.DataLoader.")
     forgets_ends = combined._mode == "max_size" or (combined._mode == "max_size_cycle" and lag)
     if len(combined.flattened) > 1 and forgets_ends:
         problems.append(

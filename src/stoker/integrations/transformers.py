@@ -7,6 +7,7 @@ from stoker.integrations.versions import require
 require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
 
+import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ _ALLOWED = (*loaders.OPTIONS, "generator", "timeout")
 class _EpochWatch(TrainerCallback):
     """Whether a checkpoint comes before or after what the Trainer does at an epoch's end."""
 
+    epoch = 0
     has_ended = False
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -110,9 +112,10 @@ class StokerTrainerMixin(_Base):
             self.stoker_loader.base_dataloader.close()
         self.stoker_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
         if self.stoker_loader is None:
-            checkpoints.warn_inexact(
-                "get_train_dataloader was overridden, and Stoker does not load the data. "
-                "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
+            warnings.warn(
+                "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
+                "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it.",
+                stacklevel=2,
             )
         return super().set_initial_training_values(args, dataloader)
 
@@ -121,13 +124,16 @@ class StokerTrainerMixin(_Base):
         super()._save_rng_state(output_dir)
         if (loader := self.stoker_loader) is None:
             return
-        progress = loader.progress
-        state = loader.state_dict()
+        watch, progress = self._epoch_watch, loader.progress
+        # Filling a step's batches can take the Trainer past the end of a stream, and a callback can end an epoch.
+        is_over = progress.is_at_end or loader.epoch > watch.epoch
+        is_over |= watch.has_ended and not self.control.should_training_stop
+        state = loader.state_after(watch.epoch) if is_over else loader.state_dict()
         state[_KEY] = {
-            "epoch": loader.iteration,
+            "epoch": watch.epoch,
             "steps": progress.steps,
-            "epoch_has_ended": self._epoch_watch.has_ended and (progress.is_at_end or not progress.steps),
-            "is_at_end": progress.is_at_end,
+            "is_over": is_over,
+            "epoch_has_ended": is_over and watch.has_ended,
             "samples_a_step": self._samples_a_step(),
             "evaluations": list(getattr(self, "_eval_dataloaders", ())),
         }
@@ -155,14 +161,16 @@ class StokerTrainerMixin(_Base):
         if state is None:
             checkpoints.warn_of_no_state("StokerTrainerMixin")
             return guess
-        saved, accumulation = state[_KEY], self.args.gradient_accumulation_steps
+        saved = state[_KEY]
         if saved["epoch_has_ended"]:
-            return saved["epoch"] + saved["is_at_end"], 0
+            return saved["epoch"] + 1, 0
         steps = saved["steps"] * saved["samples_a_step"] // self._samples_a_step()
-        # Never 0 after a batch, which the Trainer would take for an epoch without data.
-        return saved["epoch"], max(steps, 1) if saved["is_at_end"] else steps - steps % accumulation
+        if saved["is_over"]:
+            return saved["epoch"], max(steps, 1)  # the Trainer would take 0 for an epoch without data
+        return saved["epoch"], steps - steps % self.args.gradient_accumulation_steps
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._epoch_watch.epoch = kwargs["epoch"]
         state, self._stoker_state = self._stoker_state, None
         if state is not None and self.stoker_loader is not None:
             self.stoker_loader.load_state_dict(state)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-full lint bench soak dist
+.PHONY: install demo test test-full test-oldest lint bench soak dist check-install
 
 install: $(INSTALLED)
 
@@ -23,6 +23,16 @@ test: $(INSTALLED)
 test-full: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadgroup --full $(ARGS)
 
+OLDEST := .venv-oldest/bin
+CORE_TESTS := $(addprefix tests/,loader transport order resume faults pipeline device)
+
+$(OLDEST)/pytest:
+	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pytest-timeout pytest-xdist torchdata
+
+test-oldest: $(OLDEST)/pytest
+	$(OLDEST)/pytest -n 2 $(or $(ARGS),$(CORE_TESTS))
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -38,3 +48,6 @@ soak: $(INSTALLED)
 # The wheel is built from the source archive, so that a stale build/ cannot leak into it.
 dist: $(INSTALLED)
 	$(BIN)/python -m build
+
+check-install: dist
+	PYTHON=$(PYTHON) tests/install/check_install.sh

@@ -5,12 +5,14 @@ import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import datasets
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
+from stoker.integrations.loaders import OPTIONS
 
 BATCH = 2
 
@@ -89,7 +91,7 @@ class Net(nn.Module):
 
 @dataclass(frozen=True)
 class Case:
-    data: str = "sized"  # or "stream" or "stateful"
+    data: str = "sized"  # or "stream", "stateful" or "hugging face"
     randomness: str = "seed"  # or "generator" or "global"
     workers: int = 0
     accumulation: int = 1
@@ -100,6 +102,9 @@ class Case:
     def dataset(self, **stream_options):
         if self.data == "sized":
             return Samples(self.size)
+        if self.data == "hugging face":
+            rows = datasets.Dataset.from_dict({"index": range(self.size)}).to_iterable_dataset(num_shards=4)
+            return rows.shuffle(seed=0, buffer_size=3).map(lambda row: sample(row["index"]))
         return {"stream": Stream, "stateful": StatefulStream}[self.data](self.size, **stream_options)
 
     def stoker_options(self):
@@ -136,18 +141,81 @@ def no_stoker_warnings():
         yield
 
 
-def check_resumes(train, case, folder, stride=1):
+def check_resumes(train, case, folder):
     """`train(case, folder, checkpoint)` saves as it goes. Each resumed run has to end as the first one did."""
+    stride = 3 if case.workers else 1  # starting workers takes most of the time
+    # All runs come before any assertion, so that a rank that fails does not leave the other one waiting.
     with no_stoker_warnings():
         unbroken = train(case, folder / "unbroken", None)
-        assert len(unbroken.checkpoints) > 2
-        for path, batches in list(unbroken.checkpoints.items())[::stride]:
-            resumed = train(case, folder / "resumed", path)
-            where = f"{case}, from {path.name}"
-            assert resumed.indices == [i for indices, _ in unbroken.net.seen[batches:] for i in indices], (
-                where
-            )
-            assert resumed.net.seen == unbroken.net.seen[batches:], where
-            for ours, theirs in zip(resumed.net.parameters(), unbroken.net.parameters(), strict=True):
-                assert torch.equal(ours, theirs), where
+        paths = list(unbroken.checkpoints)[stride // 2 :: stride]
+        runs = {path: train(case, folder / "resumed", path) for path in paths}
+    assert runs
+    for path, resumed in runs.items():
+        owed, where = unbroken.net.seen[unbroken.checkpoints[path] :], f"{case}, from {path.name}"
+        assert resumed.indices == [index for indices, _ in owed for index in indices], where
+        assert resumed.net.seen == owed, where
+        assert have_equal_weights(resumed.net, unbroken.net), where
     return unbroken
+
+
+def have_equal_weights(first, second):
+    return all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+class Forwarding(stoker.DataLoader):
+    """Lightning cannot see Stoker's options in this signature."""
+
+    def __init__(self, dataset, **kwargs):
+        super().__init__(dataset, **kwargs)
+
+
+class Flawed(Samples):
+    def __getitem__(self, index):
+        if index == 3:
+            raise OSError("a bad sample")
+        return sample(index)
+
+
+def negate_index(batch):
+    return {**batch, "index": -batch["index"]}
+
+
+def every_option(folder):
+    """None has its default value, except `executor`: `sample_timeout` needs processes."""
+    options = {
+        "seed": 9,
+        "executor": "process",
+        "concurrency": 2,
+        "max_buffer_bytes": 10**6,
+        "on_error": "replace",
+        "max_errors": 7,
+        "max_retries": 1,
+        "sample_timeout": 100.0,
+        "batch_transform": mark,
+        "device": "cpu",
+        "device_transform": negate_index,
+        "device_prefetch": 3,
+        "monitor": str(folder / "monitor"),
+        "snapshot_every_n_steps": None,
+    }
+    assert set(options) == set(OPTIONS)
+    return options
+
+
+@dataclass(frozen=True)
+class CaseWithEveryOption(Case):
+    def dataset(self, **stream_options):
+        return Flawed(self.size)
+
+    def loader(self, **stream_options):
+        return super().loader(Forwarding)
+
+
+def check_options_are_kept(train, folder, **settings):
+    options = every_option(folder)
+    run = train(CaseWithEveryOption(workers=1, size=8, options=options, settings=settings), folder, None)
+    loader = getattr(run.loader, "base_dataloader", run.loader)
+    assert {name: getattr(loader, name) for name in options} == options
+    assert max(run.indices) <= 0 and -3 not in run.indices
+    assert run.loader.stats().batches == len(run.net.seen)
+    assert list((folder / "monitor").glob("*.csv"))

@@ -81,7 +81,10 @@ def fit(case, folder, checkpoint, make_loader=None):
         validation = torch.utils.data.DataLoader(
             Samples(2), num_workers=validation_workers, persistent_workers=validation_workers > 0
         )
-    saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Module(settings.pop("counts_steps", False))
+    saver, module = (
+        SaveEverywhere(folder, 0 if checkpoint else 2),
+        Module(settings.pop("counts_steps", False)),
+    )
     trainer = make_trainer(StokerCallback(), saver, accumulate_grad_batches=case.accumulation, **settings)
     loader = make_loader() if make_loader else case.loader(shard=shard())
     trainer.fit(module, loader, validation, ckpt_path=checkpoint, weights_only=True)

@@ -1,6 +1,7 @@
 import pytest
 from accelerate_runs import accelerate_loop
 from framework_data import Case, check_resumes
+
 from support.matrix import sampled
 
 pytestmark = pytest.mark.foreign_resources
@@ -20,9 +21,9 @@ def test_resumes_with_workers(tmp_path, data, randomness, persistent):
     check_resumes(accelerate_loop, case, tmp_path)
 
 
-@sampled(workers=[0, 1])
-def test_resumes_with_the_seedable_sampler(tmp_path, workers):
-    settings = {"use_seedable_sampler": True, "data_seed": 3}
+@sampled(workers=[0, 1], data_seed=[None, 3])
+def test_resumes_with_the_seedable_sampler(tmp_path, workers, data_seed):
+    settings = {"use_seedable_sampler": True, "data_seed": data_seed}
     check_resumes(accelerate_loop, Case("sized", "global", workers, size=6, settings=settings), tmp_path)
 
 

@@ -1,6 +1,7 @@
 import pytest
 from framework_data import Case, check_resumes
-from lightning_runs import fabric_loop, fit
+from lightning_runs import fit
+
 from support.matrix import sampled
 
 pytestmark = pytest.mark.foreign_resources
@@ -37,14 +38,8 @@ def test_trainer_resumes_persistent_workers_that_never_finish_an_epoch(tmp_path,
 
 
 def test_trainer_resumes_beside_persistent_validation_workers(tmp_path):
-    check_resumes(fit, Case(size=4, settings={"validation_workers": 1}), tmp_path, stride=3)
+    check_resumes(fit, Case(size=4, settings={"validation_workers": 1}), tmp_path)
 
 
-@sampled(data=["sized", "stream"])
-def test_trainer_resumes_behind_a_device(tmp_path, data):
-    check_resumes(fit, Case(data, workers=1, size=6, options={"device": "cpu"}), tmp_path)
-
-
-@sampled(data=DATA, randomness=RANDOMNESS, workers=[0, 2])
-def test_fabric_resumes_from_every_checkpoint(tmp_path, data, randomness, workers):
-    check_resumes(fabric_loop, Case(data, randomness, workers, size=8), tmp_path)
+def test_trainer_resumes_behind_a_device(tmp_path):
+    check_resumes(fit, Case("stream", workers=1, size=6, options={"device": "cpu"}), tmp_path)

@@ -1,7 +1,8 @@
 import pytest
 from framework_data import Case, check_resumes
-from support.matrix import sampled
 from transformers_runs import trainer_run
+
+from support.matrix import sampled
 
 pytestmark = pytest.mark.foreign_resources
 
@@ -28,7 +29,13 @@ def test_resumes_with_workers(tmp_path, data, randomness, persistent):
 
 def test_resumes_beside_persistent_evaluation_workers(tmp_path):
     settings = {"dataloader_persistent_workers": True, "eval_strategy": "epoch"}
-    check_resumes(trainer_run, Case(workers=1, size=4, settings=settings), tmp_path, stride=2)
+    check_resumes(trainer_run, Case(workers=1, size=4, settings=settings), tmp_path)
+
+
+@sampled(workers=[0, 2])
+def test_resumes_a_shuffled_hugging_face_stream(tmp_path, workers):
+    options, settings = {"snapshot_every_n_steps": None}, {"max_steps": 7}
+    check_resumes(trainer_run, Case("hugging face", "global", workers, 2, 12, options, settings), tmp_path)
 
 
 def test_resumes_behind_a_device(tmp_path):

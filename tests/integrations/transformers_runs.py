@@ -34,22 +34,23 @@ def arguments(folder, **settings):
     return TrainingArguments(str(folder), **{**defaults, **settings}, **fixed)
 
 
-def trainer_run(case, folder, checkpoint, kind=StokerTrainer):
+def trainer_run(case, folder, checkpoint, kind=StokerTrainer, callbacks=()):
     seed_everything(100 if checkpoint else 0)
     settings = {"dataloader_num_workers": case.workers, "gradient_accumulation_steps": case.accumulation}
     settings |= case.settings | ({"save_strategy": "no"} if checkpoint else {})
     net = Net()
     saves = NoteSaves(net, folder)
+    options = {"stoker_options": case.stoker_options()} if issubclass(kind, StokerTrainerMixin) else {}
     trainer = kind(
         net,
         arguments(folder, **settings),
         train_dataset=case.dataset(),
         eval_dataset=Samples(2),
-        callbacks=[saves],
-        stoker_options=case.stoker_options(),
+        callbacks=[saves, *callbacks],
+        **options,
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train(checkpoint and str(checkpoint))
     if len(saves.saved) > 3:
         saves.saved.popitem()  # the finished run's
-    return Run(net, saves.saved, trainer.stoker_loader)
+    return Run(net, saves.saved, getattr(trainer, "stoker_loader", None))

@@ -17,7 +17,6 @@ from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,
-    SeedableRandomSampler,
     skip_first_batches,
 )
 from torch.utils.data import BatchSampler, IterableDataset
@@ -26,7 +25,6 @@ from stoker.errors import StokerError
 from stoker.integrations import checkpoints, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
 from stoker.loader.data_loader import DataLoader
-from stoker.order.index_source import IndexSource
 from stoker.order.samplers import SeededShuffle
 
 __all__ = ["PreparedLoader", "prepare"]
@@ -63,10 +61,6 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader
 def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -> PreparedLoader:
     """Put `loader`, which has the wrapper's dataset and samplers, in the place of the one inside it."""
     accelerator._dataloaders[:] = [other for other in accelerator._dataloaders if other is not wrapper]
-    for sampler in IndexSource(loader.sampler, loader.batch_sampler, None).chain:
-        if isinstance(sampler, SeedableRandomSampler) and sampler.generator is None:
-            # It would make one when first read, and a state taken then would not fit a new loader.
-            sampler.generator = torch.Generator(torch.get_default_device())
     prepared: PreparedLoader
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_dealt(loader.sampler):

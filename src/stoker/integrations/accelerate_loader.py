@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+import torch
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 
 from stoker.integrations import checkpoints, loaders
 from stoker.loader.data_loader import DataLoader
 from stoker.order import generators
 from stoker.order.generators import GeneratorStates
+from stoker.order.index_source import IndexSource
 
 _KEY = "accelerate"
 
@@ -47,6 +49,11 @@ class PreparedLoader:
         self._first_batch = self._lag = 0
         self._generators_ahead: GeneratorStates | None = None
         self._trainers_generators: GeneratorStates | None = None  # while the saved ones stand in
+        chain = IndexSource(loader.sampler, loader.batch_sampler, None).chain
+        self._seedable = [sampler for sampler in chain if isinstance(sampler, SeedableRandomSampler)]
+        for sampler in self._seedable:
+            # It would make one when first read, and a state taken then would not fit a new loader.
+            sampler.generator = sampler.generator or torch.Generator(torch.get_default_device())
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.base_dataloader
@@ -108,12 +115,16 @@ class PreparedLoader:
     def state_dict(self) -> dict[str, Any]:
         """What this rank's training loop has received."""
         state = self.base_dataloader.state_dict(self._lag) if self.reads else {}
-        return {**state, _KEY: {"epoch": self.iteration, **vars(self.progress)}}
+        return {**state, _KEY: self._own_state(self.iteration, self.progress)}
 
     def state_after(self, epoch: int) -> dict[str, Any]:
         """With nothing left of that epoch, whether or not the training loop has seen its end."""
         state = loaders.state_after_pass(self.base_dataloader) if self.reads else {}
-        return {**state, _KEY: {"epoch": epoch, **vars(Progress(steps=1, is_at_end=True))}}
+        return {**state, _KEY: self._own_state(epoch, Progress(steps=1, is_at_end=True))}
+
+    def _own_state(self, epoch: int, progress: Progress) -> dict[str, Any]:
+        seeds = [sampler.initial_seed for sampler in self._seedable]  # without data_seed, the process's own
+        return {"epoch": epoch, "sampler_seeds": seeds, **vars(progress)}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         if not isinstance(state, Mapping) or _KEY not in state:
@@ -122,6 +133,8 @@ class PreparedLoader:
         if self.reads:
             self.base_dataloader.load_state_dict(state, strict)
         own = state[_KEY]
+        for sampler, seed in zip(self._seedable, own["sampler_seeds"], strict=False):
+            sampler.initial_seed = seed
         self.iteration = own["epoch"]
         self.progress = Progress(own["steps"], own["is_at_end"], own["generators"])
         self._is_loaded, self._was_left, self._lag = True, False, 0

@@ -1,0 +1,62 @@
+"""Two gloo ranks on loopback. One launch of torchrun runs all scenarios, since starting it is the cost."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import two_ranks
+from accelerate_runs import accelerate_loop
+from framework_data import Case, no_stoker_warnings
+from lightning_runs import fabric_loop, fit
+from transformers_runs import trainer_run
+
+import stoker
+
+pytestmark = [pytest.mark.foreign_resources, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("two_ranks")
+
+
+@pytest.fixture(scope="module")
+def failures(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={port}", two_ranks.__file__, folder, *two_ranks.SCENARIOS]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=580, check=False)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_every_scenario(failures, subtests):
+    for name in two_ranks.SCENARIOS:
+        with subtests.test(name):
+            assert not (found := failures[0][name] + failures[1][name]), found
+
+
+def test_a_seeded_epoch_of_two_ranks_is_finished_by_one(failures, folder, tmp_path):
+    order = list(stoker.DistributedSampler(range(12), 1, 0, seed=5))
+    for name, train, first_checkpoint in [
+        ("lightning", fit, "1-batch.ckpt"),
+        ("fabric", fabric_loop, "1-batch.ckpt"),
+        ("accelerate", accelerate_loop, "1-batch"),
+        ("transformers", trainer_run, "checkpoint-1"),
+    ]:
+        with no_stoker_warnings():
+            run = train(Case(), tmp_path, folder / f"{name}: seed" / "unbroken" / first_checkpoint)
+        assert run.indices[:8] == order[4:], name
+        assert sorted(run.indices[8:20]) == list(range(12)), name
+
+
+def test_streams_of_two_ranks_are_refused_by_one(failures, folder, tmp_path):
+    checkpoint = folder / "lightning: accumulated stream" / "unbroken" / "2-batch.ckpt"
+    with pytest.raises(stoker.StateMismatch, match="world size"):
+        fit(Case("stream", accumulation=2), tmp_path, checkpoint)

@@ -1,5 +1,6 @@
 """`stats()` of loaders and pipelines."""
 
+import dataclasses
 import json
 import pickle
 import threading
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker.fetch import runner
+from stoker.observe.bottleneck import Circumstances, explained
 from stoker.observe.counters import ConsumerCounters, Slow, Slowest
+from stoker.observe.stats import Stats
 
 EXECUTORS = [{}, {"num_workers": 2}, {"num_workers": 2, "executor": "thread"}, {"concurrency": 4}]
 
@@ -166,6 +169,70 @@ def test_a_few_slow_samples_are_told_from_a_slow_start():
     assert kinds(stats) == ["slow-samples"]
     assert "index 77" in stats.bottleneck
     assert "slow-samples" not in kinds(stats_after(Sleeps(200, slow={0: 0.4})))
+
+
+def test_every_long_sample_counts_and_not_only_the_ten_slowest():
+    slow = dict.fromkeys(range(100, 2000, 30), 0.06) | dict.fromkeys(range(10, 20), 0.07)
+    stats = stats_after(Sleeps(2000, slow=slow), num_workers=8, executor="thread")
+    (finding,) = stats.findings
+    assert int(finding.evidence.split("%")[0].split()[-1]) > 50  # the ten slowest are 15%
+
+
+def test_samples_that_overlap_are_not_outliers():
+    assert kinds(stats_after(Sleeps(512, 0.06), 64, concurrency=64)) == ["waiting-on-io"]
+
+
+def judged(long=(), loader=None, **numbers):
+    """An hour in which two busy workers keep the trainer waiting for half of the time."""
+    consumer = ConsumerCounters()
+    consumer.batches, consumer.wait_seconds, consumer.loop_seconds = 20_000, 1800.0, 3600.0
+    circumstances = Circumstances(**loader or {})
+    for seconds in long:
+        circumstances.long_samples.add(seconds, 1)
+    slowest = tuple(Slow(*pair) for pair in enumerate(sorted(long, reverse=True)[:10]))
+    stats = Stats.of(consumer, 1_000_000, fetch_seconds=7000.0, worker_busy=(0.97, 0.97), slowest=slowest)
+    return explained(dataclasses.replace(stats, **numbers), circumstances)
+
+
+@pytest.mark.parametrize(
+    ("case", "found", "words"),
+    [
+        ({}, [], "add workers"),
+        ({"long": [0.5] * 200}, [], "add workers"),
+        ({"long": [0.5] * 8000}, ["slow-samples"], "index 0"),
+        ({"long": [0.06] * 10_000 + [2.0] * 1000}, ["slow-samples"], "index 0"),
+        ({"long": [0.5] * 200, "blocked_fraction": 0.9}, ["waiting-on-io"], "concurrency"),
+        ({"blocked_fraction": 0.9, "loader": {"is_stream": True}}, ["waiting-on-io"], "raise num_workers"),
+        ({"queued_fraction": 0.5}, [], "more cores"),
+        ({"loader": {"has_threads": True}}, [], 'executor="process"'),
+        ({"start_seconds": 1700.0}, [], "persistent_workers=True"),
+        ({"start_seconds": 1700.0, "loader": {"is_persistent": True}}, [], "first batch of a pass."),
+        ({"worker_busy": (0.9, 0.01), "loader": {"is_stream": True}}, [], "1 of 2 workers"),
+        ({"worker_busy": (0.1, 0.1)}, [], "mostly idle"),
+        ({"worker_busy": ()}, [], "set num_workers"),
+        ({"worker_busy": (), "batches": 20_000_000}, [], "workers would not save"),
+    ],
+)
+def test_the_remedy_suits_the_case(case, found, words):
+    stats = judged(**case)
+    assert kinds(stats) == found
+    assert words in stats.bottleneck
+
+
+def test_the_wait_for_each_first_batch_is_told_apart():
+    stats = stats_after(Numbers(), epochs=2, num_workers=1, worker_init_fn=lambda _: time.sleep(0.5))
+    assert 1.0 <= stats.start_seconds <= stats.wait_seconds
+    assert "persistent_workers=True" in stats.bottleneck
+
+
+def test_what_is_loaded_ahead_is_counted():
+    with stoker.DataLoader(torch.zeros(64, 2**16), 4, num_workers=1) as loader:
+        buffered = []
+        for _ in loader:
+            time.sleep(0.01)
+            buffered.append(loader.stats().buffered_bytes)
+    assert max(buffered) >= 2**20
+    assert loader.stats().buffered_bytes == 0
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -13,6 +13,10 @@ def cpu(running, queued=0.0):
     return lambda n, t: {"cpu_user": running * t, "cpu_system": 0, "cpu_queued": queued * t}
 
 
+def brief_lives(running):
+    return lambda n, t: cpu(running)(n, t % 3) | {"pid": 200 + t // 3}
+
+
 def grows(*columns, by=lambda t: 2 * t):
     base = {"rss_bytes": 900, "anonymous_bytes": 800, "private_bytes": 50}
     return lambda n, t: {column: (base[column] + by(t)) * MIB for column in columns}
@@ -57,6 +61,16 @@ CASES = {
         "",
     ),
     "slow starts of epochs": ({"trainer": lambda t: {"wait_seconds": t // 25 * 4}}, [WAITS], "persistent"),
+    "brief epochs": (
+        {"trainer": lambda t: {"wait_seconds": 0.3 * t}, "interval": 1, "worker": brief_lives(0.2)},
+        [WAITS],
+        "Set persistent_workers=True",
+    ),
+    "i/o in brief epochs": (
+        {"trainer": waits, "interval": 1, "worker": brief_lives(0.05)},
+        [WAITS, IO],
+        "Set persistent_workers=True",
+    ),
     "one core": ({"worker": lambda n, t: ONE_CORE}, ["one-core"], "worker 0 and worker 1 on core 3"),
     "one core, waiting": (
         {"trainer": waits, "worker": lambda n, t: ONE_CORE | cpu(0.5, 0.5)(n, t)},

@@ -21,6 +21,7 @@ def write_run(
     *,
     workers=2,
     rows=41,
+    interval=5,
     start=START,
     loader_id=111_111_111,
     host="node",
@@ -29,7 +30,7 @@ def write_run(
     worker=lambda number, t: {},
     trainer=lambda t: {},
 ):
-    """A healthy run, sampled every 5 s. `worker` and `trainer` replace columns at `t` seconds."""
+    """A healthy run. `worker` and `trainer` replace columns at `t` seconds."""
 
     def healthy(pid, t):
         return {
@@ -55,7 +56,7 @@ def write_run(
             "private_bytes": 50 * MIB,
         }
 
-    times = range(0, 5 * rows, 5)
+    times = range(0, interval * rows, interval)
     counters = {"samples": 100, "wait_seconds": 0.01, "loop_seconds": 1, "restarts": 0, "errors": 0}
     LogFile(folder / f"{host}-rank{rank}-trainer.csv", TRAINER_COLUMNS).append(
         [healthy(100, t) | {name: rate * t for name, rate in counters.items()} | trainer(t) for t in times]

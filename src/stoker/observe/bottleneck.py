@@ -4,62 +4,74 @@ from __future__ import annotations
 
 import dataclasses
 
-from stoker.observe.counters import SLOWEST
-from stoker.observe.findings import SATURATED, WAITING, Finding, format_seconds
+from stoker.observe.counters import LONG_SECONDS, LongSamples
+from stoker.observe.findings import QUEUEING, SATURATED, WAITING, Finding, format_seconds
 from stoker.observe.stats import Stats, stage_name
 
 _BLOCKED = 0.6
-_OUTLIER_RATIO, _OUTLIER_SECONDS = 20, 0.05  # less may be the operating system's doing
-_OUTLIERS_SHARE = 0.2
+_OUTLIER_RATIO = 20
+_OUTLIERS_COUNT, _OUTLIERS_TIME = 0.1, 0.2  # at most this share of the samples, at least this of the time
+_CHEAP_BATCH_SECONDS = 3e-4  # about what it costs to receive one from a worker
 
 
-def explained(stats: Stats) -> Stats:
-    """With the findings that follow from its numbers, and the bottleneck."""
+@dataclasses.dataclass(frozen=True)
+class Circumstances:
+    """What a loader's remedy depends on, besides its `Stats`."""
+
+    long_samples: LongSamples = dataclasses.field(default_factory=LongSamples)
+    concurrency: int = 1
+    has_threads: bool = False
+    is_persistent: bool = False
+    is_stream: bool = False
+
+
+def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
+    """With the findings that follow from its numbers, and the bottleneck. A pipeline has no `loader`."""
     if not stats.batches:
         return stats
     waiting = f"{stats.wait_fraction:.0%} of its loop"
     if stats.wait_fraction < WAITING:
         sentence = f"The trainer is the bottleneck: it waits for data for only {waiting}."
         return dataclasses.replace(stats, bottleneck=sentence)
-    found = None if stats.stages else slow_samples(stats) or waiting_on_io(stats)
-    cause = _stage_at_fault(stats) if stats.stages else _step_at_fault(stats, found)
-    findings = (*stats.findings, found) if found else stats.findings
-    return dataclasses.replace(
-        stats, findings=findings, bottleneck=f"The trainer waits for {waiting}, {cause}."
-    )
+    findings = stats.findings
+    if loader is None:
+        cause = _stage_at_fault(stats)
+    elif found := slow_samples(stats, loader):
+        findings += (found,)
+        slow = next((slow for slow in stats.slowest if not slow.is_first), stats.slowest[0])
+        cause = f"held up by a few slow samples, such as {slow.name}"
+    elif found := waiting_on_io(stats, loader):
+        findings += (found,)
+        cause = f"because fetching samples waits on I/O: raise {_overlapping(loader)}"
+    else:
+        cause = _step_at_fault(stats, loader)
+    sentence = f"The trainer waits for {waiting}, {cause}."
+    return dataclasses.replace(stats, findings=findings, bottleneck=sentence)
 
 
-def slow_samples(stats: Stats) -> Finding | None:
-    listed = sum(len(slow.index) if slow.is_batch else 1 for slow in stats.slowest)
-    if stats.samples <= listed:
-        return None
-    usual = max(0.0, stats.fetch_seconds - sum(slow.seconds for slow in stats.slowest)) / (
-        stats.samples - listed
-    )
-    outliers = [
-        slow
-        for slow in stats.slowest
-        if not slow.is_first
-        and slow.seconds
-        >= max(_OUTLIER_SECONDS, _OUTLIER_RATIO * usual * (len(slow.index) if slow.is_batch else 1))
-    ]
-    # A full list of outliers stands for an unknown number more.
-    if (
-        len(outliers) < SLOWEST
-        and sum(slow.seconds for slow in outliers) <= _OUTLIERS_SHARE * stats.fetch_seconds
-    ):
-        return None
-    return Finding(
-        "slow-samples",
-        "A few samples are slow",
-        f"Where the others average {format_seconds(usual)}, "
-        + ", ".join(f"{slow.name} took {format_seconds(slow.seconds)}" for slow in outliers[:3])
-        + ".",
-        "Repair or cache them. With seed= or in_order=False, the other workers go on meanwhile.",
-    )
+def slow_samples(stats: Stats, loader: Circumstances) -> Finding | None:
+    """Any long run has some hiccups, so it is their share of the time that counts."""
+    total = stats.fetch_seconds * loader.concurrency
+    for least, count, seconds in loader.long_samples.tails():
+        if count > _OUTLIERS_COUNT * stats.samples or seconds < _OUTLIERS_TIME * total:
+            continue
+        usual = max(0.0, total - seconds) / (stats.samples - count)
+        if least < _OUTLIER_RATIO * usual:
+            continue
+        named = [slow for slow in stats.slowest if not slow.is_first and slow.seconds >= LONG_SECONDS]
+        examples = "".join(f" {slow.name} took {format_seconds(slow.seconds)};" for slow in named[:3])
+        overlap = "" if loader.is_stream else " With seed= or in_order=False, other workers go on meanwhile."
+        return Finding(
+            "slow-samples",
+            "A few samples are slow",
+            f"They take {min(seconds / total, 1):.0%} of the time in the dataset:{examples} "
+            f"the others average {format_seconds(usual)}.",
+            f"Repair or cache them.{overlap}",
+        )
+    return None
 
 
-def waiting_on_io(stats: Stats) -> Finding | None:
+def waiting_on_io(stats: Stats, loader: Circumstances) -> Finding | None:
     loading = stats.fetch_seconds + stats.collate_seconds + stats.transform_seconds
     if stats.blocked_fraction < _BLOCKED or stats.fetch_seconds < loading / 2 or _workers_rest(stats):
         return None
@@ -67,38 +79,52 @@ def waiting_on_io(stats: Stats) -> Finding | None:
         "waiting-on-io",
         "Loading waits on I/O",
         f"For {stats.blocked_fraction:.0%} of the time in the dataset, nothing was being computed.",
-        "Overlap more reads with concurrency= (map-style datasets) or more workers, or use faster storage.",
+        f"Raise {_overlapping(loader)} to overlap more reads, or use faster storage.",
     )
+
+
+def _overlapping(loader: Circumstances) -> str:
+    return "num_workers" if loader.is_stream else "concurrency or num_workers"
 
 
 def _workers_rest(stats: Stats) -> bool:
     return bool(stats.worker_busy) and max(stats.worker_busy) < SATURATED / 2
 
 
-def _step_at_fault(stats: Stats, found: Finding | None) -> str:
-    if found and found.kind == "slow-samples":
-        slow = next(slow for slow in stats.slowest if not slow.is_first)
-        return f"held up by a few slow samples, such as {slow.name}"
-    if found:
-        return "because fetching samples waits on I/O: raise concurrency or num_workers"
+def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
     steps = {
         "fetching samples from the dataset": stats.fetch_seconds,
         "collating": stats.collate_seconds,
         "batch_transform": stats.transform_seconds,
-        "the transfer from the workers": stats.transfer_seconds,
+        "sending batches to the trainer": stats.transfer_seconds,
     }
-    step, total = max(steps, key=steps.__getitem__), sum(steps.values())
-    if stats.device_seconds > max(total / max(1, len(stats.worker_busy)), stats.wait_seconds / 2):
+    step, total, busy = max(steps, key=steps.__getitem__), sum(steps.values()), stats.worker_busy
+    if stats.device_seconds > max(total / max(1, len(busy)), stats.wait_seconds / 2):
         return "mostly for the device stage: make device_transform cheaper, or the batches smaller"
-    if not stats.worker_busy:
+    if not busy:
+        if (each := stats.wait_seconds / stats.batches) < _CHEAP_BATCH_SECONDS:
+            return f"though only {format_seconds(each)} a batch, which workers would not save"
         return f"mostly for {step}, with no workers: set num_workers"
+    if _waits_at_the_start(stats):
+        remedy = "" if loader.is_persistent else ": over several epochs, set persistent_workers=True"
+        return f"mostly for the first batch of a pass{remedy}"
+    if loader.is_stream and (idle := sum(share < max(busy) / 5 for share in busy)):
+        return f"and the stream leaves {idle} of {len(busy)} workers with little to do: give it more shards"
     if _workers_rest(stats):
-        return (
-            "though the workers are mostly idle: the time goes to starting them (see persistent_workers), "
-            "to the sampler or to receiving batches"
-        )
-    part = steps[step] / (total or 1)
-    return f"because the workers spend {part:.0%} of their time on {step}: add workers or make it cheaper"
+        return "though the workers are mostly idle: the time goes to the sampler or to receiving batches"
+    if loader.has_threads:
+        remedy = 'make it cheaper, or use executor="process" if it holds the GIL'
+    elif stats.queued_fraction > QUEUEING:
+        remedy = "make it cheaper or find more cores, since they already queue for one"
+    else:
+        remedy = "add workers or make it cheaper"
+    return f"because the workers spend {steps[step] / (total or 1):.0%} of their time on {step}: {remedy}"
+
+
+def _waits_at_the_start(stats: Stats) -> bool:
+    later = stats.wait_seconds - stats.start_seconds
+    keeps_up = later < WAITING * (stats.loop_seconds - stats.start_seconds)
+    return stats.start_seconds > later and (keeps_up or _workers_rest(stats))
 
 
 def _stage_at_fault(stats: Stats) -> str:

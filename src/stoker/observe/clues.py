@@ -15,6 +15,7 @@ class Clues(NamedTuple):
     only_core: tuple[str, int] | None = None  # with the host
     measured_seconds: float = 0.0
     blocked_seconds: float = 0.0  # the part of those in which it did not want a core
+    queued_seconds: float = 0.0  # and the part in which it wanted one and had none
 
 
 class Comparison:

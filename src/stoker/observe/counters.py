@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import log2
+from math import floor, log2
 from typing import Any
 
 from stoker.observe.findings import format_seconds, printable
 
 SLOWEST = 10
+LONG_SECONDS = 0.05  # every sample this slow is reported; a shorter delay may be the operating system's doing
 _TICK = 1e-7
 _BINS_AN_OCTAVE = 8  # so a percentile is within 5%
 _BINS = 64 * _BINS_AN_OCTAVE
@@ -56,6 +57,26 @@ class Slowest:
             self.floor = self.entries[-1].seconds if len(self.entries) == SLOWEST else 0.0
 
 
+class LongSamples:
+    """The count and time of the samples that took `LONG_SECONDS`, by octave of a sample's seconds."""
+
+    def __init__(self) -> None:
+        self._octaves: dict[int, tuple[int, float]] = {}
+
+    def add(self, seconds: float, count: int) -> None:
+        """`count` samples were timed together."""
+        octave = floor(log2(seconds / count))
+        samples, total = self._octaves.get(octave, (0, 0.0))
+        self._octaves[octave] = samples + count, total + seconds
+
+    def tails(self) -> Iterator[tuple[float, int, float]]:
+        """Each octave's mean, with the count and time of it and all slower ones. The longest tail first."""
+        octaves = [totals for _, totals in sorted(self._octaves.copy().items())]
+        for place, (count, seconds) in enumerate(octaves):
+            tail = octaves[place:]
+            yield seconds / count, sum(each[0] for each in tail), sum(each[1] for each in tail)
+
+
 class WorkerCounters:
     """What a scheduler knows about its workers, over all of its passes."""
 
@@ -79,6 +100,7 @@ class ConsumerCounters:
         self.samples = 0
         self.errors = 0
         self.wait_seconds = 0.0
+        self.start_seconds = 0.0  # the part of that until each pass's first batch
         self.loop_seconds = 0.0
         self._waits = [0] * _BINS
         self._last_return: float | None = None
@@ -88,7 +110,10 @@ class ConsumerCounters:
 
     def waited(self, started: float, ended: float) -> None:
         seconds = ended - started
-        self.loop_seconds += ended - (self._last_return or started)
+        if self._last_return is None:
+            self.start_seconds += seconds
+            self._last_return = started
+        self.loop_seconds += ended - self._last_return
         self.wait_seconds += seconds
         self._waits[int(log2(seconds / _TICK + 1) * _BINS_AN_OCTAVE)] += 1
         self._last_return = ended
@@ -96,6 +121,7 @@ class ConsumerCounters:
     def opened(self, seconds: float) -> None:
         """`iter()` took this long. It is waiting too, but not for one batch."""
         self.loop_seconds += seconds
+        self.start_seconds += seconds
         self.wait_seconds += seconds
 
     def wait_percentile(self, percent: float) -> float:

@@ -18,6 +18,8 @@ WAITING = 0.1  # share of the loop from which the trainer's waiting is a fault
 MIN_LOOP_SECONDS = 1.0  # a shorter loop is mostly start-up
 IDLE = 0.5  # a worker that wants a core for less than this share of the loop is mostly blocked
 SATURATED = 0.75
+QUEUEING = 0.25  # a worker that waits for a core for more of its time shows that there is none to spare
+SHORT_LIFE_SECONDS = 5.0
 COPIED_BYTES = 128 * 2**20  # Python's own objects account for less than this in a forked worker
 LEAKED_BYTES = 64 * 2**20  # between the second quarter of a life and the last
 OWN_CPU_COLUMNS = ("cpu_user", "cpu_system")
@@ -85,6 +87,9 @@ def trainer_waits(trainer: Series, workers: Sequence[Series]) -> Finding | None:
     evidence = f"The trainer waited for batches during {waiting:.0%} of its loop."
     if not workers:
         remedy = "Set num_workers, so that batches are loaded while the trainer computes."
+    elif _are_short_lived(trainer, workers):
+        evidence += f" Its workers were started again and again, each for under {SHORT_LIFE_SECONDS:g} s."
+        remedy = "Set persistent_workers=True."
     elif _waits_steadily(trainer):
         remedy = "Run `stoker profile` on the dataset: it finds the slow lines and the best settings."
     else:
@@ -101,7 +106,8 @@ def waiting_on_io(trainer: Series, workers: Sequence[Series]) -> Finding | None:
         return None
     running, queued = _core_demand(trainer, workers or [trainer])
     # Workers also rest when they are ahead. That is ruled out only while the trainer is waiting for them.
-    limit = IDLE if workers and _waits_steadily(trainer) else IDLE * waiting
+    is_steady = workers and _waits_steadily(trainer) and not _are_short_lived(trainer, workers)
+    limit = IDLE if is_steady else IDLE * waiting
     if not running + queued < limit or _share_the_gil(workers, running):
         return None
     if waiting > 0.5 and trainer.growth(*OWN_CPU_COLUMNS) > SATURATED * trainer.growth("time"):
@@ -111,7 +117,7 @@ def waiting_on_io(trainer: Series, workers: Sequence[Series]) -> Finding | None:
         "waiting-on-io",
         "Loading waits on I/O",
         f"Although the trainer waited, {who} computed for only {running:.0%} of the loop.",
-        "Set concurrency=16 or more to overlap reads, add workers, or move the data to faster storage. "
+        "Overlap reads with more workers or, on a map-style dataset, concurrency=16; or use faster storage. "
         "If only a few samples are slow (see loader.stats().slowest), set seed or in_order=False.",
     )
 
@@ -127,7 +133,7 @@ def workers_saturated(trainer: Series, workers: Sequence[Series]) -> Finding | N
         remedy = 'Use executor="process".'
     elif not running + queued >= SATURATED:
         return None
-    elif queued > 0.25:
+    elif queued > QUEUEING:
         evidence += f", and queued for a core for {min(queued, 1):.0%}."
         remedy = f'More workers here will not help. Give the job more cores, use executor="ray", {cheaper}'
     else:
@@ -233,6 +239,14 @@ def printable(text: str) -> str:
 def _waits_steadily(trainer: Series) -> bool:
     waited, looped = (np.diff(values) for values in trainer.known("wait_seconds", "loop_seconds"))
     return bool(looped[waited >= looped * WAITING / 2].sum() >= looped.sum() / 2)
+
+
+def _are_short_lived(trainer: Series, workers: Sequence[Series]) -> bool:
+    """Epochs so brief that the waits at their starts look steady."""
+    starts_a_worker = len(workers) / max(1, len({worker.name for worker in workers}))
+    if starts_a_worker < 3 or trainer.growth("restarts"):
+        return False
+    return max(worker.growth("time") for worker in workers) < SHORT_LIFE_SECONDS
 
 
 def _core_demand(trainer: Series, workers: Sequence[Series]) -> tuple[float, float]:

@@ -36,6 +36,7 @@ class Stats:
     wait_p50: float
     wait_p90: float
     wait_p99: float
+    start_seconds: float
     errors: int
     restarts: int = 0
     buffered_bytes: int = 0
@@ -45,6 +46,7 @@ class Stats:
     transfer_seconds: float = 0.0
     device_seconds: float = 0.0
     blocked_fraction: float = 0.0
+    queued_fraction: float = 0.0
     worker_busy: tuple[float, ...] = ()
     stages: tuple[StageStats, ...] = ()
     slowest: tuple[Slow, ...] = ()
@@ -56,7 +58,7 @@ class Stats:
         waited, loop, batches = consumer.wait_seconds, consumer.loop_seconds, consumer.batches
         rates = (samples / loop, batches / loop) if loop else (0.0, 0.0)
         p50, p90, p99 = map(consumer.wait_percentile, (50, 90, 99))
-        waits = (waited, share(waited, loop), p50, p90, p99)
+        waits = (waited, share(waited, loop), p50, p90, p99, consumer.start_seconds)
         return cls(batches, samples, loop, *rates, *waits, consumer.errors, **rest)
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:

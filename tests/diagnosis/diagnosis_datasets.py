@@ -1,5 +1,7 @@
 """Datasets with and without each fault. Also the file that the commands' tests give as FILE.py."""
 
+import glob
+import json
 import os
 import random
 import signal
@@ -234,6 +236,32 @@ def set_order():
 
 def own_sampler():
     return loader(Numbers(), shuffle=None, sampler=np.random.default_rng().permutation(32).tolist())
+
+
+class ReadOnce(IterableDataset):
+    def __init__(self):
+        self.items = iter(range(8))
+
+    def __iter__(self):
+        return self.items
+
+
+def read_once():
+    return stoker.DataLoader(ReadOnce(), 4)
+
+
+def hugging_face_stream():
+    import datasets
+
+    files = sorted(glob.glob(os.path.join(os.environ["HF_HOME"], "*.jsonl")))
+    stream = datasets.IterableDataset.from_generator(_rows, gen_kwargs={"files": files})
+    return stream.shuffle(seed=1, buffer_size=16)
+
+
+def _rows(files):
+    for file in files:
+        with open(file) as lines:
+            yield from map(json.loads, lines)
 
 
 def remote():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 
 import stoker
 from stoker.cli.main import app
+from stoker.cli.profile.search import Setting, Trial, recommended
 from stoker.cli.verify.fields import fields_of
 from support.monitor_logs import eventually
 
@@ -59,8 +61,8 @@ def test_a_bad_target_gets_one_line(command, target, words):
     ("command", "factory", "words"),
     [
         ("profile", "absent", "has no absent; it defines Numbers"),
-        ("profile", "raises", "ValueError: [red]two lines\\x1b[0m at "),
         *in_full(
+            ("profile", "raises", "ValueError: [red]two lines\\x1b[0m at "),
             ("verify", "nothing", "returned a NoneType"),
             ("profile", "exits", "SystemExit"),
             ("profile", "dies", "exited with status 3"),
@@ -91,10 +93,75 @@ def test_profile_finds_io_its_line_and_a_call_that_runs():
     assert {trial["loader"] for trial in found["trials"]} == {"stoker", "torch"}
     assert found["lines"][0]["code"].endswith("# the slow line")
     assert [finding["kind"] for finding in found["findings"]] == ["waiting-on-io"]
-    assert "concurrency" in found["best"]["arguments"]
+    assert "concurrency" in found["trials"][0]["arguments"]
     names = {"stoker": stoker, "dataset": range(16), "tensor": torch.tensor}
     with eval(found["call"], names) as loader:
         assert sorted(torch.cat(list(loader)).tolist()) == list(range(16))
+
+
+def trial(batch_seconds, workers, **setting):
+    return Trial(Setting(workers, **setting), 1.0, 32 / batch_seconds, 0.1, batch_seconds, is_steady=True)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "other"),
+    [
+        pytest.param(trial(0.0105, 2), trial(0.01, 8), id="fewer workers within the noise"),
+        pytest.param(trial(0.005, 8), trial(0.01, 2), id="more workers beyond it"),
+        pytest.param(trial(0.012, 2), trial(0.01, 2, concurrency=16), id="no threads for a small gain"),
+        pytest.param(trial(0.002, 2, concurrency=16), trial(0.01, 2), id="threads for a large one"),
+        pytest.param(trial(0.004, 2), trial(0.002, 0), id="workers that hide behind the step"),
+        pytest.param(trial(0.0001, 0), trial(0.0003, 2), id="no workers where loading is free"),
+        pytest.param(trial(0.05, 0), trial(0.5, 2), id="no workers where they are far slower"),
+    ],
+)
+def test_what_profile_recommends(chosen, other):
+    assert recommended([chosen, other]) == recommended([other, chosen]) == chosen
+
+
+def test_a_second_trial_of_a_setting_is_weighed_with_the_first():
+    first, setting = trial(0.01, 2), Setting(2)
+    merged = first.merged(trial(0.02, 2))
+    assert (merged.samples_per_second, merged.batch_seconds) == pytest.approx((2400, 32 / 2400))
+    assert first.merged(Trial(setting, 1.0, problem="no batch in 1 s")) == first
+    assert first.merged(Trial(setting, 1.0, problem="OSError")).problem == "OSError"
+    assert Trial(setting, 1.0, 5.0, 0.9, 0.9).merged(first) == first
+
+
+def test_a_file_in_a_package_may_import_its_neighbours(tmp_path):
+    folder = tmp_path / "project" / "data"
+    folder.mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").touch()
+    (folder / "near.py").write_text("A = 1")
+    (folder / "colorsys.py").write_text(
+        "import colorsys, near, project.data.near\nfrom .near import A\n"
+        "def make():\n    raise KeyError(colorsys.ONE_THIRD)"
+    )
+    assert "KeyError: 0.333" in run("profile", f"{folder / 'colorsys.py'}:make")[2]
+
+
+@full
+def test_both_commands_on_a_shuffled_hugging_face_stream(tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for part in range(4):
+        (tmp_path / f"{part}.jsonl").write_text("".join(f'{{"id": {part * 50 + n}}}\n' for n in range(50)))
+    status, output, _ = run("verify", f"{FILE}:hugging_face_stream", "--json")
+    assert (status, json.loads(output)["findings"]) == (0, [])
+    status, output, _ = run("profile", f"{FILE}:hugging_face_stream", "--budget", 6, "--json")
+    found = json.loads(output)
+    assert (status, found["findings"]) == (0, [])
+    assert "concurrency" not in found["call"]
+
+
+@full
+@pytest.mark.parametrize(
+    ("factory", "batches", "words"), [("sound", 3, "Only the first 3"), ("read_once", 100, "only once")]
+)
+def test_verify_says_what_it_could_not_cover(factory, batches, words):
+    assert words in run("verify", f"{FILE}:{factory}", "--batches", batches)[1]
 
 
 def test_profile_ends_on_a_dataset_that_hangs_and_shows_where():
@@ -116,7 +183,7 @@ def test_profile_counts_duplicates_that_differ_by_noise_and_advises_no_more_work
     status, output, _ = run("profile", f"{FILE}:unsharded", "--budget", 5)
     assert status == 0
     assert "Every worker reads the whole" in output
-    assert "num_workers=0" in output.splitlines()[-1] or "num_workers=1" in output.splitlines()[-1]
+    assert re.search(r"stoker.DataLoader\(.*num_workers=[01]\b", output)
 
 
 @full

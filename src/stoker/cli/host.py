@@ -56,7 +56,8 @@ class Host:
 
     def __init__(self, target: Target, *, builds: bool, hash_seed: int | None = None) -> None:
         self._target, self._builds = target, builds
-        environment = dict(os.environ)
+        # Otherwise `torch.cuda.is_available()` in the user's file would leave CUDA unusable in a fork.
+        environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **os.environ}
         if hash_seed is not None:
             environment.setdefault("PYTHONHASHSEED", str(hash_seed))
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -86,7 +87,7 @@ class Host:
             raise BadTarget(answer.error)
 
     def run(self, job: str, seconds: float, *arguments: Any) -> Answer:
-        """`job` is "module.function" in this package. It gets the subject, `emit` and the arguments."""
+        """`job` is "package.module.function" below `cli`. It gets the subject, `emit` and the arguments."""
         with contextlib.suppress(OSError):  # receiving says why
             self._connection.send((job, seconds, arguments))
         answer = self._receive(seconds + _GRACE_SECONDS)

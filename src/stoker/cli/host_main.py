@@ -31,7 +31,7 @@ def main() -> None:
     scratch = multiprocessing.util.get_temp_dir()  # jobs inherit it, and are killed before they can tidy up
     watch = threading.Thread(target=_end_with_command, args=(lifeline, scratch), daemon=True)
     watch.start()
-    import_module("stoker.loader.data_loader")
+    import_module("stoker.engine.process.executor")  # here, and not in the first batch of every job
     command.send(Answer())
     target, builds = command.recv()
     # OpenMP's threads do not survive a fork, and a child that waits for them hangs.

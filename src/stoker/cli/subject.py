@@ -7,10 +7,13 @@ import functools
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
+import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -142,18 +145,24 @@ def _blamed(action: str) -> Iterator[None]:
         yield
     except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [
-            f for f in frames if f.filename not in (__file__, contextlib.__file__) and f.filename[0] != "<"
-        ]
+        ours = (__file__, contextlib.__file__, importlib.__file__)
+        theirs = [frame for frame in frames if frame.filename not in ours and frame.filename[0] != "<"]
         place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
         raise BadTarget(f"{action} raised {described(error)}{place}") from None
 
 
 def _import(target: Target) -> Any:
     """Under its own name where that is free, so that spawned workers find it too."""
-    path = target.path.absolute()
-    sys.path.insert(0, str(path.parent))
+    path = Path(os.path.abspath(target.path))
     sys.argv = [str(path)]
+    if packages := list(itertools.takewhile(_is_package, path.parents)):
+        root = packages[-1].parent
+        parts = path.relative_to(root).with_suffix("").parts
+        if path.suffix == ".py" and "." not in path.stem and parts[0] not in sys.modules:
+            # As a member of its package, for relative imports. Its own folder, last, hides no library.
+            sys.path[:] = [str(root), *sys.path, str(path.parent)]
+            return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem not in sys.modules and "." not in path.stem else "stoker_subject"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -161,6 +170,10 @@ def _import(target: Target) -> Any:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and (folder / "__init__.py").is_file()
 
 
 def _is_defined_in(module: Any, name: str, value: Any) -> bool:

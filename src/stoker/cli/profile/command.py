@@ -12,7 +12,7 @@ from rich.table import Table
 
 from stoker.cli.arguments import AsJson, BatchSize, Factory, positive_seconds
 from stoker.cli.host import BadTarget, Host, Target
-from stoker.cli.profile.search import Search, Trial, label
+from stoker.cli.profile.search import NO_BATCH, Search, Trial, label, recommended
 from stoker.cli.terminal import fail, plain, print_finding, print_json, progress_bar
 from stoker.observe.findings import format_seconds
 
@@ -43,7 +43,7 @@ def profile(
             search.run()
     except BadTarget as error:
         fail(str(error))
-    best = search.best("stoker")
+    best = recommended(search.ranked("stoker"))
     if as_json:
         print_json(
             {
@@ -55,11 +55,11 @@ def profile(
                 "findings": [dataclasses.asdict(finding) for finding in search.findings],
             }
         )
-    elif best or all(trial.problem.startswith("no batch") for trial in search.trials):
+    elif best or all(trial.problem.startswith(NO_BATCH) for trial in search.trials):
         _print(search, best)
     if not best:
         problem = search.trials[0].problem
-        hint = "; --budget allows more" if problem.startswith("no batch") else ""
+        hint = "; --budget allows more" if problem.startswith(NO_BATCH) else ""
         fail(f"no setting could load {target}: {problem}{hint}")
 
 
@@ -68,8 +68,9 @@ def _row(trial: Trial) -> dict[str, Any]:
     return {
         "loader": setting.library,
         "arguments": setting.arguments(),
-        "samples_per_second": trial.samples_per_second,
-        "first_batch_seconds": trial.first_batch_seconds,
+        "samples_per_second": trial.samples_per_second or None,
+        "first_batch_seconds": trial.first_batch_seconds or None,
+        "includes_start_up": not (trial.is_steady or trial.problem),
         "problem": trial.problem or None,
     }
 
@@ -85,13 +86,19 @@ def _print(search: Search, best: Trial | None) -> None:
         for line in search.lines:
             place = f"{os.path.basename(line['file'])}:{line['line']}"
             lines.add_row(f"{line['share']:.0%}", plain(place, "dim"), plain(line["code"]))
+        if (rest := 1 - sum(line["share"] for line in search.lines)) >= 0.05:
+            lines.add_row(f"{rest:.0%}", "", plain("other lines, collation and the loader itself", "dim"))
         console.print(lines, "")
     for finding in search.findings:
         print_finding(console, finding.title, [finding.evidence], finding.remedy)
     if best:
         console.print(plain("Use", "bold"))
         console.print(plain(f"  {search.call(best.setting)}", "green"), soft_wrap=True)
-        if best.setting.demands[0]:
+        if best.setting.workers and not search.ranked("stoker")[0].setting.workers:
+            console.print(
+                plain("  num_workers=0 is faster alone, but workers load while the trainer computes.")
+            )
+        if best.setting.is_threaded:
             console.print(
                 plain("  The dataset must be safe to call from several threads, and its noise repeats"),
                 plain("  only if it comes from stoker.context().rng."),
@@ -100,18 +107,20 @@ def _print(search: Search, best: Trial | None) -> None:
 
 
 def _print_trials(console: Console, search: Search, best: Trial) -> None:
-    torchs = search.best("torch")
+    torchs = search.ranked("torch")
     table = Table("loader", "settings", box=None, header_style="bold")
     for name in ("samples/s", "vs torch", "first batch"):
         table.add_column(name, justify="right", no_wrap=True)
-    for trial in sorted(search.trials, key=lambda trial: -(trial.samples_per_second or 0)):
+    for trial in sorted(search.trials, key=lambda trial: -trial.samples_per_second):
         rate, first = trial.samples_per_second, trial.first_batch_seconds
         cells = ["-"] * 3
-        if rate and first and not trial.problem:
-            ratio = (
-                f"{rate / torchs.samples_per_second:.2f}x" if torchs and torchs.samples_per_second else "-"
-            )
-            cells = [f"{rate:,.{0 if rate >= 100 else 1}f}", ratio, format_seconds(first)]
+        if not trial.problem:
+            ratio = f"{rate / torchs[0].samples_per_second:.2f}x" if torchs else "-"
+            cells = [
+                f"{rate:,.{0 if rate >= 100 else 1}f}{' ' if trial.is_steady else '*'}",
+                ratio,
+                format_seconds(first),
+            ]
         table.add_row(
             trial.setting.library, label(trial.setting), *cells, style="green" if trial is best else None
         )
@@ -119,6 +128,8 @@ def _print_trials(console: Console, search: Search, best: Trial) -> None:
     for trial in search.trials:
         if trial.problem:
             console.print(plain(f" {trial.setting.library}, {label(trial.setting)}: {trial.problem}", "red"))
+    if not all(trial.is_steady or trial.problem for trial in search.trials):
+        console.print(plain(" * Too few batches to leave start-up out. --budget allows more.", "dim"))
     if search.untried:
-        console.print(plain(f" The budget left {search.untried} more settings untried.", "dim"))
+        console.print(plain(f" Settings left untried: {search.untried}. --budget allows more.", "dim"))
     console.print()

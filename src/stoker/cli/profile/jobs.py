@@ -61,7 +61,7 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
 
 
 def rate(subject: Subject, emit: Emit, batch_size: int, setting: Setting) -> None:
-    """Emits samples a second, and the seconds to the first batch."""
+    """Emits a `Trial`'s measurements."""
     loader = _loader(subject, batch_size, setting)
     size = _mean_batch_size(loader)
     started = emitted = warm_at = time.perf_counter()
@@ -74,7 +74,7 @@ def rate(subject: Subject, emit: Emit, batch_size: int, setting: Setting) -> Non
         if count <= 4 * warm_up or now - emitted > _EMIT_SECONDS:
             is_steady = count >= 4 * warm_up and now - warm_at > _EMIT_SECONDS
             batches = (count - warm_up) / (now - warm_at) if is_steady else count / (now - started)
-            emit((batches * size, first))
+            emit((batches * size, first, 1 / batches, is_steady))
             emitted = now
 
 

@@ -6,16 +6,22 @@ import dataclasses
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
 from stoker.observe.findings import Finding
 
-_LINES_SHARE, _WATCH_SHARE = 0.1, 0.2  # of the budget
+NO_BATCH = "no batch"
+_LINES_SHARE, _WATCH_SHARE, _LEAST_TRIALS_SHARE = 0.1, 0.2, 0.5  # of the budget
 _SHORTEST_TRIAL = 0.4
 _BATCHES_A_TRIAL = 3
 _NOISE = 1.1  # a more demanding setting has to win by this much
+_THREADS_MARGIN = 1.3  # and threads, which cost the global generators' repeatability, by this much more
+_FINALISTS, _FINALS_WORTH = 3, 4  # the best few are tried again, for the time of this many trials
+# Without workers, loading adds to every step. That is right only if it adds next to nothing,
+# or if workers take longer even with a step, as long as the loading or longer, to hide behind.
+_NEGLIGIBLE_SECONDS, _STEP_SECONDS = 5e-4, 0.02
 _MOST_WORKERS = 32
 _CONCURRENCY = (16, 64)
 _BRIEF_JOB_SECONDS = 10.0
@@ -49,18 +55,50 @@ class Setting:
         return arguments | ({"seed": 0} if self.is_seeded else {})
 
     @property
+    def is_threaded(self) -> bool:
+        return self.concurrency > 1 or self.executor == "thread"
+
+    @property
     def demands(self) -> tuple[Any, ...]:
         """Sorts first what asks least of the dataset and of the machine."""
-        is_threaded = self.concurrency > 1 or self.executor == "thread"
-        return is_threaded, self.is_seeded, self.workers == 0, self.workers, self.concurrency
+        return self.is_threaded, self.is_seeded, self.workers == 0, self.workers, self.concurrency
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
     setting: Setting
-    samples_per_second: float | None = None
-    first_batch_seconds: float | None = None
+    seconds: float
+    samples_per_second: float = 0.0
+    first_batch_seconds: float = 0.0
+    batch_seconds: float = 0.0
+    is_steady: bool = False  # there were enough batches to leave start-up out of the rate
     problem: str = ""
+
+    def merged(self, again: Trial) -> Trial:
+        if not again.samples_per_second or again.problem:
+            return self if again.problem.startswith(NO_BATCH) else again
+        if not self.is_steady:
+            return again
+        seconds = self.seconds + again.seconds
+        rate = (self.samples_per_second * self.seconds + again.samples_per_second * again.seconds) / seconds
+        first = min(self.first_batch_seconds, again.first_batch_seconds)
+        each = self.batch_seconds * self.samples_per_second / rate
+        return Trial(self.setting, seconds, rate, first, each, is_steady=True)
+
+
+def recommended(trials: Sequence[Trial]) -> Trial | None:
+    """The least demanding of the fastest, preferring one that loads while the trainer computes."""
+    best = _least_demanding(trials)
+    if best is None or best.setting.workers or best.batch_seconds < _NEGLIGIBLE_SECONDS:
+        return best
+    ahead = _least_demanding([trial for trial in trials if trial.setting.workers])
+    return ahead if ahead and ahead.batch_seconds < 2 * best.batch_seconds + _STEP_SECONDS else best
+
+
+def _least_demanding(trials: Sequence[Trial]) -> Trial | None:
+    rates = {t: t.samples_per_second / (_THREADS_MARGIN if t.setting.is_threaded else 1) for t in trials}
+    good = [trial for trial, rate in rates.items() if rate * _NOISE >= max(rates.values())]
+    return min(good, key=lambda trial: trial.setting.demands, default=None)
 
 
 class Search:
@@ -81,34 +119,34 @@ class Search:
     def run(self) -> None:
         self._show("Timing the dataset's lines")
         self.lines = self._run("lines", _LINES_SHARE * self._budget).value or []
-        self._diagnose()
+        self._diagnose()  # which may overrun on a busy machine
+        self._deadline = max(self._deadline, time.monotonic() + _LEAST_TRIALS_SHARE * self._budget)
         least = _SHORTEST_TRIAL
         while waiting := self._waiting():
             if self._left() < min(least, _SHORTEST_TRIAL) and self.trials:
                 self.untried = len(waiting)
                 return
-            seconds = min(max(self._left() / len(waiting), least), self._left())
-            trial = self._try(waiting[0], seconds)
-            if trial.first_batch_seconds is not None:
+            seconds = min(max(self._left() / (len(waiting) + _FINALS_WORTH), least), self._left())
+            self.trials.append(trial := self._try(waiting[0], seconds))
+            if trial.first_batch_seconds:
                 least = max(least, min(_BATCHES_A_TRIAL * trial.first_batch_seconds, self._budget / 4))
-            elif not self.best("stoker") and trial.problem.startswith("no batch"):
+            elif not self.ranked("stoker") and trial.problem.startswith(NO_BATCH):
                 least = 2 * seconds
                 if self._left() > seconds:
                     self.trials.pop()  # again, for longer
+        self._try_the_best_again(least)
 
-    def best(self, library: str) -> Trial | None:
+    def ranked(self, library: str) -> list[Trial]:
+        """The trials that gave the right data, fastest first."""
         repeats = any(finding.kind == "unsharded-stream" for finding in self.findings)
-        rates = {
-            trial: trial.samples_per_second
+        sound = [
+            trial
             for trial in self.trials
-            if trial.samples_per_second
+            if trial.setting.library == library
             and not trial.problem
-            and trial.setting.library == library
             and not (repeats and trial.setting.workers > 1)
-        }
-        noise = _NOISE if library == "stoker" else 1
-        good = [trial for trial, rate in rates.items() if rate * noise >= max(rates.values())]
-        return min(good, key=lambda trial: trial.setting.demands, default=None)
+        ]
+        return sorted(sound, key=lambda trial: -trial.samples_per_second)
 
     def call(self, setting: Setting) -> str:
         dropped = () if setting.workers else self.facts.needs_workers
@@ -121,16 +159,17 @@ class Search:
         facts, cores = self.facts, self._cores
         kinds = {finding.kind for finding in self.findings}
         usual = 1 if "unsharded-stream" in kinds else cores
-        settings = [Setting(usual), Setting(usual if facts.workers is None else facts.workers, "torch")]
         overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if facts.allows_concurrency]
         waits = bool(kinds & {"waiting-on-io", "slow-samples"})
-        settings += overlapped[:1] if waits else []
+        likeliest = overlapped[0] if overlapped and "waiting-on-io" in kinds else Setting(usual)
+        torchs = Setting(usual if facts.workers is None else facts.workers, "torch")
+        settings = [likeliest, torchs, Setting(usual)]
+        if facts.allows_seed and "slow-samples" in kinds:
+            settings.append(Setting(min(4 * cores, 2 * _MOST_WORKERS), is_seeded=True))
+        settings += overlapped if waits else []
         settings += [Setting(0), Setting(0, "torch")] if facts.allows_no_workers else []
         settings += [Setting(cores, executor="thread")] if facts.allows_threads else []
-        settings += overlapped if waits else overlapped[:1]
-        settings += (
-            [Setting(2 * cores, is_seeded=True)] if facts.allows_seed and "slow-samples" in kinds else []
-        )
+        settings += overlapped[:1]
         counts = [cores, 2 * cores, cores // 2, cores // 4, facts.workers or 0, 4 * cores * waits]
         for count in counts if "unsharded-stream" not in kinds else [1]:
             if 0 < count <= 2 * _MOST_WORKERS:
@@ -141,10 +180,15 @@ class Search:
     def _try(self, setting: Setting, seconds: float) -> Trial:
         self._show(f"Trying {setting.library}, {label(setting)}")
         answer = self._run("rate", seconds, setting)
-        problem = answer.error or ("" if answer.value else f"no batch in {seconds:.2g} s")
-        rate, first = answer.value or (None, None)
-        self.trials.append(Trial(setting, rate, first, problem))
-        return self.trials[-1]
+        problem = answer.error or ("" if answer.value else f"{NO_BATCH} in {seconds:.2g} s")
+        return Trial(setting, seconds, *(answer.value or ()), problem=problem)
+
+    def _try_the_best_again(self, least: float) -> None:
+        """Among many short trials, the winner may only have been lucky."""
+        finalists = [*self.ranked("stoker")[: _FINALISTS - 1], *self.ranked("torch")[:1]]
+        if finalists and (seconds := self._left() / len(finalists)) >= least:
+            for trial in finalists:
+                self.trials[self.trials.index(trial)] = trial.merged(self._try(trial.setting, seconds))
 
     def _diagnose(self) -> None:
         self._show("Looking for faults")

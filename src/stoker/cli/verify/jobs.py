@@ -49,6 +49,10 @@ def unbroken(subject: Subject, emit: Emit, batch_size: int, batches: int, saves:
     if not run.steps:
         raise BadTarget("it gives no batches")
     in_first = sum(step.epoch == 0 for step in run.steps)
+    if in_first == batches:
+        run.notes.append(f"Only the first {batches} batches of epoch 0 were checked; --batches allows more.")
+    elif in_first == len(run.steps):
+        run.notes.append("The second epoch gave no batches: the data can be read only once.")
     places = {1, (in_first + 1) // 2, in_first, (in_first + len(run.steps) + 1) // 2}
     run.checkpoints = [each for each in checkpoints if each.received in places - {len(run.steps)}]
     run.findings = [

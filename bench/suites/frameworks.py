@@ -16,7 +16,7 @@ from bench.harness import Options, Table, in_fresh_process, progress, ratio_cell
 from bench.measure import consume
 from bench.workloads import WORKLOADS
 
-WORKERS, STEP_SECONDS, WARM_UP, STEPS = 2, 0.01, 10, 80
+WORKERS, STEP_SECONDS, WARM_UP, STEPS = 2, 0.01, 10, 60
 DATA = ("tokens", "iterable")
 
 

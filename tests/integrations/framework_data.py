@@ -142,7 +142,7 @@ def no_stoker_warnings():
 
 
 def check_resumes(train, case, folder):
-    """`train(case, folder, checkpoint)` saves as it goes. Each resumed run has to end as the first one did."""
+    """`train(case, folder, checkpoint)` saves as it goes. Each resumed run has to end as the first did."""
     stride = 3 if case.workers else 1  # starting workers takes most of the time
     # All runs come before any assertion, so that a rank that fails does not leave the other one waiting.
     with no_stoker_warnings():

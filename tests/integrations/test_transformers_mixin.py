@@ -82,6 +82,13 @@ def test_a_stock_trainers_checkpoint_loads_with_a_warning(tmp_path):
         assert len(trainer_run(case, tmp_path, tmp_path / "checkpoint-1").net.seen) >= 2
 
 
+def test_the_advice_on_a_shuffled_stream_names_stoker_options(tmp_path):
+    with pytest.warns(UserWarning, match="shuffle buffer") as caught:
+        trainer_run(Case("hugging face", settings={"max_steps": 1}), tmp_path, None)
+    (advice,) = [str(each.message) for each in caught if "shuffle buffer" in str(each.message)]
+    assert "stoker_options" in advice
+
+
 def test_ignore_data_skip_is_reported(tmp_path):
     case = Case(size=4, settings={"ignore_data_skip": True})
     trainer_run(case, tmp_path, None)

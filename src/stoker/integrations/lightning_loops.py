@@ -1,7 +1,7 @@
 """Making Lightning's loops go on from exactly where a checkpoint was taken.
 
-Left alone, they work that place out from their counters. They then skip a validation that was due, run an empty
-epoch or a stray batch after an epoch's last one, and count an epoch that `max_steps` cut short as complete.
+Left alone, they work that place out from their counters. They then skip a validation that was due, run an
+empty epoch or a stray batch after an epoch's last one, and count an epoch that `max_steps` cut short as done.
 """
 
 from __future__ import annotations

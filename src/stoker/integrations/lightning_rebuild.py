@@ -13,7 +13,7 @@ from stoker.order.samplers import SeededShuffle
 
 
 def mended(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:
-    """Lightning drops the options of a subclass that forwards `**kwargs`, and lists a seeded shuffle whole."""
+    """Lightning drops the options of a subclass with `**kwargs`, and lists a seeded shuffle whole."""
     if rebuilt is original:
         return original
     loader = altered(rebuilt, **{name: getattr(original, name) for name in OPTIONS})

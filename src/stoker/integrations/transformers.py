@@ -16,6 +16,7 @@ from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import IterableDataset, RandomSampler
 from transformers import Trainer, TrainerCallback
 
+from stoker.fetch import hugging_face
 from stoker.integrations import accelerate, checkpoints, loaders
 from stoker.integrations.accelerate_loader import PreparedLoader
 from stoker.loader.data_loader import DataLoader
@@ -100,6 +101,13 @@ class StokerTrainerMixin(_Base):
         options = {name: getattr(wrapper, name) for name in _FROM_TRAINER} | dict(self.stoker_options)
         if isinstance(wrapper.dataset, IterableDataset):
             options |= {"batch_size": wrapper.batch_size, "drop_last": wrapper.drop_last}
+            if "snapshot_every_n_steps" not in options and hugging_face.has_shuffle_buffer(wrapper.dataset):
+                options["snapshot_every_n_steps"] = None  # the loader would say so too, but not where it goes
+                warnings.warn(
+                    "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so a resume "
+                    'replays the epoch. Pass stoker_options={"snapshot_every_n_steps": None} to say so.',
+                    stacklevel=2,
+                )
         else:
             if options.get("seed") is not None:
                 _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
@@ -125,7 +133,7 @@ class StokerTrainerMixin(_Base):
         if (loader := self.stoker_loader) is None:
             return
         watch, progress = self._epoch_watch, loader.progress
-        # Filling a step's batches can take the Trainer past the end of a stream, and a callback can end an epoch.
+        # Filling a step can take the Trainer past the end of a stream, and a callback can end an epoch.
         is_over = progress.is_at_end or loader.epoch > watch.epoch
         is_over |= watch.has_ended and not self.control.should_training_stop
         state = loader.state_after(watch.epoch) if is_over else loader.state_dict()
@@ -147,7 +155,7 @@ class StokerTrainerMixin(_Base):
         resume_from_checkpoint: str | None,
         trial: Any,
     ) -> tuple[int, int]:
-        """The epoch and its batches so far. The Trainer's own guess is epoch 0 for all data without a length."""
+        """The epoch and its batches so far. The Trainer guesses epoch 0 for all data without a length."""
         guess = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )

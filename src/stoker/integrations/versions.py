@@ -18,7 +18,8 @@ def require(package: str, *, extra: str) -> None:
         raise ImportError(f"This integration needs {package}, which is not installed: {remedy}", name=package)
     if _release(found) < _release(OLDEST[package]):
         raise ImportError(
-            f"This integration needs {package} {OLDEST[package]} or later, and {found} is installed: {remedy}",
+            f"This integration needs {package} {OLDEST[package]} or later, and {found} is installed: "
+            f"{remedy}",
             name=package,
         )
 

@@ -5,6 +5,7 @@ aiming a socket at a public one. `offline_environment` switches off all three.
 """
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -16,87 +17,75 @@ import psutil
 
 TESTS = Path(__file__).parents[1]
 _NODES = """
-import sys
+import json, sys
 from ray.cluster_utils import Cluster
-head, *others = map(int, sys.argv[1:])
-memory = {"object_store_memory": 200 << 20}
-quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "enable_worker_prestart": False}
-cluster = Cluster(
-    initialize_head=True,
-    head_node_args={"num_cpus": head, "include_dashboard": False, "_system_config": quick, **memory},
-)
-nodes = [cluster.add_node(num_cpus=cpus, **memory) for cpus in others]
-print("ready", cluster.address, cluster.head_node.node_id, *(node.node_id for node in nodes), flush=True)
-sys.stdin.read()
-cluster.shutdown()
+head = {"include_dashboard": False, "_system_config": {"enable_worker_prestart": False}}
+head["_system_config"] |= {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+cluster = Cluster()
+for line in sys.stdin:
+    node = cluster.add_node(**json.loads(line), **({} if cluster.head_node else head))
+    print("ready", cluster.address, node.node_id, flush=True)
 """
-
-
-def offline_environment(home):
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    return inherited | {
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_TMPDIR": str(home),
-        "RAY_AUTH_MODE": "disabled",
-        "RAY_worker_niceness": "0",  # or a busy machine starves them
-        "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
-    }
+STORE_BYTES = 100 << 20
 
 
 @contextlib.contextmanager
-def offline_home():
-    """The environment for a process that uses Ray. Its folder has a short path, as Ray's sockets need."""
+def offline_environment():
+    """The environment for a process that uses Ray. Its home has a short path, as Ray's sockets need."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
-        yield offline_environment(home)
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        yield inherited | {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",  # the head writes one into this home
+            "RAY_worker_niceness": "0",  # or a busy machine starves them
+            "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        }
 
 
 class Nodes:
-    """A head and any further nodes, with so many CPUs each, under a process of their own."""
+    """A head and any further nodes, under a process of their own."""
 
-    def __init__(self, environment, *cpus):
-        self.environment = environment
-        command = [sys.executable, "-c", _NODES, *map(str, cpus)]
+    def __init__(self, environment):
+        self.environment, self.address, self.ids = environment, None, []
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = subprocess.Popen(command, env=environment, **pipes)
-        try:
-            ready = next(line for line in self._process.stdout if line.startswith("ready"))
-        except BaseException:
-            self.close()
-            raise
-        _, self.address, *self.ids = ready.split()
+        self._process = subprocess.Popen([sys.executable, "-c", _NODES], env=environment, **pipes)
+
+    def add(self, **options):
+        """Start a node, the first of which is the head, and return its id."""
+        print(
+            json.dumps({"object_store_memory": STORE_BYTES, **options}), file=self._process.stdin, flush=True
+        )
+        _, self.address, node = next(
+            line for line in self._process.stdout if line.startswith("ready")
+        ).split()
+        self.ids.append(node)
+        return node
 
     def processes(self):
         return psutil.Process(self._process.pid).children(recursive=True)
 
     def actors(self):
         """The processes of Stoker's actors."""
-        return [process for process in self.processes() if _command(process).startswith("ray::Stoker")]
+        return {process for process in self.processes() if command_of(process).startswith("ray::Stoker")}
 
     def kill(self, node):
         """As if its machine had lost power."""
-        (raylet,) = (
-            process
-            for process in self.processes()
-            if _command(process).split(" ")[0].endswith("/raylet")
-            and f"--node_id={node}" in _command(process)
-        )
-        _kill([raylet, *raylet.children(recursive=True)])
-
-    def close(self):
-        processes = self.processes()
-        _kill(processes)
-        self._process.kill()
-        self._process.communicate()
-        wait_until(lambda: not any(map(is_alive, processes)))
+        for process in self.processes():
+            command = command_of(process)
+            if command.split(" ")[0].endswith("/raylet") and f"--node_id={node}" in command:
+                kill([process, *process.children(recursive=True)])
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.close()
+        kill(self.processes())
+        self._process.kill()
+        self._process.communicate()
 
 
 def is_alive(process):
@@ -105,7 +94,7 @@ def is_alive(process):
     return False
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=60):
     """For what Ray gives no event of."""
     deadline = time.monotonic() + seconds
     while not condition():
@@ -113,13 +102,18 @@ def wait_until(condition, seconds=30):
         time.sleep(0.05)
 
 
-def _command(process):
+def wait_until_gone(processes):
+    wait_until(lambda: not any(map(is_alive, processes)))
+
+
+def command_of(process):
     with contextlib.suppress(psutil.Error):
         return " ".join(process.cmdline())
     return ""
 
 
-def _kill(processes):
+def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
+    wait_until_gone(processes)

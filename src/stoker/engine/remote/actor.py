@@ -11,74 +11,33 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pickle import PickleBuffer
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from stoker.engine.background import start_thread
 from stoker.engine.process import board_file
-from stoker.engine.process.child import STACK_SIGNAL, _tune_process as tune_process
+from stoker.engine.process.child import STACK_SIGNAL, tune_process
 from stoker.engine.process.thread_limits import limit_threads
-from stoker.engine.protocol import Begin, Order, Result
-from stoker.engine.remote import witness
-from stoker.engine.remote.pool import Pool, out_of_band
+from stoker.engine.protocol import Begin, Order
+from stoker.engine.remote import built, witness
+from stoker.engine.remote.courier import Courier
+from stoker.engine.remote.messages import Answer, Hello, Parcel
+from stoker.engine.remote.pool import Pool
 from stoker.engine.worker import ProcessWorker
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job, Phase, Seat
 from stoker.observe.monitor import Monitor, watch_from_outside
 from stoker.observe.outside import OutsideWatcher
+from stoker.transport.arena import Arena, Loan
+from stoker.transport.codec import as_bytes
 from stoker.transport.names import Peer
-from stoker.transport.parcel import pickle_job, unpickle_job
 
 _WITNESS_SECONDS = 15.0
-_HOLD_SECONDS = 0.25
 _MEMORY_SECONDS = 0.05
-
-
-class Hello(NamedTuple):
-    node: str
-    host: str
-    pid: int
-    folder: str
-    clock: float  # the worker's time.monotonic()
-
-
-class Answer(NamedTuple):
-    """An order's results from its first on, so one that comes later repeats an earlier one."""
-
-    first_ticket: int
-    round: int
-    results: list[Result]
-    handed_back: bool
-    clock: float
-
-
-class Parcel(NamedTuple):
-    """An object that Ray does not look into, so that a failure to unpickle it is ours to explain."""
-
-    body: bytes
-    buffers: list[Any]
-
-    @classmethod
-    def of(cls, value: object) -> Parcel:
-        try:
-            body, buffers, _ = pickle_job(value, Peer.REMOTE)
-        except Exception as error:
-            raise TypeError(
-                f"What Ray workers run must be pickled, which failed: {error}. "
-                "Open files, locks and connections inside each worker, as cluster.dataset() does."
-            ) from error
-        return cls(body, [PickleBuffer(buffer) for buffer in buffers])
-
-    def open(self) -> Any:
-        with _explaining_imports():
-            # Copies, since the object store is read-only and a dataset may write to its arrays.
-            return unpickle_job(self.body, [Pool().copy(buffer) for buffer in self.buffers], [])
 
 
 class StokerWorker:
@@ -97,7 +56,8 @@ class StokerWorker:
         self._is_watched = threading.Event()
         start_thread("progress", self._refresh_on_request, os.open(folder / witness.REQUESTS, os.O_RDWR))
         tune_process()
-        self._pool, self._courier = Pool(), _Courier()
+        self._pool, self._arena, self._courier = Pool(), Arena(), Courier()
+        self._loans: list[Loan] = []  # the last answer's buffers, which Ray copies before the next call
         self._worker: ProcessWorker | None = None
         self._monitored: tuple[Any, OutsideWatcher] | None = None
         self._process, self._measured = psutil.Process(), 0.0
@@ -123,9 +83,9 @@ class StokerWorker:
         self, job: Parcel, worker_id: int, num_workers: int, monitor: tuple[Monitor, int, int] | None
     ) -> None:
         self._board.begin(-1, Phase.STARTING, time.monotonic())
-        seat = Seat(worker_id, num_workers, True, self._board, self._pool.allocate)
+        seat = Seat(worker_id, num_workers, True, self._board, self._arena.allocate, self._arena)
         load_job: Callable[[], Job] = partial(self._load, job)
-        self._worker = ProcessWorker(load_job, seat, self._pool.place, Peer.REMOTE)
+        self._worker = ProcessWorker(load_job, seat, self._arena.place, Peer.REMOTE)
         if monitor and not (self._monitored and self._monitored[0] == worker_id):
             self._stop_monitor()
             self._monitored = (worker_id, watch_from_outside(monitor[0], monitor[1], worker_id, monitor[2]))
@@ -133,6 +93,7 @@ class StokerWorker:
     def begin(self, message: Begin) -> None:
         assert self._worker is not None
         self._worker.begin(Begin(self._pool.own(message.setup)))
+        built.job_has_started()
 
     def serve(self, order: Order) -> Answer:
         assert self._worker is not None
@@ -140,10 +101,16 @@ class StokerWorker:
             self._board.note_memory(self._process.memory_info().rss)
             self._measured = time.monotonic()
         tasks = [(ticket, self._pool.own(payload)) for ticket, payload in order.tasks]
+        self._arena.take_back(self._loans)
         self._courier.open(order)
         handed_back = self._worker.serve(order._replace(tasks=tasks), self._courier.hold)
         self._worker.rest()
-        return self._courier.close(handed_back=handed_back)
+        answer = self._courier.close(handed_back=handed_back)
+        buffers = [buffer for result in answer.results if result.value for buffer in result.value.buffers]
+        self._loans = self._arena.lend([as_bytes(b.raw()) for b in buffers if type(b) is not bytearray])
+        for descriptor in self._arena.new_descriptors():  # no other process maps them
+            os.close(descriptor)
+        return answer
 
     def release(self, *, for_good: bool = False) -> None:
         """Drop the job. Datasets from `cluster.dataset` stay."""
@@ -172,58 +139,3 @@ class StokerWorker:
         while os.read(requests, 1):
             self._is_watched.set()
             self._board.refresh()
-
-
-class _Courier:
-    """Gathers an order's results, and does not let a slow task hold back those before it."""
-
-    def __init__(self) -> None:
-        self.post: Callable[[Answer], object] | None = None  # to the trainer, by way of the witness
-        self._answer: Answer | None = None
-        self._expected = 0
-        self._holding = threading.Event()
-        start_thread("courier", self._post_overdue)
-
-    def open(self, order: Order) -> None:
-        self._answer, self._expected = (
-            Answer(order.tasks[0][0], order.round, [], False, 0.0),
-            len(order.tasks),
-        )
-
-    def hold(self, result: Result) -> None:
-        assert self._answer is not None
-        self._answer.results.append(result._replace(value=out_of_band(result.value)))
-        self._expected -= 1
-        if self._expected and not self._holding.is_set():
-            self._holding.set()
-
-    def close(self, *, handed_back: bool) -> Answer:
-        answer, self._answer = self._answer, None
-        assert answer is not None
-        return answer._replace(handed_back=handed_back, clock=time.monotonic())
-
-    def _post_overdue(self) -> None:
-        while self._holding.wait():
-            self._holding.clear()
-            before = self._held()
-            time.sleep(_HOLD_SECONDS)
-            answer, is_stalled = self._answer, self._held() == before
-            if answer and answer.results and is_stalled and self.post:
-                self.post(answer._replace(results=answer.results[:], clock=time.monotonic()))
-            del answer
-
-    def _held(self) -> tuple[int, int] | None:
-        answer = self._answer
-        return answer and (answer.first_ticket, len(answer.results))
-
-
-@contextmanager
-def _explaining_imports() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error} on the Ray node {socket.gethostname()}. Install it on every node, or send it with "
-            'actor_options={"runtime_env": ...} or ray.init(runtime_env={"py_modules": [...]}).',
-            name=error.name,
-        ) from error

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from stoker.engine.background import Deadline
 from stoker.engine.protocol import Watcher
 from stoker.engine.remote import link as links
-from stoker.engine.remote.actor import Parcel
 from stoker.engine.remote.executor import RayExecutor
 from stoker.engine.remote.handle import Handle
 from stoker.engine.remote.link import Link
+from stoker.engine.remote.messages import Parcel
 from stoker.engine.remote.placement import Placement
 from stoker.engine.remote.pool import Pool
 from stoker.fetch.job import Job
@@ -44,8 +44,9 @@ class _Resting(NamedTuple):
 class RayBackend:
     def __init__(self, settings: Settings, watcher: Watcher | None) -> None:
         self.pool = Pool()
-        is_recording = isinstance(watcher, Recording)
-        self.monitor = (watcher.monitor, watcher.rank, watcher.loader_id) if is_recording else None
+        self.monitor = (
+            (watcher.monitor, watcher.rank, watcher.loader_id) if isinstance(watcher, Recording) else None
+        )
         self._settings = settings
         self._joined: tuple[Link, Placement] | None = None
         self._handles: list[Handle] = []  # all that may be alive
@@ -155,12 +156,12 @@ def _stop(link: Link, handles: list[Handle], timeout: float | None) -> Future[An
     grace = Deadline(_GRACE_SECONDS if timeout is None else min(_GRACE_SECONDS, timeout / 2))
     releases: dict[Handle, Future[None]] = {handle: Future() for handle in live if not handle.is_starting}
     stopped: Future[Any] = Future()
-    left = set(handles)
+    awaited = (handle for handle in handles if not handle.ended.done())
 
-    def forget(handle: Handle | None) -> None:
-        left.discard(handle)  # type: ignore[arg-type]
-        if not left and not stopped.running() and not stopped.done():
-            stopped.set_running_or_notify_cancel()
+    def await_the_next(_: object = None) -> None:
+        if handle := next(awaited, None):
+            handle.ended.add_done_callback(await_the_next)
+        else:
             link.release().add_done_callback(stopped.set_result)
 
     try:
@@ -172,6 +173,5 @@ def _stop(link: Link, handles: list[Handle], timeout: float | None) -> Future[An
     finally:  # also on a second Ctrl-C
         for handle in handles:
             handle.dismiss()
-            handle.ended.add_done_callback(lambda _, handle=handle: link.post(forget, handle))  # type: ignore[misc]
-        link.post(forget, None)
+        await_the_next()
     return stopped

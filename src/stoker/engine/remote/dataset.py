@@ -11,25 +11,25 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from stoker.engine.remote import built
 from stoker.engine.remote import link as links
-from stoker.engine.remote.actor import Parcel
 from stoker.engine.remote.backend import Settings, offered
 from stoker.engine.remote.handle import Handle
+from stoker.engine.remote.messages import Parcel
 from stoker.engine.remote.placement import Placement
 from stoker.errors import StokerError, WorkerDied
 from stoker.fetch import hugging_face
 from stoker.fetch.failure import Failure
 from stoker.fetch.lazy import LazyDataset
-from stoker.order import generators
-from stoker.order.stored import Frozen, freeze, is_stateful, thaw
-
-_BUILD_KEY = bytes(32)
-_built: dict[str, tuple[Any, Frozen | None]] = {}  # in an actor: each dataset, and its first state
+from stoker.order.stored import is_stateful
 
 
 class _Blueprint(NamedTuple):
     token: str
     factory: Parcel  # pickled once, so that every worker builds the same
+
+    def prepare(self) -> Any:
+        return built.prepare(self.token, self.factory.open)
 
 
 class _Facts(NamedTuple):
@@ -43,10 +43,8 @@ class _Facts(NamedTuple):
 class RemoteDataset(LazyDataset[Any]):
     needs_ray = True
 
-    def __init__(
-        self, call: partial[Any], blueprint: _Blueprint, facts: _Facts, builder: tuple[Settings, Handle]
-    ) -> None:
-        super().__init__(call.func, length=facts.length)
+    def __init__(self, blueprint: _Blueprint, facts: _Facts, builder: tuple[Settings, Handle]) -> None:
+        super().__init__(blueprint.prepare, length=facts.length)
         self.keeps_state, self.hides_shuffle_buffer = facts.keeps_state, facts.has_shuffle_buffer
         self.epoch: int | None = None
         self._blueprint, self._takes_epoch = blueprint, facts.takes_epoch
@@ -63,12 +61,13 @@ class RemoteDataset(LazyDataset[Any]):
         return self.instance()
 
     def instance(self) -> Any:
-        if self._blueprint.token not in _built:
+        dataset = built.find(self._blueprint.token)
+        if dataset is None:
             raise StokerError(
                 "A dataset from cluster.dataset() exists only inside Ray workers: read it through a "
                 "loader with executor=cluster, or use stoker.LazyDataset."
             )
-        return _built[self._blueprint.token][0]
+        return dataset
 
     def __len__(self) -> int:
         if self.length is None:
@@ -79,12 +78,12 @@ class RemoteDataset(LazyDataset[Any]):
         spares = offered.get()
         if spares is not None and self._builder:
             spares.append(self._builder)
-        return {**vars(self), "factory": None, "_builder": None, "_is_for_a_worker": spares is not None}
+        return {**vars(self), "_builder": None, "_is_for_a_worker": spares is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("_is_for_a_worker"):
-            _prepare(self._blueprint)
+            self._blueprint.prepare()
 
 
 class RemoteStream(RemoteDataset, IterableDataset[Any]):
@@ -96,10 +95,8 @@ def remote_dataset(
     settings: Settings, factory: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> RemoteDataset:
     """Build it in one actor, which says what it is, and then waits to become a loader's first worker."""
-    if not callable(factory):
-        raise TypeError(f"factory must be a class or function that makes the dataset, got {factory!r}")
-    call = partial(factory, *args, **(kwargs or {}))
-    body, buffers = Parcel.of(call)
+    checked: LazyDataset[Any] = LazyDataset(factory, args, kwargs)
+    body, buffers = Parcel.of(partial(factory, *checked.args, **checked.kwargs))
     blueprint = _Blueprint(uuid.uuid4().hex, Parcel(body, [bytes(buffer) for buffer in buffers]))
     link = links.acquire(settings.address)
     try:
@@ -114,7 +111,7 @@ def remote_dataset(
     except BaseException:
         handle.dismiss()
         raise
-    dataset = (RemoteStream if facts.is_stream else RemoteDataset)(call, blueprint, facts, (settings, handle))
+    dataset = (RemoteStream if facts.is_stream else RemoteDataset)(blueprint, facts, (settings, handle))
     handle.offer()
     Finalize(dataset, _dismiss_unclaimed, (handle,))
     return dataset
@@ -139,7 +136,7 @@ def _dismiss_unclaimed(handle: Handle) -> None:
 
 
 def _describe(blueprint: _Blueprint) -> _Facts:
-    dataset = _prepare(blueprint)
+    dataset = blueprint.prepare()
     try:
         length = len(dataset)
     except (TypeError, NotImplementedError):
@@ -151,23 +148,3 @@ def _describe(blueprint: _Blueprint) -> _Facts:
         callable(getattr(dataset, "set_epoch", None)),
         hugging_face.has_shuffle_buffer(dataset),
     )
-
-
-def _prepare(blueprint: _Blueprint) -> Any:
-    """In an actor, for each new job: build the dataset, or put its state back as a new worker's would be."""
-    if blueprint.token in _built:
-        dataset, state = _built[blueprint.token]
-        if state is not None:
-            dataset.load_state_dict(thaw(state)["dataset"])
-        return dataset
-    call = blueprint.factory.open()
-    generators.seed_all(_BUILD_KEY)  # so that every worker, and every replacement, builds the same
-    dataset = call()
-    if not isinstance(dataset, IterableDataset) and not hasattr(dataset, "__getitem__"):
-        raise TypeError(
-            "The factory must return a map-style dataset or an IterableDataset, "
-            f"but it returned a {type(dataset).__name__}."
-        )
-    has_state = is_stateful(dataset) and not hugging_face.is_stream(dataset)
-    _built[blueprint.token] = (dataset, freeze({"dataset": dataset.state_dict()}) if has_state else None)
-    return dataset

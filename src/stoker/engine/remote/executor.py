@@ -15,9 +15,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.protocol import Begin, Death, Order, Reply
-from stoker.engine.remote.actor import Answer
 from stoker.engine.remote.handle import Handle
-from stoker.engine.remote.pool import out_of_band
+from stoker.engine.remote.messages import Answer
 from stoker.engine.worker import pack
 from stoker.errors import StokerError, WorkerDied
 from stoker.fetch.job import Progress
@@ -54,12 +53,11 @@ class RayExecutor:
         post = self._posts[worker]
         packed = pack(message, self._backend.pool.copy, Peer.REMOTE)
         if isinstance(packed, Begin):
-            post.handle.call("begin", Begin(out_of_band(packed.setup)))
+            post.handle.call("begin", packed)
             return
         post.latest_round = post.handle.first_round + packed.round
-        tasks = [(ticket, out_of_band(payload)) for ticket, payload in packed.tasks]
-        answer = post.handle.call("serve", packed._replace(round=post.latest_round, tasks=tasks))
-        post.orders.append(((post.latest_round, tasks[0][0]), answer))
+        answer = post.handle.call("serve", packed._replace(round=post.latest_round))
+        post.orders.append(((post.latest_round, packed.tasks[0][0]), answer))
 
     def primed(self) -> None:
         pass

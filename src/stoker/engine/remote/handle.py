@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import signal
+import pickle
 import sys
 import threading
 import time
@@ -14,8 +14,10 @@ from functools import partial
 from typing import Any
 
 from stoker.engine.protocol import Death
-from stoker.engine.remote.actor import Answer, Hello, StokerWorker
+from stoker.engine.remote.actor import StokerWorker
+from stoker.engine.remote.endings import cause_of_death
 from stoker.engine.remote.link import Link
+from stoker.engine.remote.messages import Answer, Hello
 from stoker.engine.remote.placement import Spot, describe
 from stoker.engine.remote.pool import Pool
 from stoker.engine.remote.witness import Remains, StokerWitness
@@ -27,7 +29,6 @@ _ENVIRONMENT_SECONDS = 660.0  # Ray gives up on a runtime_env after 600
 _ANSWER_SECONDS = 2.0
 _FRESH_SECONDS = 0.25
 _CLOCK_DRIFT = 1e-4
-_FATAL_ERRORS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 
 
 class Handle:
@@ -42,6 +43,7 @@ class Handle:
         self._is_ending = False
         self._unclaimed: list[bool] = []
         self._witness: Any = None
+        self._wards: set[Handle] = set()  # all that share it
         self._hello: Hello | None = None
         self._cancelled = 0
         self._heard_at = now = time.monotonic()
@@ -149,9 +151,8 @@ class Handle:
             environment = self.spot.options.get("runtime_env")
             actor = link.remote(StokerWitness).options(**options, runtime_env=environment).remote()
             link.witnesses[node] = (actor, set())
-        actor, wards = link.witnesses[node]
-        wards.add(self)
-        self._wards = wards
+        actor, self._wards = link.witnesses[node]
+        self._wards.add(self)
         return actor
 
     def _adopted(self, done: Future[None]) -> None:
@@ -159,7 +160,7 @@ class Handle:
             self._cancel()
         self._listen(done)
 
-    def _listen(self, done: Future[Answer | None]) -> None:
+    def _listen(self, done: Future[bytes | None]) -> None:
         if self._is_ending or self._hello is None or self.link.is_lost:
             return
         if isinstance(error := done.exception(), self.link.ray.exceptions.RayError):
@@ -169,7 +170,7 @@ class Handle:
             self._end(error)
             return
         if letter := done.result():
-            self.overdue.append(self._taken_in(letter))
+            self.overdue.append(self._taken_in(pickle.loads(letter)))
             self._ring()
         self.link.when_done(self._witness.letter.remote(self._hello.folder), self._listen)
 
@@ -244,36 +245,13 @@ class Handle:
             progress = self._progress
         elif self.is_starting:
             progress = Progress(Phase.STARTING, -1, -1, time.monotonic(), 0)
-        hello = self._hello
-        name = f"DataLoader worker (pid {hello.pid} on {hello.host})" if hello else "A DataLoader worker"
         hopeless = bool(getattr(error, "actor_init_failed", False)) or isinstance(
             error, self.link.ray.exceptions.RuntimeEnvSetupError
         )
-        cause = f"{name} {_how_it_ended(error, remains) if hello else f'could not be started: {error}'}"
+        cause = cause_of_death(self._hello, error, remains)
         self.ended.set_result(Death(-1, cause, progress, hopeless, remains.last_words if remains else ""))
         self._ring()
 
     def _ring(self) -> None:
         if bell := self.bell:
             bell.set()
-
-
-def _how_it_ended(error: BaseException | None, remains: Remains | None) -> str:
-    lines = [line for line in str(error).splitlines() if not line.startswith("\t")]
-    said = " ".join(lines[1:] or lines)[:600]
-    if remains is None:
-        return f"was lost, perhaps with its node. Ray says: {said}"
-    code = remains.exit_code
-    if code is None:
-        names = (
-            name for text, name in _FATAL_ERRORS.items() if f"Python error: {text}" in remains.last_words
-        )
-        code = next((-signal.Signals[name] for name in names), None)
-    if "SYSTEM_ERROR" not in said and "unavailable" not in said:  # Ray knows more than that it is gone
-        return f"ended. Ray says: {said}"
-    if code is None:
-        return "ended without a word, as by SIGKILL or os._exit()."
-    if code >= 0:
-        return f"exited unexpectedly with exit code {code}."
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"is killed by signal: {signal.strsignal(-code)} ({name})."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from stoker.errors import StokerError
 
 RELEASE_SECONDS = 5.0  # for Ray to count the resources of actors that have just ended
 _RELEASE_PAUSE = 0.1  # Ray has no event for that
+_RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _OWN_PLACEMENT = ("scheduling_strategy", "label_selector", "placement_group")
 _FIXED = (
     *("name", "namespace", "lifetime", "get_if_exists", "max_restarts", "max_task_retries"),
@@ -34,6 +36,12 @@ def check_options(options: Mapping[str, Any], hosts: Sequence[str] | None) -> No
         )
     if hosts is not None and (own := [name for name in _OWN_PLACEMENT if name in options]):
         raise ValueError(f"hosts and the actor option {own[0]} both decide where workers run: use only one")
+    if not isinstance(options.get("resources") or {}, Mapping):
+        raise TypeError(f"The actor option resources must be a dict of amounts, got {options['resources']!r}")
+    amounts = {name: options.get(name) for name in _RESOURCES} | dict(options.get("resources") or {})
+    for name, amount in amounts.items():
+        if amount is not None and not (isinstance(amount, (int, float)) and 0 <= amount < math.inf):
+            raise ValueError(f"In actor_options, {name} must be a number of at least 0, got {amount!r}")
 
 
 class Placement:
@@ -53,17 +61,19 @@ class Placement:
         """Spots for `count` actors, spread as evenly as may be together with their siblings' nodes."""
         options = self._options if reserve_cpus else {**self._options, "num_cpus": 0}
         demand = _demand(options)
-        if not count or any(name in options for name in _OWN_PLACEMENT):
-            return [Spot(options, demand)] * count
+        if not count:
+            return []
         deadline = time.monotonic() + RELEASE_SECONDS
         while True:
             nodes = self._candidates()
             room = self._room(nodes, demand, count)
+            could_fit = sum(_fitting(node["Resources"], demand, count) for node in nodes) >= count
+            if could_fit and any(name in options for name in _OWN_PLACEMENT):
+                return [Spot(options, demand)] * count  # what a placement group holds does not show as room
             if sum(room.values()) >= count:
                 break
-            if self._dismiss_a_spare():
+            if could_fit and self._dismiss_a_spare():
                 continue
-            could_fit = sum(_fitting(node["Resources"], demand, count) for node in nodes) >= count
             if not could_fit or time.monotonic() > deadline:
                 raise self._no_room(count, demand, nodes, sum(room.values()))
             time.sleep(_RELEASE_PAUSE)
@@ -130,7 +140,7 @@ def describe(resources: Mapping[str, float]) -> str:
 
 
 def _demand(options: Mapping[str, Any]) -> dict[str, float]:
-    demand = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    demand = {resource: options.get(name) for name, resource in _RESOURCES.items()}
     demand.update(options.get("resources") or {})
     if kind := options.get("accelerator_type"):
         demand[f"accelerator_type:{kind}"] = 0.001  # as Ray reserves it

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -88,22 +90,25 @@ def _check_answers(address: str) -> None:
 
 @contextmanager
 def _kept_to_this_machine(ray: Any) -> Iterator[None]:
-    """Ray has no options for two of these, and reads the variable for loopback only as it is imported."""
+    """Ray has no options for these, and reads the variable for loopback only as it is imported."""
+    services = ray._private.services
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, and look up no outside address
         "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
     }
     before = {name: os.environ.get(name) for name in variables}
+    # A signal to the trainer's group must leave it time to save. Elsewhere Ray needs that group to clean up.
+    launch = partial(services.ConsolePopen, start_new_session=True) if sys.platform == "linux" else None
     os.environ.update(variables)
     try:
-        with ExitStack() as patches:
-            patches.enter_context(patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        with (
+            patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+            patch.object(services, "ConsolePopen", launch or services.ConsolePopen),
             # Without a dashboard this server only does usage reporting, and even when that is off it
             # asks the cloud metadata addresses where it runs.
-            patches.enter_context(
-                patch.object(ray._private.services, "start_api_server", return_value=(None, None))
-            )
+            patch.object(services, "start_api_server", return_value=(None, None)),
+        ):
             yield
     finally:
         for name, value in before.items():

@@ -16,7 +16,7 @@ import struct
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -61,12 +61,12 @@ class StokerWitness:
         if not board.is_cancelled(round_number):
             board.cancel_before(round_number)
 
-    async def post(self, folder: str, letter: Any) -> None:
+    async def post(self, folder: str, letter: bytes) -> None:
         """From a worker, which cannot answer its trainer before its whole order is done."""
         if ward := self._wards.get(folder):
             ward.letters.put_nowait(letter)
 
-    async def letter(self, folder: str) -> Any:
+    async def letter(self, folder: str) -> bytes | None:
         """The next one that is posted, or None once the worker is gone."""
         return await self._wards[folder].letters.get()
 
@@ -79,7 +79,7 @@ class StokerWitness:
 
 class _Ward:
     def __init__(self, folder: Path, pid: int) -> None:
-        self.letters: asyncio.Queue[Any] = asyncio.Queue()
+        self.letters: asyncio.Queue[bytes | None] = asyncio.Queue()
         with open(folder / BOARD, "r+b") as file:
             self.file = BoardFile(file.fileno())
         self._stack = os.open(folder / STACK, os.O_RDWR)

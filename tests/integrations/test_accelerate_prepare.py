@@ -41,6 +41,12 @@ def test_resumes_where_accelerate_is_set_to_use_torchdata(tmp_path, data):
     check_resumes(accelerate_loop, Case(data, size=4, settings={"use_stateful_dataloader": True}), tmp_path)
 
 
+def test_accelerates_own_prepare_warns_that_it_swaps_the_loader():
+    with pytest.warns(UserWarning, match="Use stoker.integrations.accelerate.prepare"):
+        make_accelerator().prepare(Case().loader())
+
+
+@pytest.mark.filterwarnings("error")
 def test_preparing_it_again_changes_nothing():
     accelerator = make_accelerator()
     loader = prepare(accelerator, Case().loader())

@@ -202,6 +202,17 @@ def test_a_checkpoint_from_without_the_callback_loads_with_a_warning(tmp_path, k
     assert trainer.global_step == 12
 
 
+@pytest.mark.filterwarnings("ignore:StokerCallback found no")
+def test_the_callback_leaves_the_resume_of_other_loaders_alone(tmp_path):
+    def train(*callbacks, **resume):
+        trainer = make_trainer(StokerCallback(), *callbacks, max_epochs=1)
+        trainer.fit(module := Marking(), StatefulDataLoader(Samples(6), 2), **resume)
+        return Run(module.net, {}).indices
+
+    train(save_once(tmp_path / "saved", "on_train_batch_end", 1))
+    assert train(ckpt_path=tmp_path / "saved") == [2, 3, 4, 5]
+
+
 def test_a_checkpoint_of_other_data_is_refused(tmp_path):
     checkpoint = next(iter(fit(Case(size=4), tmp_path, None).checkpoints))
     with pytest.raises(stoker.StateMismatch, match="dataset length"):

@@ -58,6 +58,30 @@ def test_resumes_after_a_callback_ended_the_epoch(tmp_path, data):
     check_resumes(partial(trainer_run, callbacks=[EndsEpochs()]), case, tmp_path)
 
 
+@sampled(
+    data=["sized", "stream"], event=["on_step_begin", "on_pre_optimizer_step", "on_step_end"], step=[1, 2, 3]
+)
+def test_resumes_from_a_checkpoint_that_sigterm_asked_for(tmp_path, data, event, step):
+    class Preempted(StokerTrainer):
+        def train(self, *args):
+            handler = self.callback_handler
+            (manager,) = [each.jit_manager for each in handler.callbacks if hasattr(each, "jit_manager")]
+
+            def request(args, state, control, **kwargs):
+                manager.is_checkpoint_requested = state.global_step == step  # as the signal's timer does
+
+            handler.callbacks.insert(0, TrainerCallback())
+            setattr(handler.callbacks[0], event, request)
+            return super().train(*args)
+
+    settings = {"max_steps": 5, "save_strategy": "no", "enable_jit_checkpoint": True}
+    case = Case(data, "global", accumulation=2, size=6, settings=settings)
+    unbroken = trainer_run(case, tmp_path, None).net
+    trainer_run(case, tmp_path, None, Preempted)
+    resumed = trainer_run(case, tmp_path, tmp_path / f"checkpoint-{step}").net
+    assert resumed.seen == unbroken.seen[-len(resumed.seen) :] and have_equal_weights(resumed, unbroken)
+
+
 def test_resumes_a_loader_of_the_users_own(tmp_path):
     class Mine(StokerTrainer):
         def get_train_dataloader(self):

@@ -41,10 +41,13 @@ def capture_generators(device: torch.device) -> dict[str, Any]:
 
 def restore_generators(by_rank: list[dict[str, Any]], rank: int, world: int, device: torch.device) -> None:
     """On another world size no saved stream is this rank's, and they are left as they are."""
-    if len(by_rank) != world:
-        return
-    generators.restore(by_rank[rank])
-    if (state := by_rank[rank].get(f"device {device.type}")) is not None:
+    if len(by_rank) == world:
+        set_generators(by_rank[rank], device)
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    generators.restore(states)
+    if (state := states.get(f"device {device.type}")) is not None:
         getattr(torch, device.type).set_rng_state(state.cpu(), device)
 
 

@@ -111,16 +111,16 @@ class StokerCallback(Callback):
     ) -> None:
         if trainer.state.fn != TrainerFn.FITTING:
             return
-        # Lightning would load these too early, and not at all once estimated_stepping_batches has been read.
-        fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        states = fit_loop.get("state_dict", {}).get("combined_loader", [])
         if _KEY not in checkpoint:
             self._has_foreign_checkpoint = True
-        else:
-            saved = self._saved = {**checkpoint[_KEY], "states": list(states)}
-            scale = len(saved["generators"]) / trainer.world_size
-            lightning_loops.settle_counters(fit_loop, saved["moment"], is_over=saved["is_over"], scale=scale)
-        states.clear()
+            load = partial(_load_only_other_loaders, trainer)
+            lightning_loops.replace_once(trainer.fit_loop, "_load_combined_loader_states", load)
+            return
+        # Lightning would load these too early, and not at all once estimated_stepping_batches has been read.
+        fit_loop = checkpoint["loops"]["fit_loop"]
+        saved = self._saved = {**checkpoint[_KEY], "states": fit_loop["state_dict"].pop("combined_loader")}
+        scale = len(saved["generators"]) / trainer.world_size
+        lightning_loops.settle_counters(fit_loop, saved["moment"], is_over=saved["is_over"], scale=scale)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved, self._saved, self._generators_ahead = self._saved, None, {}
@@ -180,6 +180,16 @@ def _restore_loaders(trainer: Trainer, saved: dict[str, Any], generators_ahead: 
             _set_sampler_epoch(loader, trainer.current_epoch)
         generators.restore(generators_ahead)
         iter(fetcher)
+
+
+def _load_only_other_loaders(trainer: Trainer) -> None:
+    """From a checkpoint that was written without the callback, whose states need not be Stoker's."""
+    fit_loop, ours = trainer.fit_loop, _training_loaders(trainer)
+    states = fit_loop._combined_loader_states_to_load
+    if ours and len(states) != len(_stateful_loaders(trainer)):
+        states = []
+    fit_loop._combined_loader_states_to_load = [{} if n in ours else state for n, state in enumerate(states)]
+    fit_loop._load_combined_loader_states()
 
 
 def _first_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:

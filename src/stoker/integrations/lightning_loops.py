@@ -109,7 +109,8 @@ def replace_once(loop: object, method: str, stand_in: Callable[..., None]) -> No
 
 
 def undo_replacements(trainer: Trainer) -> None:
-    vars(trainer.fit_loop).pop("on_advance_start", None)
+    for method in ("on_advance_start", "_load_combined_loader_states"):
+        vars(trainer.fit_loop).pop(method, None)
     for method in ("advance", "on_advance_end", "_on_before_fetch"):
         vars(trainer.fit_loop.epoch_loop).pop(method, None)
 

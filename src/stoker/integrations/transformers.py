@@ -10,7 +10,7 @@ require("accelerate", extra="transformers")
 import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import IterableDataset, RandomSampler
@@ -42,6 +42,12 @@ _FROM_TRAINER = (
     "in_order",
 )
 _ALLOWED = (*loaders.OPTIONS, "generator", "timeout")
+
+
+class _StepStart(NamedTuple):
+    step: int
+    state: dict[str, Any]
+    generators: dict[str, Any]
 
 
 class _EpochWatch(TrainerCallback):
@@ -84,6 +90,7 @@ class StokerTrainerMixin(_Base):
         self._epoch_watch = _EpochWatch()
         self._stoker_state: dict[str, Any] | None = None  # from reading a checkpoint until its epoch starts
         self._has_restored_generators = False
+        self._step_start: _StepStart | None = None
         self.add_callback(self._epoch_watch)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -127,11 +134,30 @@ class StokerTrainerMixin(_Base):
             )
         return super().set_initial_training_values(args, dataloader)
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """`enable_jit_checkpoint` may save in the middle of the step, which a resume then does again."""
+        if not self.args.enable_jit_checkpoint or self.stoker_loader is None:
+            return super().get_batch_samples(*args, **kwargs)
+        state, noise = self._position(self.stoker_loader), checkpoints.capture_generators(self.args.device)
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        self._step_start = _StepStart(self.state.global_step, state, noise) if batches else None
+        return batches, items
+
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank calls this for each checkpoint that can be resumed, before older ones are deleted."""
-        super()._save_rng_state(output_dir)
-        if (loader := self.stoker_loader) is None:
+        start, device = self._step_start, self.args.device
+        if start is not None and start.step == self.state.global_step:
+            present = checkpoints.capture_generators(device)
+            checkpoints.set_generators(start.generators, device)
+            super()._save_rng_state(output_dir)
+            checkpoints.set_generators(present, device)
+            accelerate.save(start.state, output_dir, 0, self.args.process_index)
             return
+        super()._save_rng_state(output_dir)
+        if self.stoker_loader is not None:
+            accelerate.save(self._position(self.stoker_loader), output_dir, 0, self.args.process_index)
+
+    def _position(self, loader: PreparedLoader) -> dict[str, Any]:
         watch, progress = self._epoch_watch, loader.progress
         # Filling a step can take the Trainer past the end of a stream, and a callback can end an epoch.
         is_over = progress.is_at_end or loader.epoch > watch.epoch
@@ -145,7 +171,7 @@ class StokerTrainerMixin(_Base):
             "samples_a_step": self._samples_a_step(),
             "evaluations": list(getattr(self, "_eval_dataloaders", ())),
         }
-        accelerate.save(state, output_dir, 0, self.args.process_index)
+        return state
 
     def _init_training_state(
         self,
@@ -159,7 +185,7 @@ class StokerTrainerMixin(_Base):
         guess = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
-        self._stoker_state, self._has_restored_generators = None, False
+        self._stoker_state, self._has_restored_generators, self._step_start = None, False, None
         if resume_from_checkpoint is None or self.stoker_loader is None:
             return guess
         if self.args.ignore_data_skip:

@@ -33,7 +33,7 @@ class Unprintable(Exception):
 
 class OwnNew(ValueError, OSError):
     def __new__(cls, first, second):
-        return super().__new__(cls)
+        return OSError.__new__(cls)
 
 
 @dataclasses.dataclass(frozen=True)

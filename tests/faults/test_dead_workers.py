@@ -185,6 +185,24 @@ def test_poison_is_a_bad_sample(tmp_path, make, on_error, max_retries, concurren
     faults.check_poison_is_a_bad_sample(tmp_path, on_error, make=make, **options)
 
 
+class ShufflesAtOnce(faults.FaultyStream):
+    def __iter__(self):
+        share = self.share()
+        return (self.samples[share[place]] for place in torch.randperm(len(share)))
+
+
+@sampled(seed=[None, 1], persistent=[False, True])
+def test_same_bits_from_a_stream_that_draws_as_it_is_opened(tmp_path, seed, persistent):
+    faults.check_same_bits(tmp_path, ShufflesAtOnce, seed=seed, persistent_workers=persistent)
+
+
+def test_the_search_for_poison_stops_at_max_errors(tmp_path):
+    poison = [Fault(tmp_path, "exit", index=index, times=ALWAYS) for index in range(LENGTH)]
+    found = faults.run(Faulty(*poison), batch_size=LENGTH, on_error="skip", max_errors=1, max_retries=1)
+    assert [type(error) for error in found] == [stoker.WorkerDied]
+    assert [fault.strikes for fault in poison[:4]] == [2, 2, 2, 0]
+
+
 def test_several_poison_samples_in_a_batch_and_among_the_substitutes(tmp_path):
     poison = [Fault(tmp_path, "exit", index=index, times=ALWAYS) for index in (0, 1, 2)]
     with faults.loader(Faulty(*poison, length=4), on_error="replace", max_retries=1) as loader:

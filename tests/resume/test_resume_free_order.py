@@ -37,7 +37,8 @@ def overtaken(arguments, count=300):
     """What arrives while one sample is stuck, and the state then."""
     dataset = Gated()
     with stoker.DataLoader(dataset, **({"num_workers": 2, "in_order": False} | arguments)) as loader:
-        seen = [int(batch) for batch in itertools.islice(loader, count)]
+        batches = iter(loader)  # held, or the worker at the gate would be killed, and the gate never open
+        seen = [int(batch) for batch in itertools.islice(batches, count)]
         state = loader.state_dict()
         dataset.gate.set()
     return seen, state

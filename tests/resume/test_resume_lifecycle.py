@@ -281,3 +281,33 @@ def test_a_framework_that_read_past_the_end_gets_its_batch_back_with_lag():
     seen = list(steps(loader))
     loader.load_state_dict(loader.state_dict(lag=1))
     assert list(steps(loader)) == seen[-1:]
+
+
+@pytest.mark.parametrize("peek", [iter, lambda loader: next(iter(loader))], ids=["iter", "next"])
+def test_a_peek_inside_the_loop_does_not_take_over_the_state(peek):
+    loader, resuming = SEEDED.loader(), SEEDED.loader()
+    batches = steps(loader)
+    next(batches), peek(loader), next(batches)
+    resuming.load_state_dict(loader.state_dict())
+    assert list(steps(resuming)) == list(batches) != []
+
+
+def test_ctrl_c_inside_a_stream_does_not_pass_for_its_end():
+    class Interrupted(torch.utils.data.IterableDataset):
+        strikes = [KeyboardInterrupt()]
+
+        def __iter__(self):
+            for index in range(6):
+                if index == 3 and self.strikes:
+                    raise self.strikes.pop()
+                yield index
+
+    loader = stoker.DataLoader(Interrupted(), 2)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    with pytest.raises(stoker.StokerError, match="interrupted"):
+        next(batches)
+    loader.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in loader] == [[2, 3], [4, 5]]

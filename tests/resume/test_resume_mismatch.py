@@ -83,7 +83,7 @@ MISFITS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:This is a second pass")
+@pytest.mark.filterwarnings("ignore:This is a second pass", "ignore:.*the digest of the replay")
 @pytest.mark.parametrize("message", MISFITS)
 def test_a_state_from_another_loader(message):
     saved, present = MISFITS[message]

@@ -33,7 +33,7 @@ class Walk:
         self.new_loader()
 
     def new_loader(self):
-        if self.loader:
+        if self.loader is not None:
             self.loader.close()
         workers = 0 if self.name == "stream" else self.draws.choice([0, 0, 0, 1, 2])
         persistent = bool(workers) and self.draws.random() < 0.5

@@ -1,6 +1,6 @@
 """Kill workers at random, amid checkpoints and resumes, and compare every batch with an unbroken run.
 
-The seed fixes the cases, the workers' lifetimes and the steps of checkpoints; the machine adds its own timing.
+The seed fixes the cases, the workers' lifetimes and the steps of checkpoints; the machine adds the timing.
 """
 
 import argparse
@@ -121,8 +121,9 @@ def main():
     warm, last = readings[len(KINDS) - 1][0], readings[-1][0]
     check(last - warm < MOST_GROWTH_MIB, f"memory grew from {warm:.0f} to {last:.0f} MiB")
     print(
-        f"Passed: {counts['kills']} kills, {counts['checkpoints']} checkpoints, {counts['resumes']} resumes and "
-        f"{counts['batches']} batches in {number} rounds and {time.monotonic() - started:.0f} s (seed {options.seed}).\n"
+        f"Passed: {counts['kills']} kills, {counts['checkpoints']} checkpoints, {counts['resumes']} resumes "
+        f"and {counts['batches']} batches in {number} rounds and {time.monotonic() - started:.0f} s "
+        f"(seed {options.seed}).\n"
         f"Memory: {warm:.1f} MiB after one round of each kind, {last:.1f} MiB at the end. "
         f"After every round: {readings[-1][1]}."
     )

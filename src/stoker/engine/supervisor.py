@@ -18,7 +18,7 @@ LONG_WAIT_SECONDS = 60.0
 START_SECONDS = 30.0  # under sample_timeout, the least that a first start may take
 _START_SAMPLES = 10
 _START_GROWTH = 4  # each retry gets this much longer, so that a slow start succeeds in the end
-_VERBS = {Phase.SENDING: "pickling or unpickling"}
+_VERBS = {Phase.SENDING: "pickling or unpickling", Phase.IDLE: "about to load"}
 
 
 class WaitTimedOut(RuntimeError):
@@ -42,7 +42,10 @@ class Supervisor:
         """Account for a death. Returns a task that has failed for good; raises if the worker has."""
         worker, progress, sent = death.worker, death.progress, self._sent[death.worker]
         cause, stack = self._killed.pop(worker, (death.cause, death.stack))
-        task = next(iter(sent.values()), None) if progress is None else sent.get(progress.ticket)
+        task = next(iter(sent.values()), None)
+        # A worker that overlaps its orders is at work on the next one even between two.
+        if progress is not None and not (self._limits.overlaps and progress.phase is Phase.IDLE):
+            task = sent.get(progress.ticket)
         report = f"{cause} It was {self._doing(plan, task, progress)}."
         if progress and progress.memory:
             report += f" Its last memory reading was {progress.memory / 2**20:.0f} MiB."

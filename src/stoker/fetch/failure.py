@@ -90,7 +90,7 @@ def with_message(kind: type[BaseException], message: str, attributes: dict[str, 
         if not issubclass(base, BaseException):
             continue
         with suppress(Exception):
-            if message in text_of(error := _build(base, message, attributes)):
+            if message in str(error := _build(base, message, attributes)):
                 return error
         with suppress(Exception):
             # The class builds its text from attributes, so a subclass of the same name shows ours.

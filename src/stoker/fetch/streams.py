@@ -8,12 +8,13 @@ from itertools import islice
 from typing import Any
 
 from stoker.call_context import Context, this_thread
-from stoker.errors import WorkerDied, mismatch
+from stoker.errors import StateMismatch, StokerError, WorkerDied, mismatch
 from stoker.fetch import digest, hugging_face
 from stoker.fetch.job import Outcome, Phase, Seat
 from stoker.fetch.recipe import Note, Recipe
 from stoker.fetch.runner import LoaderRunner
-from stoker.order import generators
+from stoker.order import generators, spent
+from stoker.order.dataset_epoch import put_at, shown_epoch
 from stoker.order.generators import GeneratorStates
 from stoker.order.lanes import NO_DIGEST, Lane, Snapshot
 from stoker.order.stored import Frozen, freeze, is_stateful, thaw
@@ -35,13 +36,15 @@ class StreamRunner(LoaderRunner):
         self._warning = ""
         self._holds_loaded_state = False
         self._has_reported_end = False
+        self._is_mid_step = False
+        self._loaded_start: Frozen | None = None  # a state from between passes, until it is iterated
 
     def resume(self, *, load: bool) -> None:
         lane = self.setup.lane
         start = lane.snapshot
         self._count, self._digest, self._drained = start.count, start.digest, start.drained
-        self._has_reported_end = False
-        if not (load and self._borrows_generators):
+        self._has_reported_end = self._is_mid_step = False
+        if not (load and self._borrows_generators) or self._is_unopened(lane):
             self._go_to(lane, load=load)
             return
         with generators.preserved():
@@ -56,11 +59,18 @@ class StreamRunner(LoaderRunner):
         if payload == SETTLE:
             self._drained = True
             return Outcome(note=Note(snapshot=self._snapshot(), digest=self._digest, is_empty=True))
+        if self._is_mid_step:
+            raise StokerError(
+                "The stream was interrupted inside a batch, and has lost its place. "
+                "Use loader.load_state_dict(loader.state_dict()) and a new iterator to go on."
+            )
         snapshot = None
         if self._count == 0 and self._borrows_generators:
             snapshot = Snapshot(generators.capture())
         number, started = self._count, time.monotonic()
+        self._is_mid_step = True  # stays so after Ctrl-C
         value, error = self._step(marked=deaths > 0)
+        self._is_mid_step = False
         self._seconds_since_snapshot += time.monotonic() - started
         if self._is_snapshot_due(ended=value is _END):
             snapshot = self._snapshot()
@@ -86,6 +96,11 @@ class StreamRunner(LoaderRunner):
         """The stream draws from the trainer's generators, so a replay needs them as they were."""
         return self.recipe.seed is None and not self.seat.own_process and not this_thread.background
 
+    @staticmethod
+    def _is_unopened(lane: Lane) -> bool:
+        """What `iter(dataset)` draws has yet to be drawn from the trainer's generators."""
+        return lane.count == 0 and lane.opening.generators == generators.capture()
+
     def _go_to(self, lane: Lane, *, load: bool) -> None:
         start = lane.snapshot
         saved = (start.state or lane.opening.state) if load else None
@@ -96,6 +111,7 @@ class StreamRunner(LoaderRunner):
         if "dataset" in states and not (is_midway and states.get("is_iterator")):
             self.dataset.load_state_dict(states["dataset"])
             self._holds_loaded_state = True
+            self._loaded_start = saved if start.count == 0 or start.drained else None
             if start.count == 0:
                 self.pass_on_epoch()  # the state is from the end of the epoch before
         self._iterator = iter(()) if start.drained else self.call(self._context(-1), iter, self.dataset)
@@ -138,8 +154,11 @@ class StreamRunner(LoaderRunner):
             )
         else:
             error = mismatch(f"the digest of the replay of {stream}", lane.digest, self._digest, advice)
+        self._refuse(error)
+
+    def _refuse(self, error: StateMismatch) -> None:
         if self.setup.is_replacement:
-            raise WorkerDied(f"A worker died, and {stream} cannot be replayed exactly. {error}")
+            raise WorkerDied(f"A worker died, and its stream cannot be replayed exactly. {error}")
         if self.setup.strict:
             raise error
         self._warning = str(error)
@@ -148,17 +167,41 @@ class StreamRunner(LoaderRunner):
         """The next batch or error, which both count, or _END."""
         if self._drained:
             return _END, None
-        context = self._context(self._count)
-        try:
-            value, error = self.call(context, self._load, context, marked), None
-        except Exception as raised:
-            value, error = None, raised
-            self.collator.written.clear()
+        loaded, self._loaded_start = self._loaded_start, None
+        value, error = self._first_after_load(loaded, marked) if loaded else self._attempt(marked)
         self._forget_loaded_state()
         if value is not _END:
             self._count += 1
             self._digest = digest.extend(self._digest, value if error is None else type(error).__name__)
         return value, error
+
+    def _attempt(self, marked: bool) -> tuple[Any, Exception | None]:
+        context = self._context(self._count)
+        try:
+            return self.call(context, self._load, context, marked), None
+        except Exception as raised:
+            self.collator.written.clear()
+            return None, raised
+
+    def _first_after_load(self, loaded: Frozen, marked: bool) -> tuple[Any, Exception | None]:
+        """The state may stand at the end of the pass before: see `spent`."""
+        opening = self.setup.lane.opening
+        before, draws, epoch = self._state(), generators.capture(), shown_epoch(self.dataset)
+        outcome = self._attempt(marked)
+        if outcome[0] is not _END or self._samples:
+            return outcome
+        if self.seat.own_process or epoch is None:
+            epoch = self.setup.dataset_epoch
+        put_at(self.dataset, epoch)  # the dataset may have taken the loaded one only now
+        problem = spent.trace_of_empty_pass("the dataset", [loaded, before], self._state())
+        self._set_generators(opening.generators, load=True)
+        self._iterator = self.call(self._context(-1), iter, self.dataset)
+        if self.seat.own_process or not this_thread.background:
+            generators.restore(draws)
+        outcome = self._attempt(marked)
+        if problem and outcome[0] is not _END and not opening.is_cut:
+            self._refuse(problem)
+        return outcome
 
     def _load(self, context: Context, marked: bool) -> Any:
         recipe, started = self.recipe, self.board.enter(Phase.FETCHING)
@@ -219,6 +262,8 @@ class StreamRunner(LoaderRunner):
     def _state(self) -> Frozen | None:
         if self.recipe.snapshot_every is None or (self._drained and hugging_face.is_stream(self.dataset)):
             return None  # each pass of a Hugging Face stream starts anew
+        if self._drained and self._loaded_start:
+            return self._loaded_start  # the dataset has not been iterated since, and may not show it
         states: dict[str, Any] = {}
         if is_stateful(self.dataset):
             states = {"dataset": self.dataset.state_dict(), "is_iterator": self._iterator is self.dataset}

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.fetch import hugging_face
 from stoker.fetch.lazy import LazyDataset
 from stoker.order.checkpoint import Checkpoint
+from stoker.order.dataset_epoch import put_at, shown_epoch, takes_epoch
 from stoker.order.index_source import IndexSource
-from stoker.order.samplers import SeededShuffle
-
-
-def takes_epoch(dataset: Any) -> bool:
-    return callable(getattr(dataset, "set_epoch", None))
-
-
-def shown_epoch(dataset: Any) -> int | None:
-    epoch = getattr(dataset, "epoch", None) if takes_epoch(dataset) else None
-    return epoch if type(epoch) is int else None
+from stoker.order.warn import warn_user
 
 
 @dataclass
@@ -60,12 +53,30 @@ class Epochs:
         """A pass has been asked for its first batch. An iterator that is never used counts for nothing."""
         if epoch == self.last == source.epoch and source.shuffles_by_epoch and not self.has_warned:
             self.has_warned = True
-            warnings.warn(
+            warn_user(
                 f"This is a second pass with the sampler still at epoch {epoch}, so it repeats the same "
-                "order. Call loader.set_epoch(epoch) before each epoch.",
-                stacklevel=5,
+                "order. Call loader.set_epoch(epoch) before each epoch."
             )
         self.counted, self.last = epoch + 1, epoch
+
+    def of_samplers(self, source: IndexSource) -> int | None:
+        return self.asked if source.epoch is None else source.epoch
+
+    def of_dataset(self, dataset: Any) -> int | None:
+        shown = shown_epoch(dataset)
+        return self.asked if shown is None else shown
+
+    @contextmanager
+    def kept_ahead(self, saved: Checkpoint, source: IndexSource, dataset: Any) -> Iterator[None]:
+        """The states that the block loads may hold an epoch. If the trainer has set the next, that stays."""
+        of_samplers, of_dataset = self.of_samplers(source), self.of_dataset(dataset)
+        yield
+        if saved.last_epoch is None:
+            return
+        if of_samplers == saved.last_epoch + 1:
+            source.put_at(of_samplers)
+        if of_dataset == saved.last_epoch + 1:
+            put_at(dataset, of_dataset)
 
     def restore(self, saved: Checkpoint, source: IndexSource, dataset: Any) -> None:
         """Put every epoch where it was, unless the trainer has set the one after a finished epoch already."""
@@ -87,8 +98,4 @@ def _restore_samplers(saved: Checkpoint, source: IndexSource) -> None:
     for shuffle in source.seeded_shuffles:
         shuffle.epoch, shuffle.pinned = saved.epoch, saved.pinned
     # Of a sampler that does not show its epoch, only what the loader passed on is known.
-    wanted = saved.asked_epoch if source.epoch is None else saved.epoch
-    if wanted is not None and wanted != source.epoch:
-        for holder in source.epoch_holders:
-            if not isinstance(holder, SeededShuffle):
-                holder.set_epoch(wanted)
+    source.put_at(saved.asked_epoch if source.epoch is None else saved.epoch)

@@ -25,8 +25,12 @@ def fit(saved: Checkpoint, config: Config) -> tuple[Checkpoint, list[StateMismat
     problems = _differences(saved.data, data)
     fitted = replace(saved, data=data, dealt=dealt, place=place, is_portable=config.is_portable)
     if saved.data.get("dataset kind") != data["dataset kind"]:
-        return replace(fitted, is_open=False, mark=Mark(), reading=None, base_seed=None), problems
+        return replace(
+            fitted, is_open=False, mark=Mark(), reading=None, base_seed=None, template=None
+        ), problems
     problems += _fit_place(saved, fitted, config)
+    if saved.data.get("whether the dataset has a state") and not config.is_stateful:
+        fitted.mark = fitted.mark._replace(lanes=tuple(lane.without_state() for lane in fitted.mark.lanes))
     if saved.is_open and saved.dealt != dealt:
         problems += _deal_again(saved, fitted, config)
     if fitted.is_portable and (holes := fitted.mark.holes):
@@ -60,7 +64,7 @@ def _fit_place(saved: Checkpoint, fitted: Checkpoint, config: Config) -> list[St
         problems = []
     if not is_own_rank:
         fitted.mark = fitted.mark._replace(errors=())
-        fitted.generators = []
+        fitted.generators, fitted.template = [], None
     has_same_workers = was.get("num_workers") == now["num_workers"]
     is_in_streams = saved.is_open or any(lane.snapshot.state for lane in saved.mark.lanes)
     if not has_same_workers and (config.is_stream or config.is_stateful) and is_in_streams:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from stoker.errors import StateMismatch, StokerError
 from stoker.fetch import hugging_face
 from stoker.fetch.failure import with_message
+from stoker.loader import own_dataset
 from stoker.loader.config import Config
-from stoker.loader.epochs import Epochs, shown_epoch
+from stoker.loader.epochs import Epochs
 from stoker.loader.fitting import fit
 from stoker.loader.seeds import Seeds
 from stoker.order import checkpoint, generators
 from stoker.order.checkpoint import Checkpoint
+from stoker.order.dataset_epoch import shown_epoch
 from stoker.order.lanes import Lane, Snapshot
 from stoker.order.ledger import Ledger, Mark
 from stoker.order.sampled import SampledBatches
-from stoker.order.stored import Frozen, freeze
+from stoker.order.stored import Frozen
+from stoker.order.warn import warn_user
 
 logger = logging.getLogger("stoker")
 
@@ -40,6 +43,11 @@ class Record:
     def lanes(self) -> tuple[Lane, ...]:
         return self.settled_lanes or self.ledger.mark.lanes
 
+    @cached_property
+    def template(self) -> Frozen | None:
+        """Asked for only by a trainer that saves, and once a pass, since it may be large."""
+        return self.opening.template or own_dataset.template_state(self.config)
+
 
 @dataclass
 class History:
@@ -48,12 +56,20 @@ class History:
     pending: Checkpoint | None = None
     strict: bool = True  # of the pending state
     drawn: Seeds | None = None  # for an iterator that has not opened its pass yet
+    loaded_samplers: tuple[Frozen, ...] = ()  # every state that the latest load gives the samplers
+    samplers_hide_load: bool = False  # they show a loaded state only once they are iterated
+    dataset_shows_load: bool = False  # the one that is read in this process
     has_unsaved_state: bool = False
     has_warned_of_replay: bool = False
 
     @property
     def mark(self) -> Mark:
         return self.pending.mark if self.pending else self.record.ledger.mark if self.record else Mark()
+
+    @property
+    def resumed_at_end(self) -> bool:
+        """The latest pass loaded a stream's state and had nothing left to read, so the next one meets it."""
+        return bool(self.record and any(lane.snapshot.drained for lane in self.record.opening.mark.lanes))
 
     def epoch_as_set(self, config: Config) -> tuple[int | None, int | None]:
         return config.source.epoch, self.epochs.asked
@@ -82,17 +98,18 @@ class History:
             config = record.config
             reading = record.sampled and record.sampled.reading()
             saved = replace(record.opening, mark=record.ledger.ago(lag), reading=reading)
-            saved.generators = _private_states(config)
+            saved.generators, saved.template = _private_states(config), record.template
         else:
             config = configure()
             is_resuming = self.resumes(config) and not as_finished
             saved = self.pending if self.pending and is_resuming else self.between_epochs(config)
+            if saved is not self.pending:
+                saved.template = own_dataset.template_state(config)
         if config.avoids_own_state and not self.has_warned_of_replay:
             self.has_warned_of_replay = True
-            warnings.warn(
-                "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so Stoker does not "
-                "use it: a resume replays the epoch so far. Pass snapshot_every_n_steps=None to say so.",
-                stacklevel=3,
+            warn_user(
+                "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so Stoker does "
+                "not use it: a resume replays the epoch so far. Pass snapshot_every_n_steps=None to say so."
             )
         return checkpoint.to_state(saved, config.rank)
 
@@ -101,6 +118,7 @@ class History:
         source, epochs = config.source, self.epochs
         seeds = self.drawn or self.kept_seeds(config)
         mark = self.mark
+        hidden = self.pending.sampler_states if self.pending and self.samplers_hide_load else None
         return Checkpoint(
             config.data(),
             config.dealt(),
@@ -113,7 +131,7 @@ class History:
             mark=Mark(lanes=self._carried_lanes(config), errors=mark.errors, transform=mark.transform),
             base_seed=seeds.base,
             shared_seed=seeds.shared,
-            sampler_states=source.states(),
+            sampler_states=hidden or source.states(),
             generators=_private_states(config),
             is_portable=config.is_portable,
         )
@@ -125,6 +143,10 @@ class History:
             return Seeds(pending.base_seed, pending.shared_seed)
         last = pending or (self.record and self.record.opening)
         return Seeds(last.base_seed) if last and config.persistent else Seeds()
+
+    def follow(self, record: Record) -> None:
+        """Of several open passes, the state describes the one that the trainer last took from."""
+        self.record, self.drawn = record, None
 
     def forget_workers(self) -> None:
         """The persistent workers were let go, so as in torch the next ones are seeded anew."""
@@ -141,16 +163,12 @@ class History:
             raise StateMismatch("\n".join(map(str, problems)))
         if problems:
             outcome = "The resume will not be exact." if fitted else "Nothing was loaded."
-            warnings.warn("\n".join([*map(str, problems), outcome]), stacklevel=3)
+            warn_user("\n".join([*map(str, problems), outcome]))
         return fitted
 
     def load(self, saved: Checkpoint, config: Config, *, strict: bool) -> None:
-        present = config.source.states() if saved.sampler_states else None
-        try:
-            config.source.load_states(saved.sampler_states)
-        except Exception:
-            config.source.load_states(present)
-            raise
+        with self.epochs.kept_ahead(saved, config.source, config.dataset):
+            self._load_objects(saved, config)
         self.epochs.restore(saved, config.source, config.dataset)
         for generator, state in zip(config.source.generators, saved.generators, strict=False):
             generators.set_torch_state(generator, state)
@@ -162,6 +180,19 @@ class History:
                 replayed,
             )
 
+    def _load_objects(self, saved: Checkpoint, config: Config) -> None:
+        source, states, anchor = config.source, saved.sampler_states, saved.mark.anchor
+        present = source.states() if states else None
+        try:
+            source.load_states(states)
+            self.dataset_shows_load = own_dataset.restore(saved, config)
+        except Exception:
+            source.load_states(present)
+            raise
+        self.samplers_hide_load = states is not None and source.states() == present != states
+        loaded = (states, saved.reading and saved.reading.opening[1], anchor and anchor.state)
+        self.loaded_samplers = tuple(state for state in loaded if state)
+
     def _is_inside(self, record: Record) -> bool:
         return not record.ledger.finished and record.seen_epoch == self.epoch_as_set(record.config)
 
@@ -169,23 +200,16 @@ class History:
         """What the next pass inherits: the state of a dataset, and of workers, that outlive a pass."""
         pending = self.pending
         loaded = pending.mark.lanes if pending else ()
+        is_trainers_own = own_dataset.is_read_here(config)
+        if is_trainers_own and (self.dataset_shows_load or not (loaded or self.resumed_at_end)):
+            return (Lane(Snapshot(state=own_dataset.live_state(config))),)
         if pending and loaded and not pending.is_open:
             return loaded
-        is_trainers_own = config.is_stateful and config.shared_dataset is not None
-        if is_trainers_own and not loaded:
-            return (Lane(Snapshot(state=_live_state(config))),)
         if not (is_trainers_own or config.persistent):
             return ()
         keeps_state = not hugging_face.is_stream(config.dataset)  # each pass of those starts anew
         lanes = self.record.lanes if self.record else loaded
         return tuple(lane.carried_over(keeps_state=keeps_state) for lane in lanes)
-
-
-def _live_state(config: Config) -> Frozen | None:
-    dataset = config.shared_dataset
-    if hugging_face.is_stream(dataset) or (config.is_stream and config.snapshot_every is None):
-        return None
-    return freeze({"dataset": dataset.state_dict()})
 
 
 def _private_states(config: Config) -> list[bytes]:

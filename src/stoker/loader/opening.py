@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 from stoker.call_context import this_thread
 from stoker.fetch.recipe import Setup
 from stoker.fetch.runner import seed_datapipe
-from stoker.loader import seeds
+from stoker.loader import own_dataset, seeds
 from stoker.loader.config import Config
-from stoker.loader.epochs import takes_epoch
 from stoker.loader.history import History, Record
 from stoker.loader.plans import IndexPlan, StreamPlan
 from stoker.loader.seeds import Seeds
 from stoker.order import generators
 from stoker.order.batches import IndexedBatches
 from stoker.order.checkpoint import Checkpoint
+from stoker.order.dataset_epoch import takes_epoch
 from stoker.order.lanes import Lane
 from stoker.order.ledger import Ledger, Mark
-from stoker.order.sampled import Opening, Reading, SampledBatches
+from stoker.order.sampled import Loaded, Opening, Reading, SampledBatches
+from stoker.order.warn import warn_user
 
 
 class Prepared(NamedTuple):
@@ -63,7 +63,7 @@ def prepare(config: Config, history: History, *, is_late: bool) -> Prepared:
             elif not is_late:
                 start = history.between_epochs(config)
                 history.epochs.open(start.epoch, source)
-                early = (start, _open_sampler(config, start.epoch))
+                early = (start, _open_sampler(config, history, start))
         base = seeds.draw_base(config)
         if config.workers:
             seeds.draw_shared(config)  # torch draws it again once new workers have the first
@@ -81,11 +81,20 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
         start = replace(pending)
     else:
         if pending and pending.is_open:
-            prepared = _leave_saved_epoch(pending, config, prepared)
+            prepared = _leave_saved_epoch(pending, config, history, prepared)
         start = start or history.between_epochs(config)
-        start.mark = start.mark._replace(errors=())
+        lanes = start.mark.lanes
+        if (
+            pending
+            and pending.is_open
+            and own_dataset.is_read_here(config)
+            and not history.dataset_shows_load
+        ):
+            epoch = history.epochs.of_dataset(config.dataset)
+            lanes = tuple(own_dataset.at_epoch(lane, config, epoch) for lane in lanes)
+        start.mark = start.mark._replace(errors=(), lanes=lanes)
     history.epochs.open(start.epoch, config.source)
-    start.is_open, start.last_epoch, start.sampler_states = True, None, None
+    start.is_open, start.last_epoch = True, None
     start.base_seed, start.shared_seed = (
         prepared.seeds if config.seed is None else seeds.from_seed(config, start.epoch)
     )
@@ -97,7 +106,7 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
         start.shared_seed,
         history.epochs.for_workers(config.dataset),
         Lane(),
-        is_resumed=pending is not None,
+        is_resumed=pending is not None or (history.resumed_at_end and own_dataset.is_read_here(config)),
         strict=history.strict or pending is None,
         substitutes=config.source.whole_epoch(start.epoch) if config.on_error == "replace" else None,
     )
@@ -109,9 +118,10 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
         plan = IndexPlan(config, setup, start.mark, _indexed_batches(config, start))
     else:
         if resumes:
-            sampled = _reopen_sampler(config, start, strict=history.strict)
-        sampled = sampled or _open_sampler(config, start.epoch)
+            sampled = _reopen_sampler(config, history, start)
+        sampled = sampled or _open_sampler(config, history, start)
         plan = IndexPlan(config, setup, start.mark, sampled)
+    start.sampler_states = None
     return Record(config, start, Ledger(start.mark), sampled), plan
 
 
@@ -127,42 +137,57 @@ def _indexed_batches(config: Config, start: Checkpoint) -> IndexedBatches:
     return IndexedBatches(config.source, start.epoch, start.origin, start.mark)
 
 
-def _sampled_batches(config: Config, epoch: int) -> SampledBatches:
+def _sampled_batches(config: Config, history: History, epoch: int) -> SampledBatches:
     depth = config.prefetch_factor * config.workers
     if not depth and config.device is not None:
         depth = config.device_prefetch + 1  # the device's thread must never be the one to read the sampler
     keeps_earlier = config.on_error == "replace" and config.source.whole_epoch(epoch) is None
     key = None if config.seed is None else (config.seed, epoch)
-    return SampledBatches(config.source, depth, key, keeps_earlier=keeps_earlier)
+    loaded = Loaded(history.loaded_samplers, history.epochs.of_samplers(config.source), history.strict)
+    return SampledBatches(config.source, depth, key, loaded, keeps_earlier=keeps_earlier)
 
 
-def _open_sampler(config: Config, epoch: int) -> SampledBatches:
-    sampled = _sampled_batches(config, epoch)
-    sampled.open()
+def _open_sampler(config: Config, history: History, start: Checkpoint) -> SampledBatches:
+    sampled = _sampled_batches(config, history, start.epoch)
+    sampled.open(start.sampler_states)
     return sampled
 
 
-def _reopen_sampler(config: Config, start: Checkpoint, *, strict: bool) -> SampledBatches:
-    sampled = _sampled_batches(config, start.epoch)
+def _reopen_sampler(config: Config, history: History, start: Checkpoint) -> SampledBatches:
+    sampled = _sampled_batches(config, history, start.epoch)
     if problem := sampled.reopen(start.reading or Reading(Opening().parts(), 0, None), start.mark):
-        if strict:
+        if history.strict:
             raise problem
-        warnings.warn(f"{problem} The resume will not be exact.", stacklevel=5)
+        warn_user(f"{problem} The resume will not be exact.")
     return sampled
 
 
-def _leave_saved_epoch(saved: Checkpoint, config: Config, prepared: Prepared) -> Prepared:
+def _leave_saved_epoch(saved: Checkpoint, config: Config, history: History, prepared: Prepared) -> Prepared:
     """Another epoch was set after the load."""
     has_begun = saved.mark.high or any(lane.count for lane in saved.mark.lanes)
     if has_begun and _samples_remained(saved, config):
-        warnings.warn(
-            f"The loaded state is inside epoch {saved.epoch}, but another epoch was set since, so the rest of "
-            f"the saved one is dropped. Call set_epoch({saved.epoch}) to go on with it.",
-            stacklevel=5,
+        warn_user(
+            f"The loaded state is inside epoch {saved.epoch}, but another epoch was set since, so the rest "
+            f"of the saved one is dropped. Call set_epoch({saved.epoch}) to go on with it."
         )
+    elif has_begun and saved.reading and (history.loaded_samplers or config.source.generators):
+        _finish_sampler(saved, config, history)
     if config.seed is None and not config.persistent and prepared.seeds.base == saved.base_seed:
         return Prepared(Seeds(shared=seeds.draw_shared(config), base=seeds.draw_base(config)))
     return prepared
+
+
+def _finish_sampler(saved: Checkpoint, config: Config, history: History) -> None:
+    """The saved run went on to the sampler's end, which moves its state and its generator."""
+    source = config.source
+    present = history.epochs.of_samplers(source)
+    source.put_at(saved.asked_epoch if source.epoch is None else saved.epoch)
+    try:
+        sampled = _reopen_sampler(config, history, saved)
+        sampled.pace(saved.mark.received)
+        sampled.take()
+    finally:
+        source.put_at(present)
 
 
 def _samples_remained(saved: Checkpoint, config: Config) -> bool:

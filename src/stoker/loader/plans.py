@@ -28,7 +28,9 @@ class Delivery(NamedTuple):
     position: Position | None = None  # None: nothing is received by getting this
     is_batch: bool = True
     key: tuple[Any, ...] = ()  # the batch's number, and what else its noise depends on
-    done: Done | None = None  # without the value
+    note: Note | None = None
+    worker: int = 0
+    seconds: float = 0.0  # the worker's, on it
 
 
 class LoaderPlan:
@@ -90,7 +92,7 @@ class IndexPlan(LoaderPlan):
             task.position = task.position._replace(worker=worker, lane=lane)
 
     def delivery(self, done: Done) -> Delivery:
-        task, note = done.task, done.note
+        task, worker, value, error, note, seconds = done
         position, (number, indices, _, _) = task.position, task.payload
         if note and note.bad:
             listed, epoch = self._indices(task), self._setup.epoch
@@ -99,12 +101,10 @@ class IndexPlan(LoaderPlan):
                 for s, failure, trace in note.bad
             ]
             position = position._replace(errors=tuple(errors))
-        if isinstance(done.error, StopIteration):
-            logger.warning("The dataset raised StopIteration, which ends a for loop early. %s", done.error)
+        if isinstance(error, StopIteration):
+            logger.warning("The dataset raised StopIteration, which ends a for loop early. %s", error)
         is_batch = not (note and note.is_empty)
-        return Delivery(
-            done.value, done.error, position, is_batch, (number, indices), done._replace(value=None)
-        )
+        return Delivery(value, error, position, is_batch, (number, indices), note, worker, seconds)
 
     def describe(self, task: Task, progress: Progress | None) -> str:
         indices = self._indices(task)
@@ -120,8 +120,14 @@ class IndexPlan(LoaderPlan):
         """Under `on_error`, a sample that kills its worker is one more bad sample."""
         places = [loss.progress for loss in task.deaths]
         last = places[-1]
-        if self._config.on_error == "raise" or last is None or last.phase is not Phase.FETCHING:
+        if self._config.on_error == "raise":
             return False
+        if self._config.concurrency > 1 and len(places) == 1:
+            return True  # it may have been a sample of the next batch, which had been started early
+        if last is None or last.phase is not Phase.FETCHING:
+            return False
+        if self._config.max_errors is not None and len(task.payload.fatal) > self._config.max_errors:
+            return False  # each costs several workers, so the rest of a large batch is not tried
         marked = places[1:] if self._config.concurrency > 1 else places
         slots = [
             place.slot for place in marked if place and place.phase is Phase.FETCHING and place.slot >= 0
@@ -187,7 +193,14 @@ class StreamPlan(LoaderPlan):
         lane: Lane = done.task.position.lane
         key = (lane.count - 1, "stream", done.worker)
         return Delivery(
-            done.value, done.error, done.task.position, not lane.ended, key, done._replace(value=None)
+            done.value,
+            done.error,
+            done.task.position,
+            not lane.ended,
+            key,
+            done.note,
+            done.worker,
+            done.seconds,
         )
 
     def describe(self, task: Task, progress: Progress | None) -> str:

@@ -43,6 +43,7 @@ class Checkpoint:
     shared_seed: int | None = None
     reading: Reading | None = None  # inside an epoch of an iterated sampler
     sampler_states: Frozen | None = None  # between epochs
+    template: Frozen | None = None  # the state of the trainer's dataset, which new workers copy
     generators: list[bytes] = field(default_factory=list)
     is_portable: bool = False
 
@@ -100,6 +101,7 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
             errors=[leaf.add(error.frozen) for error in mark.errors],
             transform=leaf.add(mark.transform),
             sampler_states=leaf.add(checkpoint.sampler_states),
+            template=leaf.add(checkpoint.template),
             generators=leaf.add(freeze(checkpoint.generators) if checkpoint.generators else None),
         )
         state[f"rank{rank}"] = leaf.close(head)
@@ -152,12 +154,13 @@ def _read_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build_e
     )
     checkpoint.reading = reading and Reading((leaf.get(reading[0]), leaf.get(reading[1])), *reading[2:])
     checkpoint.sampler_states = leaf.get(head["sampler_states"])
+    checkpoint.template = leaf.get(head["template"])
     checkpoint.generators = thaw(leaf.get(head["generators"])) if head["generators"] is not None else []
 
 
 def _lane_entry(lane: Lane, leaf: _Leaf) -> list[Any]:
     snapshots = [
-        s and [leaf.add(s.frozen_generators), leaf.add(s.state), s.count, s.digest, s.drained]
+        s and [leaf.add(s.frozen_generators), leaf.add(s.state), s.count, s.digest, s.drained, s.is_cut]
         for s in (lane.opening, lane.latest)
     ]
     return [*snapshots, lane.count, lane.digest, lane.ended]
@@ -165,9 +168,9 @@ def _lane_entry(lane: Lane, leaf: _Leaf) -> list[Any]:
 
 def _lane(entry: list[Any], leaf: _Leaf) -> Lane:
     def snapshot(fields: list[Any]) -> Snapshot:
-        moved, state, count, digest, drained = fields
+        moved, state, count, digest, *flags = fields
         return Snapshot(
-            {} if moved is None else thaw(leaf.get(moved)), leaf.get(state), count, tuple(digest), drained
+            {} if moved is None else thaw(leaf.get(moved)), leaf.get(state), count, tuple(digest), *flags
         )
 
     opening, latest, count, digest, ended = entry

@@ -123,6 +123,13 @@ class IndexSource:
             return Deal(Identity(size), 0, 1, "keep") if len(sampler) >= size else None
         return None
 
+    def put_at(self, epoch: int | None) -> None:
+        """Give the user's samplers back an epoch that they have had."""
+        if epoch is not None and epoch != self.epoch:
+            for holder in self.epoch_holders:
+                if not isinstance(holder, SeededShuffle):
+                    holder.set_epoch(epoch)
+
     def states(self) -> Frozen | None:
         """Of the stateful samplers, as they are between passes."""
         states = [link.state_dict() for link in self.chain if is_stateful(link)]

@@ -22,6 +22,7 @@ class Snapshot:
     count: int = 0  # a stream's batches before this point
     digest: Digest = NO_DIGEST
     drained: bool = False  # the stream's iterator has ended
+    is_cut: bool = False  # the state is from inside an earlier pass, which never saw its end
 
     @cached_property
     def frozen_generators(self) -> Frozen | None:
@@ -47,6 +48,12 @@ class Lane(NamedTuple):
             latest=replace(taken, generators={**self.snapshot.generators, **taken.generators})
         )
 
+    def without_state(self) -> Lane:
+        """For a dataset that cannot load one, so that a stream is replayed."""
+        return self._replace(opening=replace(self.opening, state=None), latest=None)
+
     def carried_over(self, *, keeps_state: bool = True) -> Lane:
         """The start of the next epoch on a persistent worker."""
-        return Lane(Snapshot(self.snapshot.generators, self.snapshot.state if keeps_state else None))
+        last = self.snapshot
+        is_cut = last.is_cut or (last.count > 0 and not last.drained)
+        return Lane(Snapshot(last.generators, last.state if keeps_state else None, is_cut=is_cut))

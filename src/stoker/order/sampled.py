@@ -17,19 +17,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import RandomSampler
 
 from stoker.call_context import canonical, derive, this_thread
 from stoker.errors import StateMismatch, mismatch
-from stoker.order import generators
+from stoker.order import generators, spent
 from stoker.order.batches import IndexBatch
 from stoker.order.generators import GeneratorStates
 from stoker.order.index_source import DRAWS_AT_START, IndexSource
 from stoker.order.ledger import Anchor, Mark
 from stoker.order.stored import Frozen, freeze, is_stateful, thaw
+from stoker.order.warn import warn_user
 
 _MOST_EARLIER = 64
 _END = object()
@@ -64,13 +65,27 @@ class Reading:
     digest: int | None  # None: not to be checked
 
 
+class Loaded(NamedTuple):
+    """States that the samplers were given, and that may stand at the end of a pass: see `spent`."""
+
+    states: tuple[Frozen, ...]
+    epoch: int | None  # what the samplers were set to since
+    strict: bool
+
+
 class SampledBatches:
     def __init__(
-        self, source: IndexSource, depth: int, key: tuple[int, int] | None, *, keeps_earlier: bool
+        self,
+        source: IndexSource,
+        depth: int,
+        key: tuple[int, int] | None,
+        loaded: Loaded,
+        *,
+        keeps_earlier: bool,
     ) -> None:
         """`key` is the seed and the epoch, under `seed`. With a `depth` of 0, batches are read on demand."""
         self._source, self._depth, self._key, self._keeps_earlier = source, depth, key, keeps_earlier
-        self._sampler = source.iterable
+        self._sampler, self._loaded = source.iterable, loaded
         self._free = source.free_batches
         self.is_free = self._free == math.inf or not depth
         self._iterator: Iterator[Any] | None = None
@@ -91,9 +106,9 @@ class SampledBatches:
     def exhausted(self) -> bool:
         return self._ended and not self._backlog
 
-    def open(self) -> None:
-        """As `iter(batch_sampler)`."""
-        self._opening = Opening(self._source.states(), self._private_states())
+    def open(self, states: Frozen | None) -> None:
+        """As `iter(batch_sampler)`, with the stateful samplers at `states`."""
+        self._opening = Opening(states, self._private_states())
         if self._source.batch_size is None:  # BatchSampler opens its sampler only when it is read
             with self._recording_draws() as draws:
                 self._open_iterator()
@@ -173,14 +188,15 @@ class SampledBatches:
     def _read(self) -> None:
         number = self._number
         try:
+            read = self._first_after_load if self._loaded.states and not number else self._next_indices
             if self._key is None or self._free:
-                indices = self._next_indices()
+                indices = read()
             else:
                 with self._seeded(number):
-                    indices = self._next_indices()
+                    indices = read()
             if indices is not _END:
                 self._number += 1
-                self._digest = zlib.crc32(canonical(indices), self._digest)
+                self._digest = zlib.crc32(_digestible(indices), self._digest)
                 batch = IndexBatch(number, indices, self._anchor(), self._earlier(number, indices))
                 if self._mark.owes(number):
                     self._backlog.append(batch)
@@ -188,8 +204,26 @@ class SampledBatches:
             self.error, self._ended = error, True
         self._unpaced.append(self._digest)
 
+    def _first_after_load(self) -> Any:
+        source, (loaded, epoch, strict) = self._source, self._loaded
+        before, private, draws = source.states(), self._private_states(), generators.capture()
+        if (indices := self._next_indices()) is not _END:
+            return indices
+        self._iterator = None
+        self._set_private_states(private)
+        if not this_thread.background:
+            generators.restore(draws)
+        source.put_at(epoch)
+        problem = spent.trace_of_empty_pass("the sampler", [*loaded, before], source.states())
+        if (indices := self._next_indices()) is not _END and problem:
+            if strict:
+                raise problem
+            warn_user(f"{problem} The resume will not be exact.")
+        return indices
+
     def _next_indices(self) -> Any:
-        iterator, size = self._iterator or self._open_iterator(), self._source.batch_size
+        iterator = self._open_iterator() if self._iterator is None else self._iterator
+        size = self._source.batch_size
         if size is None:
             indices = next(iterator, _END)
             self._ended = indices is _END
@@ -271,6 +305,13 @@ class SampledBatches:
     def _set_private_states(self, states: list[bytes]) -> None:
         for generator, state in zip(self._source.generators, states, strict=False):
             generators.set_torch_state(generator, state)
+
+
+def _digestible(indices: Any) -> bytes:
+    try:
+        return canonical(indices)
+    except Exception:
+        return b"?"  # without workers, an index need not even be picklable
 
 
 def _with_seed(sampler: Any, seed: int) -> Iterator[Any]:

@@ -13,6 +13,7 @@ import sys
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -35,7 +36,16 @@ class Frozen(NamedTuple):
 
 
 def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    save = getattr(value, "state_dict", None)
+    return callable(save) and callable(getattr(value, "load_state_dict", None)) and not _needs_arguments(save)
+
+
+def _needs_arguments(method: object) -> bool:
+    """Then it is another protocol than torchdata's. `inspect.signature` is too slow for each batch."""
+    function = getattr(method, "__func__", method)
+    if not isinstance(function, FunctionType):
+        return False
+    return function.__code__.co_argcount - len(function.__defaults__ or ()) > 1
 
 
 def freeze(value: object) -> Frozen:

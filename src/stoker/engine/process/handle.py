@@ -53,9 +53,14 @@ class Handle:
         return self._method != "fork" and self.board.read().phase is Phase.BOOTING
 
     def stack(self) -> str:
-        with suppress(psutil.Error):
-            if psutil.Process(self.pid).status() == psutil.STATUS_STOPPED:
-                return "The worker is stopped (SIGSTOP), so it has no stack to show."
+        status = self._status()
+        if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            # A process that native code forked holds its socket open. Ending the channel reports the death.
+            with suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_RD)
+            return "The worker has died."
+        if status == psutil.STATUS_STOPPED:
+            return "The worker is stopped (SIGSTOP), so it has no stack to show."
         if self.board.read().phase is Phase.BOOTING:
             return "The worker is still starting its interpreter."
         self._read_stack(0)
@@ -84,11 +89,13 @@ class Handle:
 
     def death(self) -> Death:
         """Call once the channel has ended."""
-        self.wait(_REAP_SECONDS)
+        has_exited = self.wait(_REAP_SECONDS)
         self.finish()
         code, progress = self._exit_code or 0, self.board.read()
         cause = f"DataLoader worker (pid {self.pid}) "
-        if code < 0:
+        if not has_exited and code in (0, -signal.SIGKILL):
+            cause += "closed its connection without exiting, and was killed."
+        elif code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             cause += f"is killed by signal: {signal.strsignal(-code)} ({name})."
         else:
@@ -97,6 +104,14 @@ class Handle:
         if hopeless:
             cause += _GUARD_ADVICE.format(method=self._method)
         return Death(self.worker, cause, progress, hopeless, self._file.last_words())
+
+    def _status(self) -> str | None:
+        try:
+            return str(psutil.Process(self.pid).status())
+        except psutil.NoSuchProcess:
+            return str(psutil.STATUS_DEAD)
+        except psutil.Error:
+            return None
 
     def _signal(self, number: int) -> None:
         if self._exit_code is None:

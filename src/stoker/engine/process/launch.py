@@ -15,12 +15,17 @@ import signal
 import socket
 import struct
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import wait as wait_until_ready
 from multiprocessing.process import ORIGINAL_DIR  # type: ignore[attr-defined,unused-ignore]
 from typing import Any, Protocol
 
+import psutil
+
+from stoker.engine.background import Deadline
 from stoker.engine.process import child, lifeline
 from stoker.engine.process.sockets import passing_on, private_pair
 from stoker.engine.process.thread_limits import loaded_pools
@@ -32,6 +37,8 @@ _REQUEST = struct.Struct("<qd")  # a worker to start (with its socket), or a pro
 _ANSWER = struct.Struct("<q")
 _STILL_RUNNING = 1 << 32
 _SPARE_SECONDS = 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.02
+_UNKNOWN_CODE = 255  # as multiprocessing says when it cannot know
 
 
 class Child(Protocol):
@@ -138,11 +145,19 @@ class _OwnChild:
         self._process, self.pid = process, process.pid
 
     def wait(self, timeout: float) -> int | None:
-        self._process.join(timeout)
-        code: int | None = self._process.exitcode
-        if code is not None:
-            self._process.close()
-        return code
+        """Not `join`, which waits without limit for a process that has closed its sentinel and lives on."""
+        process, deadline, pause = self._process, Deadline(timeout), _FIRST_PAUSE
+        while (code := process.exitcode) is None:
+            if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN and not psutil.pid_exists(self.pid):
+                return _UNKNOWN_CODE  # the kernel has reaped it
+            if not (left := deadline.left()):
+                return None
+            # A grandchild may hold the sentinel open, so it only shortens the wait.
+            if wait_until_ready([process.sentinel], min(left, _LONGEST_PAUSE)) and process.exitcode is None:
+                time.sleep(min(left, pause))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        process.close()
+        return int(code)
 
 
 class SpareChild:
@@ -153,7 +168,7 @@ class SpareChild:
         try:
             code = self._spare.ask(self.pid, timeout)
         except OSError:
-            return 255  # as multiprocessing says when it cannot know
+            return _UNKNOWN_CODE
         return None if code == _STILL_RUNNING else code
 
 

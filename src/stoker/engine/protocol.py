@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from stoker.fetch.job import Job, Progress
+from stoker.transport.rows import Rows, from_rows, to_rows
 
 
 class Task:
@@ -38,6 +39,14 @@ class Order(NamedTuple):
     byte_limit: float  # after a larger result, the worker hands back everything else of this round
     seconds_limit: float  # likewise once the order has taken this long
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        tickets, payloads = zip(*self.tasks, strict=True)
+        return _order, (self.round, tickets, to_rows(payloads), *self[2:])
+
+
+def _order(round_number: int, tickets: tuple[int, ...], payloads: Rows, *rest: Any) -> Order:
+    return Order(round_number, list(zip(tickets, from_rows(*payloads), strict=True)), *rest)
+
 
 class Result(NamedTuple):
     ticket: int
@@ -54,6 +63,21 @@ class Reply(NamedTuple):
     round: int
     results: list[Result]
     handed_back: bool = False  # nothing more of this round will be done
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        columns: list[Any] = list(zip(*self.results, strict=True))
+        for nested in _NESTED if columns else ():
+            columns[nested] = to_rows(columns[nested])
+        return _reply, (self.worker, self.round, columns, self.handed_back)
+
+
+_NESTED = (Result._fields.index("value"), Result._fields.index("note"))
+
+
+def _reply(worker: int, round_number: int, columns: list[Any], handed_back: bool) -> Reply:
+    for nested in _NESTED if columns else ():
+        columns[nested] = from_rows(*columns[nested])
+    return Reply(worker, round_number, from_rows(Result, zip(*columns, strict=True)), handed_back)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from typing import Any
 from stoker.engine.protocol import Begin, Order, Result
 from stoker.fetch.failure import Failure, annotate
 from stoker.fetch.job import Job, Outcome, Phase, Runner, Seat
-from stoker.transport.codec import Packed, Place, decode, encode, is_simple
+from stoker.transport.codec import Packed, Place, decode, encode
 from stoker.transport.names import Peer
+from stoker.transport.rows import are_simple
 from stoker.transport.size import estimate_bytes
+
+_ENCODED = (Packed, Failure)
 
 
 class Worker:
@@ -51,29 +54,36 @@ class Worker:
         board = self._seat.board
         if order.round <= self._handed_back or board.is_cancelled(order.round):
             return False
-        opened = time.monotonic()
-        payloads = []
-        for ticket, packed in order.tasks:
-            board.begin(ticket, Phase.SENDING, opened)
-            payloads.append(self._attempt(self._unpack, packed))
-        if self._runner and not self._begin_error and not order.deaths:
-            expected = [payload for payload in payloads if type(payload) is not _Raised]
+        clock, runner = time.monotonic, None if self._begin_error else self._runner
+        opened, tasks = clock(), self._opened(order)
+        if runner and not order.deaths:
+            expected = [payload for _, payload in tasks if type(payload) is not _Raised]
             if isinstance(following, Order) and following.round == order.round and not following.deaths:
-                expected += [
-                    payload for _, payload in following.tasks if type(payload) not in (Packed, Failure)
-                ]
-            self._attempt(self._runner.expect, expected)
-        for left, ((ticket, _), payload) in enumerate(
-            zip(order.tasks, payloads, strict=True), -len(payloads) + 1
-        ):
-            if board.is_cancelled(order.round):
+                expected += [payload for _, payload in following.tasks if type(payload) not in _ENCODED]
+            self._attempt(runner.expect, expected)
+        round_number, _, deaths, byte_limit, seconds_limit = order
+        last, fetching = tasks[-1][0], Phase.FETCHING
+        for ticket, payload in tasks:
+            if board.is_cancelled(round_number):
                 break
-            started = time.monotonic()
-            board.begin(ticket, Phase.FETCHING, started)
-            result = self._result(ticket, self._run(payload, order.deaths), started)
+            started = clock()
+            board.begin(ticket, fetching, started)
+            if runner is None:
+                outcome = Outcome(error=self._begin_error, where="start-up")
+            elif type(payload) is _Raised:
+                outcome = Outcome(error=payload.error)
+            else:
+                try:
+                    outcome = runner.run(payload, deaths)
+                except BaseException as error:
+                    self._let_through(error)
+                    outcome = Outcome(error=error)
+            result = self._result(ticket, outcome, started)
+            del outcome
             emit(result)
-            if result.nbytes > order.byte_limit or (left and time.monotonic() - opened > order.seconds_limit):
-                self._handed_back = order.round
+            is_late = started + result.seconds - opened > seconds_limit and ticket != last
+            if is_late or result.nbytes > byte_limit:
+                self._handed_back = round_number
                 return True
         return False
 
@@ -85,13 +95,9 @@ class Worker:
         if runner:
             runner.close()
 
-    def _run(self, payload: Any, deaths: int) -> Outcome:
-        if self._begin_error or not self._runner:
-            return Outcome(error=self._begin_error, where="start-up")
-        if type(payload) is not _Raised:
-            payload = self._attempt(self._runner.run, payload, deaths)
-        outcome: Outcome = Outcome(error=payload.error) if type(payload) is _Raised else payload
-        return outcome
+    def _opened(self, order: Order) -> list[tuple[int, Any]]:
+        """The order's tasks, with each payload or what unpacking it raised."""
+        return order.tasks
 
     def _attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -128,6 +134,14 @@ class ProcessWorker(Worker):
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             raise error
 
+    def _opened(self, order: Order) -> list[tuple[int, Any]]:
+        tasks = list(order.tasks)
+        for place, (ticket, payload) in enumerate(tasks):
+            if type(payload) in _ENCODED:
+                self._seat.board.begin(ticket, Phase.SENDING, time.monotonic())
+                tasks[place] = (ticket, self._attempt(self._unpack, payload))
+        return tasks
+
     def _unpack(self, payload: Any) -> Any:
         if isinstance(payload, Failure):
             raise payload.rebuild()
@@ -159,12 +173,14 @@ def pack(message: Begin | Order, place: Place, peer: Peer) -> Begin | Order:
 
     def pack_one(payload: Any) -> Any:
         try:
-            return payload if is_simple(payload) else encode(payload, place, peer)
+            return payload if are_simple([payload]) else encode(payload, place, peer)
         except Exception as error:
             return Failure.of(error, "the trainer", "pickling a task for a worker")
 
     if isinstance(message, Begin):
         return Begin(pack_one(message.setup))
+    if are_simple([payload for _, payload in message.tasks]):
+        return message
     return message._replace(tasks=[(ticket, pack_one(payload)) for ticket, payload in message.tasks])
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -30,6 +32,19 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
+class _WarnsOfAccelerate:
+    """Accelerate asks for this attribute just before it replaces a loader."""
+
+    def __get__(self, loader: object, kind: type | None = None) -> bool:
+        if loader is not None and sys._getframe(1).f_globals.get("__package__") == "accelerate":
+            warnings.warn(
+                "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its options. "
+                "Use stoker.integrations.accelerate.prepare(accelerator, loader).",
+                stacklevel=2,
+            )
+        return False
+
+
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's DataLoader, with the same arguments and the same batches, on a faster engine.
 
@@ -51,6 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     _iterator: Any
+    _is_accelerate_prepared = _WarnsOfAccelerate()
 
     def __init__(
         self,

@@ -107,20 +107,19 @@ class Session:
             self.workers.span("trainer", "wait", started, ended - started)
 
     def received(self, delivery: Delivery) -> None:
-        consumer, done = self.consumer, delivery.done
-        note = done and done.note
+        consumer, note = self.consumer, delivery.note
         if delivery.error is not None:
             consumer.errors += 1
         elif delivery.is_batch:
             consumer.batches += 1
             consumer.samples += note.samples if note else 0
-        if not (done and note):
+        if not note:
             return
         consumer.errors += len(note.bad)
         self.history.has_unsaved_state |= note.has_unsaved_state
         if note.warning:
             warnings.warn(f"{note.warning} The resume is not exact.", stacklevel=5)
-        self._tally.add(delivery, done.worker, done.seconds, note)
+        self._tally.add(delivery, delivery.worker, delivery.seconds, note)
 
     def stats(self) -> Stats:
         return self._tally.stats(self.consumer, self.workers)
@@ -138,8 +137,7 @@ def _trainer_columns(consumer: ConsumerCounters, workers: WorkerCounters) -> dic
     return {
         "batches": consumer.batches,
         "samples": consumer.samples,
-        "wait_seconds": consumer.wait_seconds,
-        "loop_seconds": consumer.loop_seconds,
+        **consumer.so_far(),
         "buffered_bytes": workers.buffered_bytes,
         "restarts": workers.restarts,
         "errors": consumer.errors,

@@ -126,8 +126,10 @@ class _GeneratorMemory:
         self._bytes = list(map(bytes, self._places)) if is_whole else None
 
     def is_unchanged(self) -> bool:
-        return np.random.get_bit_generator() is self._numpy_bits and self._bytes == list(
-            map(bytes, self._places)
+        return (
+            self._bytes is not None
+            and np.random.get_bit_generator() is self._numpy_bits
+            and all(map(bytes.startswith, self._bytes, self._places))  # compares without a copy
         )
 
 

@@ -106,11 +106,14 @@ class Arena:
 
     def lend(self, contents: list[Bytes]) -> list[Loan]:
         """Place the buffers of one message, and hold their blocks until the peer returns them."""
-        placed = list(map(self.place, contents))
-        loans, total = [], 0
+        views, loans, total = self._views, [], 0
+        placed = [
+            data if (view := views.get(id(data))) and view() is data else self.place(data)
+            for data in contents
+        ]
         with self._lock:
             for data in placed:
-                block = self._views[id(data)].block
+                block = views[id(data)].block
                 block.holders += 1
                 block.loans += 1
                 total += block.capacity
@@ -134,7 +137,11 @@ class Arena:
         with self._lock:
             self._collect()
             for segment, offset, _ in returned:
-                self._release(self._blocks[segment, offset])
+                block = self._blocks[segment, offset]
+                if block.holders > 1:
+                    block.holders -= 1
+                else:
+                    self._release(block)
 
     def new_descriptors(self) -> list[int]:
         """The segments made since the last call. The caller sends and closes them."""

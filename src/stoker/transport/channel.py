@@ -24,7 +24,10 @@ _HEADER = struct.Struct("<II")  # the frame's length, and the segments that come
 _INLINE_BYTES = 1024
 _READ_BYTES = 1 << 16
 _MOST_DESCRIPTORS = 64
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# Plain ints: arithmetic on the socket module's flags takes microseconds.
+_NO_SIGPIPE, _NO_WAIT, _CUT = map(
+    int, (getattr(socket, "MSG_NOSIGNAL", 0), socket.MSG_DONTWAIT, socket.MSG_CTRUNC)
+)
 
 
 class Channel:
@@ -60,7 +63,7 @@ class Channel:
             self.flush(block=block)
 
     def flush(self, *, block: bool = False) -> None:
-        flags = _NO_SIGPIPE | (0 if block else socket.MSG_DONTWAIT)
+        flags = _NO_SIGPIPE | (0 if block else _NO_WAIT)
         while self._outbox:
             data, descriptors = self._outbox[0]
             try:
@@ -86,7 +89,7 @@ class Channel:
         while not self.ended:
             try:
                 data, rights, flags, _ = self.socket.recvmsg(
-                    _READ_BYTES, socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS), 0 if block else socket.MSG_DONTWAIT
+                    _READ_BYTES, socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS), 0 if block else _NO_WAIT
                 )
             except BlockingIOError:
                 break
@@ -94,7 +97,7 @@ class Channel:
                 data, rights, flags = b"", [], 0
             for _, _, packed in rights:
                 self._descriptors.extend(memoryview(packed).cast("i"))
-            if flags & socket.MSG_CTRUNC:
+            if flags & _CUT:
                 raise OSError(
                     "Too many open files: Stoker could not receive shared memory. Raise `ulimit -n`."
                 )
@@ -126,7 +129,7 @@ class Channel:
                 self._mirror.add_segment(self._descriptors.popleft())
             if returned:
                 self.arena.take_back(returned)
-            buffers = list(map(self._mirror.borrow, loans))
+            buffers = self._mirror.borrow(loans)
             messages.append(pickle.loads(body or buffers.pop().data, buffers=buffers))
         del inbox[:start]
         return messages

@@ -17,8 +17,8 @@ from stoker.transport import names
 from stoker.transport.names import Peer
 from stoker.transport.segments import LARGE_BYTES, Bytes
 
+_UINT8 = np.dtype(np.uint8)
 Place = Callable[[Bytes], Bytes]
-_SCALARS = {int, float, bool, type(None)}
 
 
 class Packed(NamedTuple):
@@ -59,18 +59,6 @@ def decode(packed: Packed) -> Any:
     return _flat().unflatten(body, buffers) if type(body) is tuple else pickle.loads(body, buffers=buffers)
 
 
-def is_simple(value: Any) -> bool:
-    """Numbers, also in Stoker's own tuples: any process can unpickle them, so they need no encoding."""
-    if not (isinstance(value, tuple) and type(value).__module__.startswith("stoker.")):
-        return type(value) in _SCALARS
-    for field in value:
-        if not (
-            _SCALARS.issuperset(map(type, field)) if type(field) in (list, tuple) else type(field) in _SCALARS
-        ):
-            return False
-    return True
-
-
 @functools.cache
 def _flat() -> Any:
     return importlib.import_module("stoker.transport.flat")
@@ -78,7 +66,7 @@ def _flat() -> Any:
 
 def as_bytes(raw: memoryview) -> Bytes:
     source = raw.obj
-    if type(source) is np.ndarray and source.dtype == np.uint8 and source.ndim == 1:
+    if type(source) is np.ndarray and source.dtype is _UINT8 and source.ndim == 1:
         return source
     return np.frombuffer(raw, np.uint8)
 

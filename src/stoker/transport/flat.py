@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.transport.arena import block_at
@@ -17,6 +18,9 @@ from stoker.transport.segments import LARGE_BYTES, Bytes, Span
 Layout = tuple[Any, ...]  # the container, its keys, and each tensor's dtype, shape and strides
 _last_layout: Layout = ()
 _Tensor, _strided, _frombuffer = torch.Tensor, torch.strided, torch.frombuffer
+_from_numpy, _ndarray = torch.from_numpy, np.ndarray
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 
 
 def flatten(value: Any, place: Callable[[Bytes], Bytes]) -> tuple[Layout, list[Any], int] | None:
@@ -62,9 +66,14 @@ def unflatten(layout: Layout, buffers: list[Any]) -> Any:
     kind, keys, forms = layout
     tensors = []
     for (dtype, shape, strides), buffer in zip(forms, buffers, strict=True):
-        tensor = _frombuffer(buffer, dtype=dtype)
+        if (
+            1 not in shape and dtype in _NUMPY_DTYPES
+        ):  # the strides follow from the shape, and this is quicker
+            tensor = _from_numpy(_ndarray(shape, _NUMPY_DTYPES[dtype], buffer))
+        else:
+            tensor = _frombuffer(buffer, dtype=dtype).as_strided_(shape, strides)
         # A small buffer is copied to memory aligned as torch's is: BLAS rounding can depend on that.
-        tensors.append((tensor.clone() if type(buffer) is bytearray else tensor).as_strided_(shape, strides))
+        tensors.append(tensor.clone() if type(buffer) is bytearray else tensor)
     if kind == "dict":
         return dict(zip(keys, tensors, strict=True))
     return tensors if kind == "list" else tuple(tensors) if kind == "tuple" else tensors[0]

@@ -67,13 +67,16 @@ class Mirror:
         finally:
             os.close(descriptor)
 
-    def borrow(self, loan: Loan) -> Bytes:
-        segment, offset, size = loan
-        data = self._segments[segment].view(offset, size)
-        view = _View(data, self._dead_views.append)
-        view.loan, view.forks = loan, ()
-        self._borrowed[id(view)] = view
-        return data
+    def borrow(self, loans: list[Loan]) -> list[Bytes]:
+        segments, borrowed, on_death, arrays = self._segments, self._borrowed, self._dead_views.append, []
+        for loan in loans:
+            segment, offset, size = loan
+            data = segments[segment].view(offset, size)
+            view = _View(data, on_death)
+            view.loan, view.forks = loan, ()
+            borrowed[id(view)] = view
+            arrays.append(data)
+        return arrays
 
     def returns(self) -> list[Loan]:
         """The loans that ended since the last call."""

@@ -125,6 +125,7 @@ def memory_findings(dataset, folder):
     return {found.kind for found in summary_of(folder).findings} & {"copy-on-write", "memory-leak"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("leaks", [True, False])
 def test_a_leak(tmp_path, leaks):
     dataset = Leaks(220)
@@ -132,6 +133,7 @@ def test_a_leak(tmp_path, leaks):
     assert memory_findings(dataset, tmp_path) == ({"memory-leak"} if leaks else set())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("as_objects", [True, False])
 def test_copy_on_write(tmp_path, as_objects):
     found = memory_findings(Touches(as_objects=as_objects), tmp_path)

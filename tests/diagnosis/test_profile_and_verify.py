@@ -87,9 +87,9 @@ def test_a_bad_budget_is_refused(budget):
 
 def test_profile_finds_io_its_line_and_a_call_that_runs():
     command = [sys.executable, "-m", "stoker", "profile", f"{FILE}:remote", "--budget", "6", "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
     found = json.loads(result.stdout)
-    assert result.stderr == ""
     assert {trial["loader"] for trial in found["trials"]} == {"stoker", "torch"}
     assert found["lines"][0]["code"].endswith("# the slow line")
     assert [finding["kind"] for finding in found["findings"]] == ["waiting-on-io"]

@@ -168,6 +168,8 @@ def test_a_few_slow_samples_are_told_from_a_slow_start():
     stats = stats_after(Sleeps(200, slow={77: 0.4}), num_workers=2)
     assert kinds(stats) == ["slow-samples"]
     assert "index 77" in stats.bottleneck
+    assert "seed=" in stats.findings[0].remedy
+    assert "seed=" not in judged([0.5] * 8000).findings[0].remedy
     assert "slow-samples" not in kinds(stats_after(Sleeps(200, slow={0: 0.4})))
 
 
@@ -203,6 +205,7 @@ def judged(long=(), loader=None, **numbers):
         ({"long": [0.06] * 10_000 + [2.0] * 1000}, ["slow-samples"], "index 0"),
         ({"long": [0.5] * 200, "blocked_fraction": 0.9}, ["waiting-on-io"], "concurrency"),
         ({"blocked_fraction": 0.9, "loader": {"is_stream": True}}, ["waiting-on-io"], "raise num_workers"),
+        ({"long": [0.5] * 8000, "loader": {"is_stream": True}}, ["slow-samples"], "pauses of the stream"),
         ({"queued_fraction": 0.5}, [], "more cores"),
         ({"loader": {"has_threads": True}}, [], 'executor="process"'),
         ({"start_seconds": 1700.0}, [], "persistent_workers=True"),

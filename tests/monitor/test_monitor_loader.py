@@ -93,6 +93,18 @@ def test_sampling_goes_on_while_a_worker_is_stuck_in_native_code(tmp_path):
         assert epoch([*received, *batches]) == NUMBERS
 
 
+def test_a_stall_shows_in_the_log_while_it_lasts(tmp_path):
+    class Stalls(Numbers):
+        def __getitem__(self, index):
+            eventually(lambda: any(float(row["wait_seconds"]) > 0.2 for row in rows_of(tmp_path, "trainer")))
+            return index
+
+    with stoker.DataLoader(Stalls(), sampler=[7], monitor=stoker.Monitor(tmp_path, 0.01, 0.01)) as loader:
+        assert epoch(loader) == [7]
+    last = rows_of(tmp_path, "trainer")[-1]
+    assert float(last["wait_seconds"]) == pytest.approx(loader.stats().wait_seconds, abs=1e-3)
+
+
 def test_a_killed_worker_is_flushed_and_its_successor_appends(tmp_path):
     monitor = stoker.Monitor(tmp_path, 1000, 1000)
     with stoker.DataLoader(DiesOnce(tmp_path / "died"), 4, num_workers=1, monitor=monitor) as loader:

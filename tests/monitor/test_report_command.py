@@ -167,6 +167,14 @@ def test_rounds_without_private_memory_leave_no_gap_in_its_plot(tmp_path):
     np.testing.assert_allclose(plotted, 1000)
 
 
+def test_what_ended_workers_read_is_not_counted_as_the_trainers(tmp_path):
+    def reaping(t):
+        return {"cpu_children_user": 9 * (t // 50), "read_chars": 1000 * t + 10**9 * (t // 50)}
+
+    write_run(tmp_path, trainer=reaping)
+    assert summary_of(tmp_path).tracks[0].totals.read_chars_per_second == 1000
+
+
 def test_plots_show_the_logged_values_without_the_pause(tmp_path):
     write_run(tmp_path)
     write_run(

@@ -38,6 +38,7 @@ class Tally:
             has_threads=config.uses_threads,
             is_persistent=config.persistent,
             is_stream=config.is_stream,
+            is_bound=config.is_bound,
         )
         self._has_device, self._transfers = config.device is not None, config.has_own_generators
         self._comparison = Comparison(config.workers)

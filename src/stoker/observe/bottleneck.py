@@ -23,6 +23,7 @@ class Circumstances:
     has_threads: bool = False
     is_persistent: bool = False
     is_stream: bool = False
+    is_bound: bool = False  # each batch has to go to one particular worker
 
 
 def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
@@ -39,7 +40,8 @@ def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
     elif found := slow_samples(stats, loader):
         findings += (found,)
         slow = next((slow for slow in stats.slowest if not slow.is_first), stats.slowest[0])
-        cause = f"held up by a few slow samples, such as {slow.name}"
+        what = "pauses of the stream, as at" if loader.is_stream else "a few slow samples, such as"
+        cause = f"held up by {what} {slow.name}"
     elif found := waiting_on_io(stats, loader):
         findings += (found,)
         cause = f"because fetching samples waits on I/O: raise {_overlapping(loader)}"
@@ -60,15 +62,24 @@ def slow_samples(stats: Stats, loader: Circumstances) -> Finding | None:
             continue
         named = [slow for slow in stats.slowest if not slow.is_first and slow.seconds >= LONG_SECONDS]
         examples = "".join(f" {slow.name} took {format_seconds(slow.seconds)};" for slow in named[:3])
-        overlap = "" if loader.is_stream else " With seed= or in_order=False, other workers go on meanwhile."
         return Finding(
             "slow-samples",
-            "A few samples are slow",
+            "The stream pauses at a few samples" if loader.is_stream else "A few samples are slow",
             f"They take {min(seconds / total, 1):.0%} of the time in the dataset:{examples} "
             f"the others average {format_seconds(usual)}.",
-            f"Repair or cache them.{overlap}",
+            _remedy_for_slow_samples(loader),
         )
     return None
+
+
+def _remedy_for_slow_samples(loader: Circumstances) -> str:
+    if loader.is_stream:
+        return (
+            "Opening a file, filling a shuffle buffer or a batched map does that. "
+            "Raise num_workers or prefetch_factor, so that other batches are ready meanwhile."
+        )
+    overlap = "set seed= or in_order=False" if loader.is_bound else "add workers"
+    return f"Repair or cache them, or {overlap} so that other batches are loaded meanwhile."
 
 
 def waiting_on_io(stats: Stats, loader: Circumstances) -> Finding | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ class ConsumerCounters:
         self.wait_seconds = 0.0
         self.start_seconds = 0.0  # the part of that until each pass's first batch
         self.loop_seconds = 0.0
+        self.waiting_since: float | None = None  # set by the consumer, while it is inside next()
         self._waits = [0] * _BINS
         self._last_return: float | None = None
 
@@ -109,7 +111,7 @@ class ConsumerCounters:
         self._last_return = None
 
     def waited(self, started: float, ended: float) -> None:
-        seconds = ended - started
+        seconds, self.waiting_since = ended - started, None
         if self._last_return is None:
             self.start_seconds += seconds
             self._last_return = started
@@ -123,6 +125,12 @@ class ConsumerCounters:
         self.loop_seconds += seconds
         self.start_seconds += seconds
         self.wait_seconds += seconds
+
+    def so_far(self) -> dict[str, float]:
+        """For the log, with the present wait, so that a stall shows while it lasts."""
+        waited, looped, since = self.wait_seconds, self.loop_seconds, self.waiting_since
+        present = 0.0 if since is None else time.monotonic() - since
+        return {"wait_seconds": waited + present, "loop_seconds": looped + present}
 
     def wait_percentile(self, percent: float) -> float:
         waits = self._waits.copy()

@@ -99,7 +99,8 @@ def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: s
     """Emits the loader's findings, while the monitor logs to `folder`."""
     interval = max(0.02, seconds / _SAMPLES_OF_RESOURCES)
     loader = _loader(subject, batch_size, Setting(workers), monitor=Monitor(folder, interval, interval))
-    emitted, counts = 0.0, []
+    emitted = 0.0
+    counts: list[int] = []  # the samples of the first epoch, once it has ended
     while True:
         for _ in loader:
             if time.perf_counter() - emitted > _EMIT_SECONDS:

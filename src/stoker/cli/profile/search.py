@@ -163,7 +163,7 @@ class Search:
         waits = bool(kinds & {"waiting-on-io", "slow-samples"})
         likeliest = overlapped[0] if overlapped and "waiting-on-io" in kinds else Setting(usual)
         torchs = Setting(usual if facts.workers is None else facts.workers, "torch")
-        settings = [likeliest, torchs, Setting(usual)]
+        settings = [likeliest, torchs, Setting(usual), Setting(usual, "torch")]
         if facts.allows_seed and "slow-samples" in kinds:
             settings.append(Setting(min(4 * cores, 2 * _MOST_WORKERS), is_seeded=True))
         settings += overlapped if waits else []
@@ -181,7 +181,7 @@ class Search:
         self._show(f"Trying {setting.library}, {label(setting)}")
         answer = self._run("rate", seconds, setting)
         problem = answer.error or ("" if answer.value else f"{NO_BATCH} in {seconds:.2g} s")
-        return Trial(setting, seconds, *(answer.value or ()), problem=problem)
+        return dataclasses.replace(Trial(setting, seconds, *(answer.value or ())), problem=problem)
 
     def _try_the_best_again(self, least: float) -> None:
         """Among many short trials, the winner may only have been lucky."""

@@ -13,11 +13,13 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.cli.report.logs import BadLog, Log, Table, read_log
 from stoker.observe.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
 
 Span = tuple[float, float]
+Mask = NDArray[np.bool_]
 
 RATES = ("cpu", "read_chars", "read_bytes", "wait_seconds", "loop_seconds", "samples")
 LEVELS = ("rss_bytes", "private_bytes")
@@ -104,10 +106,14 @@ def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
     # The trainer's children are its workers, whose whole CPU time would show as a spike when they end.
     cpu_columns = OWN_CPU_COLUMNS if log.worker is None else CPU_COLUMNS
     table["cpu"] = np.sum([table[column] for column in cpu_columns], axis=0)
-    return Digest(log, lives, _stretches(table, is_first), judged, cut_off)
+    if log.worker is None:  # Linux adds their reads to its own as well, so those rows tell nothing
+        reaped = np.diff(table["cpu_children_user"] + table["cpu_children_system"], prepend=np.nan) > 0
+    else:
+        reaped = np.zeros(len(time), bool)
+    return Digest(log, lives, _stretches(table, is_first, reaped), judged, cut_off)
 
 
-def _changes(*columns: Floats) -> np.typing.NDArray[np.bool_]:
+def _changes(*columns: Floats) -> Mask:
     return np.asarray(np.logical_or.reduce([np.diff(column, prepend=np.nan) != 0 for column in columns]))
 
 
@@ -123,7 +129,7 @@ def _adopted(loader_ids: Floats, times: Floats, trainers: Mapping[int, Span]) ->
     return np.where((loader_ids == 0) & (candidates == 1), adopter, loader_ids)
 
 
-def _stretches(table: Table, is_first: np.typing.NDArray[np.bool_]) -> Table:
+def _stretches(table: Table, is_first: Mask, reaped: Mask) -> Table:
     time = table["time"]
     seconds = np.where(is_first, 0, np.diff(time, prepend=time[0]))  # since the life's previous row
     width = max(seconds.sum() / _STRETCHES, _INSTANT)
@@ -141,12 +147,13 @@ def _stretches(table: Table, is_first: np.typing.NDArray[np.bool_]) -> Table:
     for name in RATES:
         rise = np.diff(table.get(name, np.full(len(time), np.nan)), prepend=np.nan)
         # A counter falls when a process id is used again.
-        stretches[name] = mean(np.where(is_first | (rise < 0), np.nan, rise), seconds)
+        unknown = is_first | (rise < 0) | (reaped & name.startswith("read_"))
+        stretches[name] = mean(np.where(unknown, np.nan, rise), seconds)
     for name in LEVELS:
         stretches[name] = mean(_held(table[name], is_first), np.ones(len(time)))
     return stretches
 
 
-def _held(values: Floats, is_first: np.typing.NDArray[np.bool_]) -> Floats:
+def _held(values: Floats, is_first: Mask) -> Floats:
     """Each gap filled with the life's latest reading: large processes are not read in every round."""
     return values[np.maximum.accumulate(np.where(is_first | np.isfinite(values), np.arange(len(values)), 0))]

@@ -75,7 +75,7 @@ class LoaderIterator:
         raise NotImplementedError("A loader's iterator cannot be pickled: save loader.state_dict() instead")
 
     def __next__(self) -> Any:
-        started = time.monotonic()
+        started = self._session.consumer.waiting_since = time.monotonic()
         try:
             if torch_private.is_profiling():
                 with torch.profiler.record_function("enumerate(DataLoader)#LoaderIterator.__next__"):

@@ -148,6 +148,16 @@ def test_a_run_that_max_steps_stopped_goes_on(tmp_path, data, steps):
     assert resumed.seen == unbroken.seen[steps:] and have_equal_weights(resumed, unbroken)
 
 
+def test_a_finished_fit_goes_on_after_a_stream_that_ended_before_the_limit(tmp_path):
+    def train(epochs, **resume):
+        trainer = make_trainer(StokerCallback(), max_epochs=epochs, limit_train_batches=5)
+        trainer.fit(module := Module(), Case("stream", size=4).loader(), **resume)
+        trainer.save_checkpoint(tmp_path / f"{epochs}")
+        return module.net.seen
+
+    assert train(1) + train(2, ckpt_path=tmp_path / "1") == train(2)
+
+
 @sampled(data=["sized", "stream"])
 def test_a_checkpoint_of_a_resumed_run_resumes_too(tmp_path, data):
     def train(name, hook, batch, **resume):

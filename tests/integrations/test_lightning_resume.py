@@ -23,6 +23,10 @@ def test_trainer_resumes_from_every_checkpoint(tmp_path, data, randomness, loop)
     check_resumes(fit, Case(data, randomness, size=6, settings=LOOPS[loop]), tmp_path)
 
 
+def test_trainer_resumes_a_stream_that_ends_before_the_limit(tmp_path):
+    check_resumes(fit, Case("stream", size=4, settings={"limit_train_batches": 5}), tmp_path)
+
+
 @sampled(data=DATA, randomness=RANDOMNESS, persistent=[False, True])
 def test_trainer_resumes_with_workers_and_accumulation(tmp_path, data, randomness, persistent):
     case = Case(

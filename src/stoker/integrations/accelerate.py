@@ -70,7 +70,7 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
         prepared = ShardedLoader(wrapper, _dealt_by_index(loader))
     else:
         raise ValueError(f"{type(wrapper).__name__} reads ahead on its own, which Stoker cannot follow")
-    vars(prepared)["_is_accelerate_prepared"] = True  # so that accelerator.prepare hands it back
+    prepared.__dict__["_is_accelerate_prepared"] = True  # so that accelerator.prepare hands it back
     accelerator._dataloaders.append(prepared)
     return prepared
 

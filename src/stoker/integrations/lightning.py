@@ -125,7 +125,7 @@ class StokerCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved, self._saved, self._generators_ahead = self._saved, None, {}
         fit_loop = trainer.fit_loop
-        vars(fit_loop.epoch_loop)["_on_before_fetch"] = partial(self._before_fetch, trainer)
+        fit_loop.epoch_loop.__dict__["_on_before_fetch"] = partial(self._before_fetch, trainer)
         if not _training_loaders(trainer):
             warnings.warn(
                 "StokerCallback found no stoker.DataLoader among the training loaders.", stacklevel=2
@@ -145,7 +145,9 @@ class StokerCallback(Callback):
         lightning_loops.replace_once(fit_loop, "on_advance_start", partial(_first_epoch, trainer, saved))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # For a checkpoint after fit(), when the fetcher is gone.
         self._lag_at_end = self._lag(trainer)
+        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = lightning_loops.pass_is_over(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._lag_at_end = self._lag(trainer)

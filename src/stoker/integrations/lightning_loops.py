@@ -24,7 +24,10 @@ def unfinished_batches(trainer: Trainer) -> int:
 
 
 def pass_is_over(trainer: Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop._num_ready_batches_reached() and not unfinished_batches(trainer)
+    """The data may also end before the length or the limit that Lightning counts to."""
+    fetcher = trainer.fit_loop._data_fetcher
+    has_ended = trainer.fit_loop.epoch_loop._num_ready_batches_reached() or bool(fetcher and fetcher.done)
+    return has_ended and not unfinished_batches(trainer)
 
 
 def has_partial_gradients(trainer: Trainer) -> bool:
@@ -110,9 +113,9 @@ def replace_once(loop: object, method: str, stand_in: Callable[..., None]) -> No
 
 def undo_replacements(trainer: Trainer) -> None:
     for method in ("on_advance_start", "_load_combined_loader_states"):
-        vars(trainer.fit_loop).pop(method, None)
+        trainer.fit_loop.__dict__.pop(method, None)
     for method in ("advance", "on_advance_end", "_on_before_fetch"):
-        vars(trainer.fit_loop.epoch_loop).pop(method, None)
+        trainer.fit_loop.epoch_loop.__dict__.pop(method, None)
 
 
 def _nothing(*args: Any) -> None:

@@ -65,6 +65,6 @@ def batches_received(loader: DataLoader[Any]) -> int:
 def state_after_pass(loader: DataLoader[Any]) -> dict[str, Any]:
     """The state with the pass counted as over, for a trainer that leaves it without seeing its end."""
     for iterator in list(loader._session.iterators):
-        if iterator.config.is_paced and iterator.config.is_stateful:
-            iterator._crew.settle()  # as the next iter() would: what was in flight moves the dataset on
+        if iterator.config.is_paced:
+            iterator._crew.settle()  # as the next iter() would: what was in flight moves the workers on
     return loader._session.history.state(lambda: Config(loader), 0, as_finished=True)

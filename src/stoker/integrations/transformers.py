@@ -215,7 +215,7 @@ class StokerTrainerMixin(_Base):
             # The Trainer does this after it has fetched the first batches, which may draw from them.
             self._load_rng_state(kwargs["resume_from_checkpoint"])
             self._has_restored_generators = True
-        super()._run_epoch(*args, **kwargs)
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._has_restored_generators:

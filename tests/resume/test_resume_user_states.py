@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import stoker
+from stoker.fetch import streams
 from support.faults import Fault
 from support.matrix import sampled
 from support.resuming import (
@@ -23,6 +24,7 @@ from support.resuming import (
     check_second_checkpoint,
     indices,
     steps,
+    through_json,
     unbroken,
 )
 
@@ -295,7 +297,7 @@ WITH_EPOCHS = {
 @sampled(kind=WITH_EPOCHS, crew=CREWS, pairs=True)
 def test_a_loop_that_resumes_with_the_next_epoch(kind, crew):
     """From the last batch or from after the loop, and with the epoch set after the load or before it."""
-    case = built(WITH_EPOCHS[kind], crew=crew, sets_epoch=True)
+    case = built(WITH_EPOCHS[kind], crew=crew, sets_epoch=True).with_options(snapshot_every_n_steps=1)
     expected, points = unbroken(case)
     inside, after = next(pair for pair in itertools.pairwise(points) if pair[1].epoch == 1)
     for point, is_set_first in [(inside, False), (after, False), (after, True)]:
@@ -308,6 +310,74 @@ def test_a_loop_that_resumes_with_the_next_epoch(kind, crew):
             assert list(steps(loader)) == expected[1], (point.done, is_set_first)
             loader.set_epoch(2)
             assert list(steps(loader)) == expected[2], (point.done, is_set_first)
+
+
+class Steered:
+    """The trainer moves `key`, as it would a priority or a curriculum."""
+
+    key = position = 0
+
+    def __iter__(self):
+        while self.position < 12:
+            self.position += 1
+            yield (self.key + self.position) % 50
+        self.position = 0
+
+    def state_dict(self):
+        return {"key": self.key, "position": self.position}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class SteeredStream(Steered, torch.utils.data.IterableDataset):
+    pass
+
+
+class SteeredMap(Steered):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.key + index
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("kind", ["sampler", "sampler read ahead", SteeredMap, SteeredStream])
+def test_what_the_trainer_does_to_a_stateful_object_between_steps_is_saved(kind, every, monkeypatch):
+    monkeypatch.setattr(streams, "_CHEAP_SNAPSHOT_SECONDS", 1e-12)  # so that snapshots are rare
+
+    def train(start=None):
+        if isinstance(kind, str):
+            steered, options = Steered(), CREWS["thread" if "ahead" in kind else "none"]
+            loader = stoker.DataLoader(range(50), 2, sampler=steered, **options)
+        else:
+            loader = stoker.DataLoader(steered := kind(), 2)
+        epoch, step, state = start or (0, 0, {})
+        loader.load_state_dict(state)
+        seen, saved = [], []
+        for number in range(epoch, 2):
+            for batch in loader:
+                seen.append(batch.tolist())
+                step += 1
+                steered.key += 7 * (step % every == 0)
+                saved.append((number, step, through_json(loader.state_dict())))
+        return seen, saved
+
+    expected, saved = train()
+    for start in saved[:-1]:
+        seen, again = train(start)
+        assert seen == expected[start[1] :]
+        assert train(again[0])[0] == expected[start[1] + 1 :]
+
+
+def test_leaving_a_saved_epoch_says_how_old_the_streams_state_is():
+    loader = stoker.DataLoader(KeyedStream(0), snapshot_every_n_steps=3)
+    list(itertools.islice(loader, 5))
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(1)
+    with pytest.warns(UserWarning, match="2 batches earlier"):
+        next(iter(loader))
 
 
 class ShufflesAtOnce(Stream):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from stoker.call_context import Context, this_thread
 from stoker.errors import StateMismatch, StokerError, WorkerDied, mismatch
@@ -76,9 +76,12 @@ class StreamRunner(LoaderRunner):
             snapshot = self._snapshot()
         samples, self._samples = len(self._samples), []
         warning, self._warning = self._warning, ""
+        fetching, collating, transforming = self.timings
         note = Note(
             samples,
-            *self.timings,
+            fetching,
+            collating,
+            transforming,
             slow=self.take_slow(),
             snapshot=snapshot,
             is_empty=value is _END,
@@ -117,7 +120,7 @@ class StreamRunner(LoaderRunner):
         self._iterator = iter(()) if start.drained else self.call(self._context(-1), iter, self.dataset)
         name = "dataset" if states.get("is_iterator") else "iterator"
         if is_midway and name in states:
-            self._iterator.load_state_dict(states[name])  # type: ignore[attr-defined]
+            cast(Any, self._iterator).load_state_dict(states[name])
         if lane.latest:  # otherwise what `iter` drew stays drawn
             self._set_generators(start.generators, load=load)
         if lane.count > self._count:
@@ -249,6 +252,8 @@ class StreamRunner(LoaderRunner):
             return False
         if isinstance(every, int):
             return self._count % every == 0
+        if self._drained:
+            return True
         cost = self._snapshot_seconds
         return cost < _CHEAP_SNAPSHOT_SECONDS or self._seconds_since_snapshot > _WORK_A_SNAPSHOT * cost
 

@@ -93,6 +93,8 @@ def _deal_again(saved: Checkpoint, fitted: Checkpoint, config: Config) -> list[S
     elif not config.is_stream:
         done = done * size // (fitted.dealt["batch size"] or 1)
         fitted.mark = fitted.mark._replace(high=done, holes=(), anchor=None)
-        fitted.reading = fitted.reading and replace(fitted.reading, reads=min(done, fitted.reading.reads))
+        fitted.reading = fitted.reading and replace(
+            fitted.reading, reads=min(done, fitted.reading.reads), owed=None
+        )
     advice = "Only an epoch in order, with seed= or one of Stoker's samplers, can be cut up anew."
     return _differences(saved.dealt, fitted.dealt, advice)

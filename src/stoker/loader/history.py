@@ -15,6 +15,7 @@ from stoker.loader import own_dataset
 from stoker.loader.config import Config
 from stoker.loader.epochs import Epochs
 from stoker.loader.fitting import fit
+from stoker.loader.plans import IndexPlan, StreamPlan
 from stoker.loader.seeds import Seeds
 from stoker.order import checkpoint, generators
 from stoker.order.checkpoint import Checkpoint
@@ -36,12 +37,28 @@ class Record:
     opening: Checkpoint
     ledger: Ledger
     sampled: SampledBatches | None
+    plan: IndexPlan | StreamPlan
     seen_epoch: tuple[int | None, int | None] = (None, None)  # as set when the last batch was received
     settled_lanes: tuple[Lane, ...] | None = None  # after what was in flight when the trainer left
 
     @property
     def lanes(self) -> tuple[Lane, ...]:
         return self.settled_lanes or self.ledger.mark.lanes
+
+    def checkpoint(self, lag: int) -> Checkpoint:
+        config, mark = self.config, self.ledger.ago(lag)
+        is_inline = not config.workers and config.device is None
+        if (
+            is_inline
+            and config.is_stateful
+            and not lag
+            and mark is not self.opening.mark
+            and self.plan.is_at_rest
+        ):
+            mark = mark._replace(lanes=(own_dataset.up_to_date(mark.lanes[0], config),))
+        reading, mark = self.sampled.reading(mark) if self.sampled else (None, mark)
+        private = _private_states(config)
+        return replace(self.opening, mark=mark, reading=reading, generators=private, template=self.template)
 
     @cached_property
     def template(self) -> Frozen | None:
@@ -95,10 +112,7 @@ class History:
         if record is None and lag:
             raise ValueError(f"lag={lag} reaches too far back: no batch of this pass has been received")
         if record and (lag or self._is_inside(record)) and not as_finished:
-            config = record.config
-            reading = record.sampled and record.sampled.reading()
-            saved = replace(record.opening, mark=record.ledger.ago(lag), reading=reading)
-            saved.generators, saved.template = _private_states(config), record.template
+            config, saved = record.config, record.checkpoint(lag)
         else:
             config = configure()
             is_resuming = self.resumes(config) and not as_finished

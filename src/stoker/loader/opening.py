@@ -122,7 +122,7 @@ def open_pass(config: Config, history: History, prepared: Prepared) -> tuple[Rec
         sampled = sampled or _open_sampler(config, history, start)
         plan = IndexPlan(config, setup, start.mark, sampled)
     start.sampler_states = None
-    return Record(config, start, Ledger(start.mark), sampled), plan
+    return Record(config, start, Ledger(start.mark), sampled, plan), plan
 
 
 def _with_lanes(mark: Mark, config: Config, *, is_fresh: bool) -> Mark:
@@ -166,9 +166,11 @@ def _leave_saved_epoch(saved: Checkpoint, config: Config, history: History, prep
     """Another epoch was set after the load."""
     has_begun = saved.mark.high or any(lane.count for lane in saved.mark.lanes)
     if has_begun and _samples_remained(saved, config):
+        behind = sum(lane.count - lane.snapshot.count for lane in saved.mark.lanes if lane.snapshot.state)
         warn_user(
             f"The loaded state is inside epoch {saved.epoch}, but another epoch was set since, so the rest "
             f"of the saved one is dropped. Call set_epoch({saved.epoch}) to go on with it."
+            + (f" The stream's state is that of {behind} batches earlier." if behind else "")
         )
     elif has_begun and saved.reading and (history.loaded_samplers or config.source.generators):
         _finish_sampler(saved, config, history)
@@ -184,7 +186,7 @@ def _finish_sampler(saved: Checkpoint, config: Config, history: History) -> None
     source.put_at(saved.asked_epoch if source.epoch is None else saved.epoch)
     try:
         sampled = _reopen_sampler(config, history, saved)
-        sampled.pace(saved.mark.received)
+        sampled.pace(saved.mark)
         sampled.take()
     finally:
         source.put_at(present)

@@ -59,6 +59,18 @@ def at_epoch(lane: Lane, config: Config, epoch: int | None) -> Lane:
     return Lane(replace(lane.opening, state=live_state(config))) if shows_load else lane
 
 
+def up_to_date(lane: Lane, config: Config) -> Lane:
+    """With what the trainer has done to the dataset since the last batch was loaded."""
+    latest = lane.latest
+    if not (latest and latest.state) or hugging_face.is_stream(config.dataset):
+        return lane
+    others = thaw(latest.state) if config.is_stream else {}
+    if latest.count != lane.count and ("iterator" in others or config.snapshot_every != "auto"):
+        return lane
+    state = freeze({**others, "dataset": config.shared_dataset.state_dict()})
+    return lane._replace(latest=replace(latest, state=state, count=lane.count, digest=lane.digest))
+
+
 def _load(state: Frozen | None, config: Config) -> bool:
     if state is None or hugging_face.is_stream(config.dataset) or "dataset" not in (states := thaw(state)):
         return False

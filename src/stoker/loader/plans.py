@@ -68,6 +68,11 @@ class IndexPlan(LoaderPlan):
         return self._batches.error
 
     @property
+    def is_at_rest(self) -> bool:
+        """Nothing has been begun that the trainer has not received."""
+        return self._issued == self._received
+
+    @property
     def _is_at_pace(self) -> bool:
         return self._depth is not None and self._issued >= self._received + self._depth
 
@@ -83,7 +88,7 @@ class IndexPlan(LoaderPlan):
 
     def received(self, mark: Mark) -> None:
         # The sampler first: a task that is allowed must also be there.
-        self._batches.pace(mark.received)
+        self._batches.pace(mark)
         self._received = mark.received
 
     def arrived(self, task: Task, worker: int, note: Note | None) -> None:
@@ -159,6 +164,10 @@ class StreamPlan(LoaderPlan):
     @property
     def exhausted(self) -> bool:
         return not self._turns
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not any(map(self._in_flight, range(len(self.lanes))))
 
     def take(self) -> Task | None:
         turns = self._turns

@@ -28,7 +28,7 @@ class Batches(Protocol):
     def take(self) -> IndexBatch | None:
         """None at the end, and while the next must not be read yet."""
 
-    def pace(self, received: int) -> None:
+    def pace(self, mark: Mark) -> None:
         """On the trainer's thread: read as far as torch would have by now."""
 
 
@@ -67,5 +67,5 @@ class IndexedBatches:
         indices = self._deal.slice(begin, begin + self._size)
         return IndexBatch(number, indices if self._is_batched else indices[0])
 
-    def pace(self, received: int) -> None:
+    def pace(self, mark: Mark) -> None:
         pass

@@ -96,7 +96,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         head.update(
             holes=mark.holes,
             anchor=anchor and [*anchor[:3], leaf.add(anchor.state)],
-            reading=reading and [*map(leaf.add, reading.opening), reading.reads, reading.digest],
+            reading=reading
+            and [*map(leaf.add, reading.opening), reading.reads, reading.digest, leaf.add(reading.owed)],
             lanes=[_lane_entry(lane, leaf) for lane in mark.lanes],
             errors=[leaf.add(error.frozen) for error in mark.errors],
             transform=leaf.add(mark.transform),
@@ -152,7 +153,9 @@ def _read_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build_e
         ),
         leaf.get(head["transform"]),
     )
-    checkpoint.reading = reading and Reading((leaf.get(reading[0]), leaf.get(reading[1])), *reading[2:])
+    checkpoint.reading = reading and Reading(
+        (leaf.get(reading[0]), leaf.get(reading[1])), reading[2], reading[3], leaf.get(reading[4])
+    )
     checkpoint.sampler_states = leaf.get(head["sampler_states"])
     checkpoint.template = leaf.get(head["template"])
     checkpoint.generators = thaw(leaf.get(head["generators"])) if head["generators"] is not None else []

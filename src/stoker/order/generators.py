@@ -24,6 +24,7 @@ _PYTHON_RANDOM_BODY = (
     id(_PYTHON_RANDOM) + object.__basicsize__,
     random.Random.__mro__[1].__basicsize__ - object.__basicsize__,
 )
+_numpy_bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
 
 
 def seed_all(key: bytes) -> None:
@@ -83,7 +84,8 @@ class Watch:
         """The present state of each generator that moved since the last call."""
         if self._memory.is_unchanged():
             return {}
-        known, present = self.states, {}
+        known = self.states
+        present: GeneratorStates = {}
         memory = _python_memory()
         if memory != self._python_memory:
             self._python_memory, present["python"] = memory, _python_state()
@@ -118,7 +120,7 @@ class _GeneratorMemory:
         self._numpy_bits: object = None
 
     def remember(self, states: GeneratorStates) -> None:
-        bits: Any = np.random.get_bit_generator()
+        bits: Any = _numpy_bit_generator()
         if bits is not self._numpy_bits:
             self._numpy_bits, self._places = bits, _generator_places(bits, "torch" in states)
         # Gaussians that Python and numpy have cached lie elsewhere.
@@ -128,7 +130,7 @@ class _GeneratorMemory:
     def is_unchanged(self) -> bool:
         return (
             self._bytes is not None
-            and np.random.get_bit_generator() is self._numpy_bits
+            and _numpy_bit_generator() is self._numpy_bits
             and all(map(bytes.startswith, self._bytes, self._places))  # compares without a copy
         )
 
@@ -161,7 +163,7 @@ def _torch_state() -> bytes:
 
 
 def _numpy_words() -> bytes | None:
-    bits: Any = np.random.get_bit_generator()
+    bits: Any = _numpy_bit_generator()
     if type(bits) is not np.random.MT19937:
         return None
     return ctypes.string_at(bits.ctypes.state_address, _TWISTER.size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sized
 from typing import Any, cast
 
 import torch
@@ -119,7 +118,7 @@ class IndexSource:
         if self.is_indexed:
             return self.deal(epoch)
         if self.gives_indices and type(sampler) is RandomSampler and not sampler.replacement:
-            size = len(cast(Sized, sampler.data_source))
+            size = len(sampler.data_source)
             return Deal(Identity(size), 0, 1, "keep") if len(sampler) >= size else None
         return None
 

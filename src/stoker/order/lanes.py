@@ -34,7 +34,7 @@ class Lane(NamedTuple):
 
     opening: Snapshot = Snapshot()  # before the epoch's first batch, and before `iter(dataset)`
     latest: Snapshot | None = None
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]  # it hides tuple.count
     digest: Digest = NO_DIGEST
     ended: bool = False
 

@@ -3,7 +3,8 @@
 A sampler may draw random numbers or react to training, so it is read when torch would read it, on
 the trainer's thread: `depth` batches beyond those received. Only what is known to be pure is read
 earlier. To resume, the same reads are made again under the generator states that they first saw,
-and a digest of the indices shows whether they came out the same.
+and a digest of the indices shows whether they came out the same. A stateful sampler that the trainer
+changes cannot be read again, so its present state is saved with the indices that are still owed.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import RandomSampler
@@ -28,7 +29,7 @@ from stoker.order import generators, spent
 from stoker.order.batches import IndexBatch
 from stoker.order.generators import GeneratorStates
 from stoker.order.index_source import DRAWS_AT_START, IndexSource
-from stoker.order.ledger import Anchor, Mark
+from stoker.order.ledger import MOST_LAG, Anchor, Mark
 from stoker.order.stored import Frozen, freeze, is_stateful, thaw
 from stoker.order.warn import warn_user
 
@@ -63,6 +64,9 @@ class Reading:
     opening: tuple[Frozen, Frozen | None]
     reads: int
     digest: int | None  # None: not to be checked
+    owed: Frozen | None = (
+        None  # numbers and indices from before the anchor, if the trainer changes the sampler
+    )
 
 
 class Loaded(NamedTuple):
@@ -100,6 +104,11 @@ class SampledBatches:
         self._ended = False
         self._lock = threading.RLock()
         self._anchor_to_load: dict[str, Any] = {}
+        self._latest: Anchor | None = None  # a stateful sampler's state after the last read
+        self._is_at_latest = False  # it has been read in this process, and is not being read
+        self._is_steered = False  # the trainer has changed its state between two reads
+        self._unreceived: dict[int, Any] = {}  # its indices, by batch number
+        self._received: deque[tuple[int, Any]] = deque(maxlen=MOST_LAG)
         self.error: BaseException | None = None
 
     @property
@@ -125,7 +134,13 @@ class SampledBatches:
             if mark.anchor:
                 self._number, self._digest, self._ended = mark.anchor[:3]
                 self._paced = (self._number, self._digest)
-                self._anchor_to_load = thaw(mark.anchor.state)
+                self._anchor_to_load, self._latest = thaw(mark.anchor.state), mark.anchor
+            if reading.owed:
+                self._is_steered, self._unreceived = True, dict(thaw(reading.owed))
+                self._backlog.extend(
+                    IndexBatch(number, indices, None, self._earlier(number, indices))
+                    for number, indices in self._unreceived.items()
+                )
             generators.restore(opening.call_draws)
             if self._ended:
                 self._load_anchor("sampler", self._sampler)
@@ -138,6 +153,8 @@ class SampledBatches:
                     self._open_iterator()  # now, even if nothing is to be read again: opening may draw
                 self._read_to(reading.reads)
             self._set_private_states(present)
+            if mark.anchor and not self._is_at_latest and not self.error:
+                self._trust_if_shown(mark.anchor)
         if reading.digest in (None, self._paced[1]) or self.error:
             return None
         advice = (
@@ -146,10 +163,16 @@ class SampledBatches:
         )
         return mismatch("the digest of the sampler's indices", reading.digest, self._paced[1], advice)
 
-    def reading(self) -> Reading:
+    def reading(self, mark: Mark) -> tuple[Reading, Mark]:
+        """What to save for a trainer that has received `mark`."""
         # No lock, so that a signal handler can save: each of these is replaced whole.
         parts = self._opening_parts = self._opening_parts or self._opening.parts()
-        return Reading(parts, *self._paced)
+        anchor = self._present_anchor()
+        if anchor is None or not self._is_steered:
+            return Reading(parts, *self._paced), mark
+        known = {**self._unreceived, **dict(self._received.copy())}
+        owed = [[number, known[number]] for number in (*mark.holes, *range(mark.high, anchor.number))]
+        return Reading(parts, anchor.number, anchor.digest, freeze(owed)), mark._replace(anchor=anchor)
 
     def take(self) -> IndexBatch | None:
         with self._lock:
@@ -162,10 +185,13 @@ class SampledBatches:
                     return None
             return self._backlog.popleft() if self._backlog else None
 
-    def pace(self, received: int) -> None:
+    def pace(self, mark: Mark) -> None:
+        for number in [number for number in self._unreceived if not mark.owes(number)]:
+            self._received.append((number, self._unreceived[number]))
+            del self._unreceived[number]
         if self._depth:
             with self._lock:
-                self._pace_to(received + self._depth)
+                self._pace_to(mark.received + self._depth)
 
     def _pace_to(self, reads: int) -> None:
         opening = self._opening
@@ -188,18 +214,27 @@ class SampledBatches:
     def _read(self) -> None:
         number = self._number
         try:
+            if not self._is_steered:
+                self._present_anchor()
+            self._is_at_latest = False
             read = self._first_after_load if self._loaded.states and not number else self._next_indices
             if self._key is None or self._free:
                 indices = read()
             else:
                 with self._seeded(number):
                     indices = read()
-            if indices is not _END:
+            if indices is _END:
+                self._latest = self._anchor()
+            else:
                 self._number += 1
                 self._digest = zlib.crc32(_digestible(indices), self._digest)
                 batch = IndexBatch(number, indices, self._anchor(), self._earlier(number, indices))
                 if self._mark.owes(number):
                     self._backlog.append(batch)
+                    if batch.anchor:
+                        self._unreceived[number] = indices
+                self._latest = batch.anchor
+            self._is_at_latest = True
         except Exception as error:
             self.error, self._ended = error, True
         self._unpaced.append(self._digest)
@@ -225,7 +260,7 @@ class SampledBatches:
         iterator = self._open_iterator() if self._iterator is None else self._iterator
         size = self._source.batch_size
         if size is None:
-            indices = next(iterator, _END)
+            indices: Any = next(iterator, _END)
             self._ended = indices is _END
             # A batch sampler may go on to change the list that it gave, or give a one-shot iterator.
             is_fleeting = type(indices) is list or (self._source.is_batched and isinstance(indices, Iterator))
@@ -245,7 +280,7 @@ class SampledBatches:
     def _iterate(self) -> Iterator[Any]:
         sampler = self._sampler
         if type(sampler) not in DRAWS_AT_START or sampler.generator is not None:
-            return iter(sampler)
+            return cast(Iterator[Any], iter(sampler))
         if self._key is not None:
             return _with_seed(sampler, int.from_bytes(derive(*self._key, "sampler")[:8], "little"))
         return self._shuffle() if type(sampler) is RandomSampler else iter(sampler)
@@ -263,6 +298,21 @@ class SampledBatches:
     def _load_anchor(self, name: str, target: Any) -> None:
         if name in self._anchor_to_load:
             target.load_state_dict(self._anchor_to_load.pop(name))
+
+    def _trust_if_shown(self, loaded: Anchor) -> None:
+        """Some samplers show a loaded state only once they are iterated."""
+        self._is_stateful, states = True, thaw(loaded.state)
+        shown = self._anchor()
+        if shown and shown.state == freeze({name: states.get(name) for name in thaw(shown.state)}):
+            self._latest, self._is_at_latest = shown, True
+
+    def _present_anchor(self) -> Anchor | None:
+        """Notes whether the trainer has changed the sampler since the last read."""
+        if not (self._is_at_latest and self._latest):
+            return self._latest
+        anchor = self._anchor()
+        self._is_steered |= anchor != self._latest
+        return anchor
 
     def _anchor(self) -> Anchor | None:
         if not self._is_stateful:

@@ -160,7 +160,8 @@ class Scheduler:
         warn_at = heard_at + supervisor.LONG_WAIT_SECONDS if is_patient else math.inf
         while not self._has_next():
             self._woken = False
-            if self._waiting or not all(self._sent):
+            # An idle worker whose results wait behind the head is ahead, and can wait for a whole order.
+            if self._waiting or not (self._ready or all(self._sent)):
                 self._dispatch(plan)
             else:
                 self._refill(plan)

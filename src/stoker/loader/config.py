@@ -39,6 +39,7 @@ class Config:
         self.prefetch_factor: int = (
             DefaultPrefetch(2) if loader.prefetch_factor is None else loader.prefetch_factor
         )
+        self.allows_gaps = not loader.in_order  # also with no workers: a loaded state may have some
         self.in_order = bool(loader.in_order or not self.workers)
         self.timeout: float = loader.timeout
         self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
@@ -104,7 +105,7 @@ class Config:
     def is_portable(self) -> bool:
         """The position is the same on all ranks, and any rank can go on from it."""
         source = self.source
-        if self.is_stream or self.is_stateful or not (source.is_indexed and self.in_order):
+        if self.is_stream or self.is_stateful or self.allows_gaps or not source.is_indexed:
             return False
         is_dealt = source.shard is not None and not isinstance(source.iterable, SeededShuffle)
         return (is_dealt or self.seed is not None) and not _differs_by_rank(self.device_transform)

@@ -170,5 +170,5 @@ def run(options: Options) -> Iterator[Table]:
                 {"workers": workers, "samples a second": rate, "speed-up": rate / rates[1]}
                 for workers, rate in rates.items()
             ],
-            "The latency workload, whose samples wait 20 ms each, so that one worker gives 50 a second at best.",
+            "The latency workload, whose samples wait 20 ms each: one worker gives 50 a second at best.",
         )

@@ -160,9 +160,12 @@ def test_a_local_ray_ends_with_a_trainer_that_closes_nothing(ending):
         started = descendants(process)
         if ending == "kill":
             process.kill()
+            # Ray's two agents would spend a minute trying to report that their node is gone.
+            kill([child for child in started if "Agent" in command_of(child)])
         else:
             process.communicate("\n")
             assert process.returncode == 0
+            assert not any("raylet" in command_of(child) for child in started)
         wait_until_gone(started)
 
 

@@ -63,6 +63,7 @@ class RayBackend:
             offered.reset(token)
         link, placement = self._join()
         reference = link.ray.put(parcel)
+        is_first = not self._resting
         team = self._rested_team(num_workers)
         # A second iterator at the same time shares the cores that the first has reserved.
         is_extra = any(h in link.handles and h not in team and h not in self._extras for h in self._handles)
@@ -75,19 +76,22 @@ class RayBackend:
                     team[team.index(None)] = spare
                 else:
                     spare.dismiss().result()
-            nodes = [handle.node for handle in team if handle]
-            for spot in placement.choose(team.count(None), nodes, reserve_cpus=not is_extra):
-                team[team.index(None)] = self._add(Handle(link, spot), is_extra=is_extra)
+            if is_first:
+                nodes = [handle.node for handle in team if handle]
+                for spot in placement.choose(team.count(None), nodes, reserve_cpus=not is_extra):
+                    team[team.index(None)] = self._add(Handle(link, spot), is_extra=is_extra)
+            while None in team:
+                team[team.index(None)] = self.replacement(None, [handle for handle in team if handle])
             return RayExecutor(self, [handle for handle in team if handle], reference)
         except BaseException:
             for handle in filter(None, team):
                 handle.dismiss()
             raise
 
-    def replacement(self, dead: Handle, siblings: Sequence[Handle]) -> Handle:
+    def replacement(self, dead: Handle | None, siblings: Sequence[Handle]) -> Handle:
         link, placement = self._join()
         is_extra = dead in self._extras
-        (spot,) = placement.choose(1, [handle.node for handle in siblings], reserve_cpus=not is_extra)
+        spot = placement.replacement([handle.node for handle in siblings], reserve_cpus=not is_extra)
         return self._add(Handle(link, spot), is_extra=is_extra)
 
     def take_back(self, team: list[Handle]) -> None:

@@ -88,7 +88,8 @@ class RemoteDataset(LazyDataset[Any]):
 
 class RemoteStream(RemoteDataset, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.instance())
+        stream: IterableDataset[Any] = self.instance()
+        return iter(stream)
 
 
 def remote_dataset(

@@ -160,7 +160,7 @@ class Handle:
             self._cancel()
         self._listen(done)
 
-    def _listen(self, done: Future[bytes | None]) -> None:
+    def _listen(self, done: Future[Any]) -> None:
         if self._is_ending or self._hello is None or self.link.is_lost:
             return
         if isinstance(error := done.exception(), self.link.ray.exceptions.RayError):

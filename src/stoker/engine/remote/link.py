@@ -26,7 +26,7 @@ from stoker.errors import StokerError
 logger = logging.getLogger("stoker")
 
 _JOIN_SECONDS = 60.0
-_EXIT_SECONDS = 5.0
+_EXIT_SECONDS = 30.0
 _lock = threading.Lock()
 _current: Link | None = None
 
@@ -142,13 +142,13 @@ class Link:
             raise
         self._identity = self._identify()
 
-    def _release(self) -> None:
+    def _release(self, by_all: bool = False) -> None:
         with _lock:
             self.users -= 1
-            if self.users:
+            if self.users and not by_all:
                 return
-            is_ours, self.is_ending = self._address and not self.is_lost, True
-        if is_ours:
+            is_lost, self.is_ending = self.is_lost, True
+        if self._address and not is_lost:
             self.ray.shutdown()
 
     def _serve(self) -> None:
@@ -165,5 +165,5 @@ class Link:
     def _stop_at_exit(self) -> None:
         """Ray ends the process if a thread is inside it as it shuts down. It then frees the actors itself."""
         if os.getpid() == self.pid:
-            self.post(setattr, self, "is_ending", True)
+            self.post(self._release, True)
             join(self.thread, _EXIT_SECONDS)

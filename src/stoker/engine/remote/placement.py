@@ -85,6 +85,12 @@ class Placement:
             spots.append(Spot({**options, "scheduling_strategy": self._affinity(node)}, demand, node))
         return spots
 
+    def replacement(self, siblings: Sequence[str | None], *, reserve_cpus: bool) -> Spot:
+        """On a cluster that was full before it lost a node, sharing cores is better than ending the run."""
+        room = self._room(self._candidates(), _demand(self._options), 1)
+        has_room = any(node not in self._link.suspects for node in +room)
+        return self.choose(1, siblings, reserve_cpus=reserve_cpus and has_room)[0]
+
     def _affinity(self, node: str) -> Any:
         """Without `hosts`, Ray may go elsewhere if another trainer has just taken the room."""
         is_free = self._hosts is None

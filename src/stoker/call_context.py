@@ -40,9 +40,10 @@ def canonical(value: Any) -> bytes:
         return b"{" + b",".join(sorted(map(canonical, value))) + b"}"
     if isinstance(value, os.PathLike):
         return canonical(os.fspath(value))
-    if type(value).__hash__ in (None, object.__hash__) and hasattr(value, "__dict__"):
+    kind: Any = type(value)
+    if kind.__hash__ in (None, object.__hash__) and hasattr(value, "__dict__"):
         return canonical(vars(value))
-    if type(value).__repr__ is not object.__repr__:
+    if kind.__repr__ is not object.__repr__:
         return ascii(value).encode()
     return pickle.dumps(value, 4)
 

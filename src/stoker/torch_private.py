@@ -36,7 +36,7 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -
 @functools.cache
 def default_generator_memory() -> tuple[int, int] | None:
     """The address and size of the CPU generator's state, or None if a trial shows that it is not there."""
-    trial = torch.Generator().manual_seed(0)
+    trial: Any = torch.Generator().manual_seed(0)
     if not isinstance(getattr(trial, "_cdata", None), int):
         return None
     memory = (ctypes.c_char * _GENERATOR_BYTES).from_address(trial._cdata)
@@ -45,7 +45,8 @@ def default_generator_memory() -> tuple[int, int] | None:
         torch.empty(1, dtype=dtype, device="cpu").normal_(generator=trial)
         if bytes(memory) == before:
             return None
-    return torch.default_generator._cdata, _GENERATOR_BYTES
+    default: Any = torch.default_generator
+    return default._cdata, _GENERATOR_BYTES
 
 
 def pin_memory(batch: Any) -> Any:

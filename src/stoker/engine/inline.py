@@ -26,7 +26,7 @@ class InlineScheduler:
     def next(self) -> Done | None:
         """The next result, or None at the end. The plan must have a task whenever it is not exhausted."""
         plan = self._plan
-        task = plan and (self._interrupted or plan.take())
+        task = None if plan is None else self._interrupted or plan.take()
         if plan is None or task is None:
             return None
         started, self._interrupted = time.monotonic(), task  # Ctrl-C inside the task does not lose it

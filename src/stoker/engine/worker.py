@@ -149,7 +149,8 @@ class ProcessWorker(Worker):
 
     def _result(self, ticket: int, outcome: Outcome, started: float) -> Result:
         value, error, note, where = outcome
-        packed, failure = None, None
+        packed: Any = None
+        failure = None
         if type(value) is Packed:
             packed = value
         elif error is None:

@@ -45,7 +45,7 @@ class _Column:
 
 
 class _Container:
-    def __init__(self, kind: type, parts: dict[Any, Columns]) -> None:
+    def __init__(self, kind: Any, parts: dict[Any, Columns]) -> None:
         self._kind, self._parts = kind, parts
 
     def write(self, sample: Any) -> Any:

@@ -52,7 +52,7 @@ class IndexedRunner(LoaderRunner):
         started, self._started_early = self._started_early, {}
         if not (self._is_stateful or self._whole_batches or self._can_gather):
             self._started_early = {
-                task.number: started.pop(task.number, None) or self._submit(task)
+                task.number: started.pop(task.number, []) or self._submit(task)
                 for task in payloads
                 if not task.fatal
             }
@@ -80,9 +80,12 @@ class IndexedRunner(LoaderRunner):
                 raise
             value, error = None, raised
             self.collator.written.clear()
+        fetching, collating, transforming = self.timings
         note = Note(
             batch.count,
-            *self.timings,
+            fetching,
+            collating,
+            transforming,
             slow=self.take_slow(),
             snapshot=self._snapshot(),
             bad=tuple(batch.bad.found) if batch.bad else (),

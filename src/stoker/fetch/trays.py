@@ -27,7 +27,8 @@ class _Tray:
     __slots__ = ("arrays", "buffers", "has_come_back", "tensors", "uses")
 
     def __init__(self, forms: list[tuple[Any, ...]], arena: Arena) -> None:
-        self.tensors, self.arrays, self.buffers, lent = [], [], [], []
+        self.arrays: list[Any] = []
+        self.tensors, self.buffers, lent = [], [], []
         for dtype, shape, _ in forms:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
             is_large = tensor.nbytes >= LARGE_BYTES
@@ -44,7 +45,8 @@ class Trays:
     """For samples that are one tensor, or a dict or tuple of tensors and ints."""
 
     def __init__(self, sample: Any, count: int, arena: Arena) -> None:
-        self._kind, self._count, self._arena = type(sample), count, arena
+        self._kind: Any = type(sample)
+        self._count, self._arena = count, arena
         self._keys = tuple(sample) if self._kind is dict else None
         self._expected = list(map(_form, _leaves(sample)))
         batches = [

@@ -65,7 +65,7 @@ def _flat() -> Any:
 
 
 def as_bytes(raw: memoryview) -> Bytes:
-    source = raw.obj
+    source: Any = raw.obj
     if type(source) is np.ndarray and source.dtype is _UINT8 and source.ndim == 1:
         return source
     return np.frombuffer(raw, np.uint8)

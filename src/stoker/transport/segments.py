@@ -11,6 +11,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +71,7 @@ class Segment:
         if self.address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"Cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
-        self._memory = (ctypes.c_char * self.size).from_address(self.address)
+        self._memory: Any = (ctypes.c_char * self.size).from_address(self.address)
         weakref.finalize(self._memory, _libc.munmap, self.address, self.size).atexit = False
 
     def view(self, offset: int, size: int) -> Bytes:

@@ -19,7 +19,7 @@ class _Memory:
         self.storage = storage
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = Span(self.storage.data_ptr(), self.storage.nbytes(), self.storage).array()
+        data: Any = Span(self.storage.data_ptr(), self.storage.nbytes(), self.storage).array()
         return _storage, (pickle.PickleBuffer(data),)
 
 

@@ -1,5 +1,6 @@
 """What `test_frameworks_on_two_ranks` runs under torchrun: `two_ranks.py FOLDER SCENARIO...`."""
 
+import gc
 import json
 import sys
 import traceback
@@ -105,7 +106,9 @@ def _scenarios():
             shared
             | streams
             | {
-                "seedable sampler": Case(randomness="global", settings={"use_seedable_sampler": True}),
+                "seedable sampler": Case(
+                    randomness="global", settings={"use_seedable_sampler": True, "data_seed": 3}
+                ),
                 "split batches": Case(size=8, settings={"split_batches": True}),
                 "split stream": Case("stateful", size=8, settings={"split_batches": True}),
                 "dispatched map": Case(randomness="global", size=8, settings={"dispatch_batches": True}),
@@ -146,6 +149,7 @@ SCENARIOS = dict(_scenarios())
 
 def main(folder, names):
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
+    gc.freeze()  # see conftest.py
     failures = {}
     for name in names:
         try:

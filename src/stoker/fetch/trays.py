@@ -21,6 +21,7 @@ from stoker.transport.segments import LARGE_BYTES
 _MOST_BYTES = 512 << 10  # of a batch
 _SPARE_TRAYS = 64
 _MOST_TRAYS = 192
+_COLLATED: dict[type, str] = {dict: "dict", tuple: "list"}
 
 
 class _Tray:
@@ -53,7 +54,7 @@ class Trays:
             torch.empty(count, *shape, dtype=dtype or torch.int64) for _, dtype, shape in self._expected
         ]
         self._forms = [(batch.dtype, tuple(batch.shape), batch.stride()) for batch in batches]
-        self._layout = ({dict: "dict", tuple: "list"}.get(self._kind, "Tensor"), self._keys, self._forms)
+        self._layout = (_COLLATED.get(self._kind, "Tensor"), self._keys, self._forms)
         self._nbytes = sum(batch.nbytes for batch in batches)
         self._pack_ints = struct.Struct(f"{count}q").pack_into
         self._sent: deque[_Tray] = deque()

@@ -42,10 +42,10 @@ class Supervisor:
         """Account for a death. Returns a task that has failed for good; raises if the worker has."""
         worker, progress, sent = death.worker, death.progress, self._sent[death.worker]
         cause, stack = self._killed.pop(worker, (death.cause, death.stack))
-        task = next(iter(sent.values()), None)
+        task = sent.get(progress.ticket) if progress else None
         # A worker that overlaps its orders is at work on the next one even between two.
-        if progress is not None and not (self._limits.overlaps and progress.phase is Phase.IDLE):
-            task = sent.get(progress.ticket)
+        if task is None and (progress is None or (self._limits.overlaps and progress.phase >= Phase.IDLE)):
+            task = next(iter(sent.values()), None)
         report = f"{cause} It was {self._doing(plan, task, progress)}."
         if progress and progress.memory:
             report += f" Its last memory reading was {progress.memory / 2**20:.0f} MiB."

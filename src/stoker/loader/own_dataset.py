@@ -68,6 +68,8 @@ def up_to_date(lane: Lane, config: Config) -> Lane:
     if latest.count != lane.count and ("iterator" in others or config.snapshot_every != "auto"):
         return lane
     state = freeze({**others, "dataset": config.shared_dataset.state_dict()})
+    if config.snapshot_every == "auto":  # nothing is replayed from here, and their age would show the timing
+        latest = replace(latest, generators={})
     return lane._replace(latest=replace(latest, state=state, count=lane.count, digest=lane.digest))
 
 

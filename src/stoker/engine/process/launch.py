@@ -149,7 +149,9 @@ class _OwnChild:
         process, deadline, pause = self._process, Deadline(timeout), _FIRST_PAUSE
         while (code := process.exitcode) is None:
             if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN and not psutil.pid_exists(self.pid):
-                return _UNKNOWN_CODE  # the kernel has reaped it
+                # The kernel has reaped it, which multiprocessing would never notice.
+                code = process._popen.returncode = _UNKNOWN_CODE
+                break
             if not (left := deadline.left()):
                 return None
             # A grandchild may hold the sentinel open, so it only shortens the wait.

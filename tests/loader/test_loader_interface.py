@@ -1,6 +1,7 @@
 """The constructor, attributes, length and lifetime of a loader."""
 
 import copy
+import gc
 import inspect
 import pickle
 import warnings
@@ -69,8 +70,9 @@ def test_the_signature_starts_with_torchs():
         {"timeout": 1},
         {"num_workers": 1, "prefetch_factor": 0},
     ],
-    ids=lambda options: ",".join(options),
+    ids=",".join,
 )
+@pytest.mark.filterwarnings("ignore:.*_MultiProcessingDataLoaderIter.__del__")
 def test_bad_arguments_give_torchs_error_at_the_same_step(options):
     def run(loader_class):
         built = []
@@ -81,8 +83,11 @@ def test_bad_arguments_give_torchs_error_at_the_same_step(options):
 
         return error_of(build_and_iterate), len(built)
 
-    ours, theirs = map(run, LOADERS)
-    assert ours == theirs
+    ((kind, message), step), ((torchs_kind, torchs_message), torchs_step) = map(run, LOADERS)
+    assert (kind, step) == (torchs_kind, torchs_step)
+    assert torchs_message in (message, "")  # older releases have bare assertions
+    if "prefetch_factor" in options:
+        gc.collect()  # torch's half-built iterator raises as it is collected
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,7 @@ def test_bad_arguments_give_torchs_error_at_the_same_step(options):
         {"dataset": SizedStream(), "batch_size": None},
         {"dataset": []},
     ],
-    ids=lambda options: ",".join(options),
+    ids=",".join,
 )
 def test_attributes_and_length_are_torchs(options):
     options = {"dataset": Noisy(), **options}

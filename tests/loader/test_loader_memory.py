@@ -25,7 +25,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 def is_filled(batch, first):
     """Row i holds `first + i` throughout."""
-    return bool((np.asarray(batch).T == np.arange(first, first + len(batch))).all())
+    return bool((np.arange(first, first + len(batch)) == np.asarray(batch).T).all())
 
 
 def shared_ranges():
@@ -42,13 +42,13 @@ VIEWS = {
     "whole": identity,
     "slice": lambda batch: batch[:, 5:9],
     "numpy": lambda batch: batch.numpy()[:, ::2],
-    "dlpack": lambda batch: np.from_dlpack(batch),
+    "dlpack": np.from_dlpack,
     "memoryview": lambda batch: memoryview(batch.numpy()),
     "storage": lambda batch: torch.empty(0, dtype=batch.dtype).set_(batch.untyped_storage()).view(2, -1),
 }
 
 
-@sampled(view=VIEWS, persistent=[False, True], collate_fn=[None, torch.stack, lambda s: default_collate(s)])
+@sampled(view=VIEWS, persistent=[False, True], collate_fn=[None, torch.stack, default_collate])
 def test_held_views_keep_their_values_over_later_epochs_and_past_close(view, persistent, collate_fn):
     options = {
         "num_workers": 2,

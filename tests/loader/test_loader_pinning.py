@@ -41,6 +41,7 @@ def accelerator(monkeypatch):
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch does not warn")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_without_an_accelerator_it_warns_as_torch_does(workers):
     def run(loader_class):

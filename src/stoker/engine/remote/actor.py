@@ -106,7 +106,7 @@ class StokerWorker:
         handed_back = self._worker.serve(order._replace(tasks=tasks), self._courier.hold)
         self._worker.rest()
         answer = self._courier.close(handed_back=handed_back)
-        buffers = [buffer for result in answer.results if result.value for buffer in result.value.buffers]
+        buffers = [b for result in answer.reply.results if result.value for b in result.value.buffers]
         self._loans = self._arena.lend([as_bytes(b.raw()) for b in buffers if type(b) is not bytearray])
         for descriptor in self._arena.new_descriptors():  # no other process maps them
             os.close(descriptor)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from stoker.engine.background import start_thread
-from stoker.engine.protocol import Order, Result
+from stoker.engine.protocol import Order, Reply, Result
 from stoker.engine.remote.messages import Answer
 
 _HOLD_SECONDS = 0.25
@@ -17,38 +17,38 @@ _HOLD_SECONDS = 0.25
 class Courier:
     def __init__(self) -> None:
         self.post: Callable[[bytes], object] | None = None  # to the trainer, by way of the witness
-        self._answer: Answer | None = None
-        self._expected = 0
+        self._open: tuple[Order, list[Result]] | None = None
         self._holding = threading.Event()
         start_thread("courier", self._post_overdue)
 
     def open(self, order: Order) -> None:
-        self._answer = Answer(order.tasks[0][0], order.round, [], False, 0.0)
-        self._expected = len(order.tasks)
+        self._open = (order, [])
 
     def hold(self, result: Result) -> None:
-        assert self._answer is not None
-        self._answer.results.append(result)
-        self._expected -= 1
-        if self._expected and not self._holding.is_set():
+        assert self._open is not None
+        order, results = self._open
+        results.append(result)
+        if len(results) < len(order.tasks) and not self._holding.is_set():
             self._holding.set()
 
     def close(self, *, handed_back: bool) -> Answer:
-        answer, self._answer = self._answer, None
-        assert answer is not None
-        return answer._replace(handed_back=handed_back, clock=time.monotonic())
+        assert self._open is not None
+        (order, results), self._open = self._open, None
+        return _answer(order, results, handed_back=handed_back)
 
     def _post_overdue(self) -> None:
         while self._holding.wait():
             self._holding.clear()
-            before = self._held()
             time.sleep(_HOLD_SECONDS)
-            answer, is_stalled = self._answer, self._held() == before
-            if answer and answer.results and is_stalled and self.post:
-                # As bytes, or the witness would import torch to pass it on.
-                self.post(pickle.dumps(answer._replace(results=answer.results[:], clock=time.monotonic()), 5))
-            del answer
+            if not self._holding.is_set():  # no result has come meanwhile
+                self._post_held()
 
-    def _held(self) -> tuple[int, int] | None:
-        answer = self._answer
-        return answer and (answer.first_ticket, len(answer.results))
+    def _post_held(self) -> None:
+        order, results = self._open or (None, [])
+        if order and results and self.post:
+            # As bytes, or the witness would import torch to pass it on.
+            self.post(pickle.dumps(_answer(order, results[:]), 5))
+
+
+def _answer(order: Order, results: list[Result], *, handed_back: bool = False) -> Answer:
+    return Answer(order.tasks[0][0], Reply(-1, order.round, results, handed_back), time.monotonic())

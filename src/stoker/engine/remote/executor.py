@@ -79,7 +79,7 @@ class RayExecutor:
                 arrived.append(self._reply(worker, orders.popleft()[1].result()))
                 post.delivered = 0
             while handle.overdue:
-                key = (handle.overdue[0].round, handle.overdue[0].first_ticket)
+                key = (handle.overdue[0].reply.round, handle.overdue[0].first_ticket)
                 if orders and key == orders[0][0]:
                     arrived.append(self._reply(worker, handle.overdue[0]))
                 elif any(key == later for later, _ in orders):
@@ -135,6 +135,6 @@ class RayExecutor:
         return _Post(handle)
 
     def _reply(self, worker: int, answer: Answer) -> Reply:
-        post = self._posts[worker]
-        results, post.delivered = answer.results[post.delivered :], max(post.delivered, len(answer.results))
-        return Reply(worker, answer.round - post.handle.first_round, results, answer.handed_back)
+        post, reply = self._posts[worker], answer.reply
+        results, post.delivered = reply.results[post.delivered :], max(post.delivered, len(reply.results))
+        return Reply(worker, reply.round - post.handle.first_round, results, reply.handed_back)

@@ -196,9 +196,9 @@ class Handle:
         own, offset = (self.pool or Pool()).own, self._offset
         results = [
             result._replace(value=own(result.value), started=result.started + offset)
-            for result in answer.results
+            for result in answer.reply.results
         ]
-        return answer._replace(results=results)
+        return answer._replace(reply=answer.reply._replace(results=results))
 
     def _heard(self, clock: float) -> None:
         """The quickest message so far gives the best reading of the clocks, which also drift apart."""

@@ -6,7 +6,7 @@ import socket
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from stoker.engine.protocol import Result
+from stoker.engine.protocol import Reply
 from stoker.engine.remote.pool import Pool
 from stoker.transport.names import Peer
 from stoker.transport.parcel import pickle_job, unpickle_job
@@ -24,9 +24,7 @@ class Answer(NamedTuple):
     """An order's results from its first on, so one that comes later repeats an earlier one."""
 
     first_ticket: int
-    round: int
-    results: list[Result]
-    handed_back: bool
+    reply: Reply  # only the trainer knows its `worker`
     clock: float
 
 

@@ -60,7 +60,8 @@ MAIN_DEFINITIONS = """
         loader = stoker.DataLoader(
             Data(), 2, num_workers=1, multiprocessing_context=method, worker_init_fn=set_offset,
             collate_fn=lambda samples: Batch(
-                torch.utils.data.default_collate(samples), [Colour.RED, Local(), guarded(), lambda: Local.scale]
+                torch.utils.data.default_collate(samples),
+                [Colour.RED, Local(), guarded(), lambda: Local.scale]
             ),
         )
         iterator = iter(loader)

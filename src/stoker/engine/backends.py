@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from stoker.engine.process.executor import ProcessBackend
 from stoker.engine.protocol import Backend, Watcher
 from stoker.engine.threads import ThreadBackend
 
@@ -23,8 +24,6 @@ def backend_for(executor: Any, context: Any = None, watcher: Watcher | None = No
     if kind == "thread":
         return ThreadBackend(watcher)
     if kind == "process":
-        from stoker.engine.process.executor import ProcessBackend
-
         return ProcessBackend(context, watcher)
     from stoker.engine.remote.cluster import RayCluster
 

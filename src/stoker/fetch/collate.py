@@ -47,7 +47,9 @@ class Collator:
         self.in_worker = in_worker  # where torch stacks into the first sample's dtype
         # Columns that were written as their samples came: the result and its rows, by the first row's id.
         self.written: dict[int, tuple[torch.Tensor, list[Any]]] = {}
-        self._handler_count, self._has_stock_containers = 0, False
+        self._registered: dict[Any, Any] | None = None  # torch's handlers, as they were last seen
+        self._handlers: dict[Any, Any] = {}
+        self._has_stock_containers = False
         self._leaves = {
             torch.Tensor: (STOCK_COLLATE["tensor"], self._tensors),
             np.ndarray: (STOCK_COLLATE["array"], self._arrays),
@@ -56,11 +58,12 @@ class Collator:
         }
 
     def __call__(self, samples: Any) -> Any:
-        handlers = default_collate_fn_map if self.in_worker else {**default_collate_fn_map, **self._ours()}
-        if len(handlers) != self._handler_count:
-            self._handler_count, self._has_stock_containers = len(handlers), not _claims_containers()
+        if default_collate_fn_map != self._registered:
+            self._registered = dict(default_collate_fn_map)
+            self._handlers = default_collate_fn_map if self.in_worker else self._registered | self._ours()
+            self._has_stock_containers = not _claims_containers()
         try:
-            return self._walk(samples, handlers)
+            return self._walk(samples, self._handlers)
         finally:
             self.written.clear()
 

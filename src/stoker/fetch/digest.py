@@ -5,6 +5,7 @@ It is part of the stored format. Floats are summed apart from the rest, since no
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import zlib
 from collections.abc import Mapping
@@ -13,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.fetch.collate import bytes_of
 from stoker.order.lanes import Digest
 
-_MOST_BYTES = 16 << 10  # of one array; of a larger one, elements spread over the whole
+_MOST_BYTES = 2 << 10  # of one array; of a larger one, half as many, spread over the whole
+_Memory = ctypes.c_char * (1 << 46)  # one type for all sizes: making one for each is slow
 _MOST_ITEMS = 256
 _DEEPEST = 8
 
@@ -32,8 +33,8 @@ def _add(sums: list[int], value: Any, depth: int) -> None:
         if value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_quantized):
             _add_tensor(sums, value)
     elif isinstance(value, (np.ndarray, np.generic)):
-        if not value.dtype.hasobject:
-            data = np.asarray(value).flat[:: _step(value.nbytes)].tobytes()
+        if value.nbytes and not value.dtype.hasobject:
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)[:: _step(value.nbytes)].tobytes()
             _add_bytes(sums, data, is_float=value.dtype.kind in "fc")
     elif isinstance(value, (str, bytes)):
         part = value[:: _step(len(value))]
@@ -59,15 +60,15 @@ def _items(value: Any) -> Any:
 def _add_tensor(sums: list[int], tensor: torch.Tensor) -> None:
     if type(tensor) is not torch.Tensor:
         tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
-    if tensor.nbytes > _MOST_BYTES:
-        tensor = tensor.detach().reshape(-1)[:: _step(tensor.nbytes)]
-    if tensor.numel() and (tensor := tensor.contiguous()).data_ptr():
-        _add_bytes(sums, bytes_of(tensor), is_float=tensor.is_floating_point() or tensor.is_complex())
+    tensor = tensor.contiguous()
+    if (nbytes := tensor.nbytes) and (address := tensor.data_ptr()):
+        data: Any = _Memory.from_address(address)[: nbytes : _step(nbytes)]
+        _add_bytes(sums, data, is_float=tensor.is_floating_point() or tensor.is_complex())
 
 
 def _step(nbytes: int) -> int:
-    """Odd, so that it does not keep hitting the same column."""
-    return 1 if nbytes <= _MOST_BYTES else (4 * nbytes // _MOST_BYTES) | 1
+    """Odd, so that it does not keep hitting the same column, or the same byte of a number."""
+    return 1 if nbytes <= _MOST_BYTES else (2 * nbytes // _MOST_BYTES) | 1
 
 
 def _add_bytes(sums: list[int], data: Any, *, is_float: bool = False) -> None:

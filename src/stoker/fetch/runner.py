@@ -29,6 +29,7 @@ TIMED_SECONDS = 20e-6  # cheaper samples are neither timed nor marked, which wou
 # Time in the dataset earns credit, and each sample spends TIMED_SECONDS of it. So a worker's first thousand
 # samples are timed, and after a slow one among cheap ones, as many as leave the average above that mark.
 _FIRST_CREDIT, _MOST_CREDIT = 0.02, 2.0
+_LOOK_EVERY = 16
 _thread_start = threading.Lock()
 
 
@@ -51,6 +52,7 @@ class LoaderRunner:
         self._initial: GeneratorStates = {}
         self.lookout = Lookout()
         self._credit = _FIRST_CREDIT
+        self._small_batches = 0  # that are taken to have no large sample, since the last had none
         self._has_timed = False  # a sample of the present batch
         self._slowest: list[float] = [0.0] * SLOWEST
         self.slow: list[tuple[float, int]] = []
@@ -205,7 +207,12 @@ class LoaderRunner:
         return tuple(slow)
 
     def columns(self, first: Any, count: int) -> Columns | None:
-        return columns_for(first, count, self.collator) if self.writes_columns and count > 1 else None
+        if self._small_batches or not self.writes_columns or count < 2:
+            self._small_batches = max(0, self._small_batches - 1)
+            return None
+        columns = columns_for(first, count, self.collator)
+        self._small_batches = 0 if columns else _LOOK_EVERY
+        return columns
 
     def fetched(self, started: float, count: int) -> float:
         """Account for the fetch of a batch, and mark the start of its collation."""

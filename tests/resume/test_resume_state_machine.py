@@ -39,6 +39,7 @@ class Walk:
         persistent = bool(workers) and self.draws.random() < 0.5
         case = CASES[self.name].with_options(num_workers=workers, persistent_workers=persistent)
         self.loader, self.iterator, self.waiting = case.loader(), None, None
+        self.unfinished = None
         self.epoch, self.done, self.is_pinned = 0, None, "distributed" in self.name
 
     def next(self):
@@ -55,11 +56,11 @@ class Walk:
             self.end_pass()
         else:
             assert plain(batch) == expected[self.done]
-            self.done += 1
+            self.done, self.unfinished = self.done + 1, self.epoch
 
     def end_pass(self):
         self.epoch += self.done is not None and not self.is_pinned
-        self.iterator = self.done = None
+        self.iterator = self.done = self.unfinished = None
 
     def leave_loop(self):
         self.iterator = None
@@ -70,6 +71,8 @@ class Walk:
 
     def set_epoch(self):
         epoch = self.draws.choice([epoch for epoch in range(4) if self.done is None or epoch != self.epoch])
+        if epoch == self.unfinished:
+            return  # its state would again be the rest of that pass, which the model has forgotten
         self.loader.set_epoch(epoch)
         self.epoch, self.done, self.iterator = epoch, None, None
         self.is_pinned |= self.name == "seeded shuffle"

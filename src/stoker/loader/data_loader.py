@@ -38,8 +38,8 @@ class _WarnsOfAccelerate:
     def __get__(self, loader: object, kind: type | None = None) -> bool:
         if loader is not None and sys._getframe(1).f_globals.get("__package__") == "accelerate":
             warnings.warn(
-                "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its options. "
-                "Use stoker.integrations.accelerate.prepare(accelerator, loader).",
+                "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its "
+                "options. Use stoker.integrations.accelerate.prepare(accelerator, loader).",
                 stacklevel=2,
             )
         return False

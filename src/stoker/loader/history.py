@@ -187,7 +187,8 @@ class History:
         for generator, state in zip(config.source.generators, saved.generators, strict=False):
             generators.set_torch_state(generator, state)
         self.pending, self.strict, self.record, self.drawn = saved, strict, None, None
-        replayed = sum(lane.count for lane in saved.mark.lanes if not lane.snapshot.state and not lane.ended)
+        stateless = [lane for lane in saved.mark.lanes if not lane.snapshot.state and not lane.ended]
+        replayed = sum(lane.count - lane.snapshot.count for lane in stateless)
         if replayed:
             logger.warning(
                 "Resuming by loading %d batches again and discarding them, as the stream has no saved state.",

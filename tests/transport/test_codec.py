@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -52,6 +53,11 @@ TENSORS = {
     "subclass": lambda t: t.as_subclass(Tagged),
     "coo": lambda t: t.to_sparse(),
     "csr": lambda t: t.to_sparse_csr(),
+    "uncoalesced": lambda t: torch.sparse_coo_tensor(torch.zeros(1, len(t)), t, (2, 4)),
+    "csc": lambda t: t.to_sparse_csc(),
+    "bsr": lambda t: t.to_sparse_bsr(2),
+    "bsc": lambda t: t.to_sparse_bsc(2),
+    "sparse_leaf": lambda t: t.to_sparse().requires_grad_(),
     "nested": lambda t: torch.nested.nested_tensor([t, t[:1]]),
     "jagged": lambda t: torch.nested.nested_tensor([t, t[:1]], layout=torch.jagged),
     "quantized": lambda t: torch.quantize_per_tensor(t, 0.5, 0, torch.qint32),
@@ -156,3 +162,17 @@ def test_classes_of_one_name_that_are_made_on_the_fly_are_told_apart():
 def test_the_estimate_of_a_size_counts_arrays_in_containers():
     value = {"a": [torch.zeros(10)] * 100, "b": Box(np.zeros(10))}
     assert estimate_bytes(value) == 4080
+
+
+@pytest.mark.parametrize("form", TENSORS)
+def test_decoding_keeps_no_tensor_alive(form):
+    reference = weakref.ref(round_trip(TENSORS[form](torch.ones(4, 4))))
+    assert reference() is None
+
+
+@pytest.mark.parametrize("form", ["coo", "uncoalesced"])
+def test_a_sparse_tensor_keeps_its_attributes_and_whether_it_is_coalesced(form):
+    tensor = TENSORS[form](torch.ones(4, 4))
+    tensor.origin = "graph"
+    copy = round_trip(tensor)
+    assert (copy.is_coalesced(), copy.origin) == (tensor.is_coalesced(), "graph")

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from stoker import torch_private
+from stoker.transport.tensors import sparse_parts
 
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 # Long-lived things that a batch may point to, and through which a search would reach the whole program.
@@ -23,7 +23,7 @@ _COPIED_MAPPINGS = (dict, UserDict)
 _COPIED_SEQUENCES = (list, deque, UserList)
 
 
-def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, convert: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
     """`value` with its parts converted. Where `convert` returns NotImplemented, a container is entered.
 
     Containers keep their types and are never changed; one in which nothing differs is not even copied.
@@ -47,7 +47,13 @@ def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
         return value
     if _ATOMS.issuperset(map(type, old)):
         return value
-    new = [mapped(part, convert) for part in old]
+    if id(value) in within:
+        raise ValueError(
+            f"A {type(value).__name__} that contains itself cannot be moved to a device part by part. "
+            "Hold it in an object with a `to(device)` method."
+        )
+    within = (*within, id(value))
+    new = [mapped(part, convert, within) for part in old]
     return value if all(map(operator.is_, old, new)) else rebuild(value, names, new)
 
 
@@ -110,10 +116,4 @@ def _parts(tensor: torch.Tensor) -> list[object]:
         return [tensor.values()]
     if tensor.is_quantized:
         return [torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())]
-    if tensor.layout is torch.sparse_coo:
-        return [*torch_private.sparse_parts(tensor)]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return []
+    return [*sparse_parts(tensor)]

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
+from stoker import torch_private
 from stoker.transport.segments import Span
+
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
 
 class _Memory:
@@ -37,6 +40,8 @@ class TensorReducer:
                 "Cowardly refusing to serialize non-leaf tensor which requires_grad, since autograd "
                 "does not support crossing process boundaries. Call detach() on it first."
             )
+        if tensor.layout in _SPARSE and type(tensor) is torch.Tensor and tensor.is_cpu:
+            return _reduce_sparse(tensor)
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return NotImplemented
         if type(tensor) is torch.Tensor and not tensor.__dict__:
@@ -69,6 +74,34 @@ class TensorReducer:
         plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach().requires_grad_(tensor.requires_grad)
         function, plain_arguments = self._reduce_plain(plain)
         return rebuild, (function, kind, plain_arguments, arguments[3])
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a sparse tensor; none for another."""
+    if tensor.layout is torch.sparse_coo:
+        return torch_private.sparse_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """torch's own unpickling keeps every sparse tensor alive until the next `torch.load`."""
+    plain = tensor.detach()
+    parts = sparse_parts(plain)
+    options = {"is_coalesced": plain.is_coalesced()} if plain.is_sparse else {"layout": plain.layout}
+    return _sparse, (parts, tuple(plain.shape), options, tensor.requires_grad, tensor.__dict__)
+
+
+def _sparse(
+    parts: list[Any], shape: Any, options: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]
+) -> torch.Tensor:
+    make: Any = torch.sparse_compressed_tensor if "layout" in options else torch.sparse_coo_tensor
+    tensor: torch.Tensor = make(*parts, shape, device="cpu", check_invariants=False, **options)
+    tensor.__dict__.update(attributes)
+    return tensor.requires_grad_(requires_grad)
 
 
 def _storage(data: Any) -> torch.UntypedStorage:

@@ -192,3 +192,25 @@ def test_closing_does_not_free_what_a_child_may_hold(ends, closed):
         del held
         ends[1].close()
         assert block.min() == 1
+
+
+def test_returning_an_empty_buffer_frees_no_other_block(ends):
+    writer, reader = ends
+    writer.send([np.zeros(0), full(1)], block=True)
+    held = reader.receive(block=True)[0][1]
+    pass_on(ends, full(2))
+    assert (held == 1).all()
+
+
+def test_a_send_that_is_interrupted_closes_no_descriptor_twice(ends, monkeypatch):
+    def close_then_interrupt(descriptor):
+        monkeypatch.undo()
+        os.close(descriptor)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "close", close_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ends[0].send(full(1), block=True)
+    with open(os.devnull, "rb") as unrelated:  # it takes the number that has just become free
+        ends[0].close()
+        assert unrelated.read() == b""

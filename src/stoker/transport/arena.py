@@ -56,7 +56,7 @@ def block_at(address: int, size: int) -> Bytes | None:
 def capacity_for(size: int) -> int:
     """Whole pages, in four steps to each doubling, so that batches of varying size share blocks."""
     step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 3))
-    return -(-size // step) * step
+    return (-(-size // step) or 1) * step  # an empty block would share its offset with the next
 
 
 class Arena:

@@ -136,5 +136,5 @@ class Channel:
 
 
 def _close_all(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+    while descriptors:  # emptied as it goes, so that after a Ctrl-C none is closed twice
+        os.close(descriptors.pop())

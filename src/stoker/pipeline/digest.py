@@ -17,6 +17,13 @@ _CHARACTERS = 256
 
 def extend(digest: int, value: Any, depth: int = 3) -> int:
     """Looks at a few parts of a value, and only at the type of one that it does not know."""
+    try:
+        return _extend(digest, value, depth)
+    except Exception:  # looking at an item must not keep it from the consumer
+        return crc32(type(value).__name__.encode(), digest)
+
+
+def _extend(digest: int, value: Any, depth: int) -> int:
     kind = type(value)
     if kind is int:
         return crc32(b"%x," % value, digest)
@@ -24,6 +31,8 @@ def extend(digest: int, value: Any, depth: int = 3) -> int:
         return crc32(value[:_CHARACTERS].encode(errors="replace"), digest + len(value))
     if kind is bytes:
         return crc32(value[:_CHARACTERS], digest + len(value))
+    if isinstance(value, np.integer):  # timedelta64 too
+        return crc32(abs(float(value.astype(float))).hex().encode(), digest)
     if kind in (float, bool) or isinstance(value, np.number):
         return crc32(float(abs(value)).hex().encode(), digest)
     if isinstance(value, (list, tuple, dict)):
@@ -34,8 +43,9 @@ def extend(digest: int, value: Any, depth: int = 3) -> int:
     torch = sys.modules.get("torch")
     if torch and kind is torch.Tensor and value.is_cpu:
         try:
-            return extend(digest, value.numpy(force=True))
-        except (TypeError, RuntimeError):  # numpy has no such dtype or layout
+            # Unlike `.numpy()`, this leaves the tensor resizable.
+            return extend(digest, np.from_dlpack(value.detach().resolve_conj().resolve_neg()))
+        except (BufferError, TypeError, RuntimeError):  # numpy has no such dtype or layout
             return crc32(str(value.dtype).encode(), digest)
     if dataclasses.is_dataclass(kind):
         return _extend_all(digest, (getattr(value, f.name, None) for f in dataclasses.fields(kind)), depth)

@@ -10,12 +10,15 @@ _SAMPLED = 16
 
 def estimate_bytes(value: Any, depth: int = 6) -> int:
     """Exact for arrays in small containers; a long container is judged by some of its items."""
-    nbytes = getattr(type(value), "nbytes", None)
-    if nbytes is not None:
-        try:
-            return int(value.nbytes)
-        except (RuntimeError, TypeError):  # sparse and nested tensors have none
-            return 0
+    try:
+        return _estimate(value, depth)
+    except Exception:  # a sparse tensor has no nbytes, and a user's attribute may raise anything
+        return 0
+
+
+def _estimate(value: Any, depth: int) -> int:
+    if getattr(type(value), "nbytes", None) is not None:
+        return int(value.nbytes)
     if isinstance(value, dict):
         items: Any = list(value.values())
     elif isinstance(value, (list, tuple)):

@@ -17,21 +17,30 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_images.py $(ARGS)
 
+# Each folder has a process of its own: one that has imported every framework is three times as slow to fork.
+SLOWEST := resume remote faults integrations loader
+FOLDERS := $(SLOWEST) $(filter-out $(SLOWEST),$(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py)))))
+PYTEST := $(BIN)/pytest
+IN_PARALLEL := --no-print-directory --jobs=3 --keep-going --output-sync
+
+pytest-%:
+	$(PYTEST) -q tests/$* $(ARGS)
+
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%)
 
 test-full: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadgroup --full $(ARGS)
+	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%) ARGS='--full $(ARGS)'
 
 OLDEST := .venv-oldest/bin
-CORE_TESTS := $(addprefix tests/,loader transport order resume faults pipeline device)
+CORE := resume faults loader combined device order pipeline transport
 
 $(OLDEST)/pytest:
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pytest-timeout pytest-xdist torchdata
+	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pytest-timeout torchdata
 
 test-oldest: $(OLDEST)/pytest
-	$(OLDEST)/pytest -n 2 $(or $(ARGS),$(CORE_TESTS))
+	$(MAKE) $(IN_PARALLEL) $(CORE:%=pytest-%) PYTEST=$(OLDEST)/pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

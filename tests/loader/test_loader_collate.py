@@ -304,3 +304,40 @@ def test_a_tensor_dataset_is_gathered_into_memory_of_its_own(workers, monkeypatc
     assert_same(batches, [[table[:4].clone()], [table[4:].clone()]])
     batches[0][0].zero_()
     assert table[0, 1] == 1
+
+
+SHAPES = {"dict": lambda t, n: {"x": t, "n": n}, "tuple": lambda t, n: (t, n), "tensor": lambda t, n: t}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("width", [3, 600])
+def test_an_odd_sample_after_batches_of_one_layout(shape, width):
+    make, usual = SHAPES[shape], torch.arange(width)
+    odd_tensors = [
+        usual.as_subclass(Tagged),
+        usual.int(),
+        usual.float(),
+        usual[:1],
+        usual[None],
+        usual.numpy(),
+    ]
+    odd_samples = [make(odd, 1) for odd in odd_tensors] + [make(usual, n) for n in (True, 1.5, 2**70)]
+    odd_samples += [{"n": 1, "x": usual}, {"x": usual}, [usual, 1], (usual, 1, 1), Pair(usual, 1)]
+    samples = [make(usual + n, n) for n in range(6)]
+    for odd in odd_samples:
+        samples += [odd, samples[0], samples[1], odd, odd, odd, samples[2], samples[3]]
+    same_as_torch(lambda loader_class: drain(loader_class(samples, 2, num_workers=1)))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_small_batches_may_be_kept_and_changed_while_their_memory_goes_round(shape):
+    samples = [SHAPES[shape](torch.full((600,), n), n) for n in range(1600)]
+    rng, held = random.Random(0), {}
+    for number, batch in enumerate(stoker.DataLoader(samples, 2, num_workers=1)):
+        values = batch if shape == "tensor" else batch["x" if shape == "dict" else 0]
+        assert values.unique().tolist() == [2 * number, 2 * number + 1]
+        if rng.random() < 0.4:
+            held[number] = values.fill_(-number)[1, ::7]
+        if held and rng.random() < 0.1:
+            del held[rng.choice(list(held))]
+    assert all((view == -number).all() for number, view in held.items())

@@ -9,8 +9,8 @@ import pytest
 import stoker
 from support.ray_cluster import wait_until
 
-# One xdist worker runs them all, on one Ray, whose threads and sockets come and go as it pleases.
-ON_RAY = [pytest.mark.xdist_group("ray"), pytest.mark.foreign_resources, pytest.mark.timeout(300)]
+# They all run on one Ray, whose threads and sockets come and go as it pleases.
+ON_RAY = [pytest.mark.foreign_resources, pytest.mark.timeout(300)]
 
 
 def mapped(function, items, executor, num_workers=1, **options):

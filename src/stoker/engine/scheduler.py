@@ -90,7 +90,10 @@ class Scheduler:
             self._ahead -= 1
             self._ready_bytes -= result.nbytes
             self._counters.buffered_bytes = self._ready_bytes
-            self._refill(plan)
+            if self._left_at:
+                self._refill(plan)
+            else:  # filling a whole window would hold up the first batch
+                self._dispatch(plan, most=len(self._sent))
             value, error = unpack(result) if self._executor.encodes else (result.value, result.error)
             self._left_at = time.monotonic()
             return Done(task, worker, value, error, result.note, result.seconds)
@@ -249,9 +252,9 @@ class Scheduler:
         if not self._saturated and self._window.size - self._ahead >= self._window.refill:
             self._dispatch(plan)
 
-    def _dispatch(self, plan: Plan) -> None:
+    def _dispatch(self, plan: Plan, most: float = math.inf) -> None:
         window, waiting = self._window, self._waiting
-        room = window.size - self._ahead
+        room = min(most, window.size - self._ahead)
         if self._ready_bytes >= window.max_bytes:
             room = min(room, len(self._sent) - self._ahead)
         if waiting and waiting[0].ticket == self._head and self._limits.in_order:

@@ -39,7 +39,6 @@ class Window:
         self._bytes = 0.0  # a slowly fading maximum
         self._seconds = 0.0  # a moving average; 0 until a task is done
         self._away = 0.0  # a fading maximum of the consumer's time between calls
-        self.size = 0  # results ahead
         self.update()
 
     def measured(self, seconds: float, nbytes: int) -> None:
@@ -59,9 +58,7 @@ class Window:
         else:
             if limits.max_bytes is None and limits.per_worker is None:
                 most = min(most, max(2 * limits.least_order, int(_USUAL_BYTES_A_WORKER / size)))
-            fitting = min(workers * most, int(self.max_bytes / (size * _HEADROOM)))
-            # By steps, so that filling it does not hold up the first batch.
-            self.size = max(workers, min(fitting, 2 * self.size))
+            self.size = max(workers, min(workers * most, int(self.max_bytes / (size * _HEADROOM))))
         share = -(-self.size // workers)
         cheap = int(min(_WORK_A_MESSAGE * self._message_seconds / cost, _ORDER_BYTES / size)) if cost else 1
         self.order_size = max(1, min(cheap, share // 3), min(limits.least_order, share))

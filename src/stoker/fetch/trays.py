@@ -90,7 +90,8 @@ class Trays:
                 if form[0] is int and {int}.issuperset(map(type, column)):
                     self._pack_ints(array, 0, *column)
                 elif type(first) is torch.Tensor and first.dtype is form[1] and first.shape == form[2]:
-                    torch.stack(column, out=out)
+                    if torch.stack(column, out=out) is not out:  # a later sample is of a subclass
+                        return None
                 else:
                     return None
         except Exception:

@@ -30,4 +30,5 @@ def record_crashes(descriptor: int) -> None:
     """The descriptor stays open for the rest of this process's life."""
     os.set_inheritable(descriptor, False)
     os.lseek(descriptor, _BOARD_BYTES, os.SEEK_SET)
+    faulthandler.disable()  # or a handler that a library has since put in its place would stay
     faulthandler.enable(descriptor, all_threads=False)

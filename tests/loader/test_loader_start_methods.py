@@ -8,6 +8,7 @@ import threading
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import threadpoolctl
 import torch
@@ -270,3 +271,15 @@ def test_the_trainer_may_be_a_multiprocessing_child(method, capfd):
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_capping_blas_starts_no_threads_in_a_forked_worker(monkeypatch):
+    for name in THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+    def native_threads(_):
+        np.ones((300, 300)) @ np.ones((300, 300))
+        return psutil.Process().num_threads() - threading.active_count()
+
+    loader = stoker.DataLoader(Calls(native_threads, 1), None, num_workers=1, multiprocessing_context="fork")
+    assert list(loader) == [0]

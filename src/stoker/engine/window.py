@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-_MOST_A_WORKER = 64
+_MOST_A_WORKER = 128
 _USUAL_BYTES_A_WORKER = 64 << 20  # beyond two batches, the default window holds no more than this
-_ORDER_BYTES = 4 << 20
-_WORK_A_MESSAGE = 20  # an order should take this many times what its messages cost
+_ORDER_BYTES = 8 << 20
+_WORK_A_MESSAGE = 40  # an order should take this many times what its messages cost
 _HEADROOM = 1.25  # for results somewhat larger than any so far
 
 

@@ -16,12 +16,12 @@ import torch
 from stoker.fetch.collate import bytes_of, is_plain
 from stoker.transport.arena import Arena
 from stoker.transport.codec import Packed
+from stoker.transport.flat import layout_of
 from stoker.transport.segments import LARGE_BYTES
 
 _MOST_BYTES = 512 << 10  # of a batch
-_SPARE_TRAYS = 64
-_MOST_TRAYS = 192
-_COLLATED: dict[type, str] = {dict: "dict", tuple: "list"}
+_SPARE_TRAYS = 128
+_MOST_TRAYS = 256
 
 
 class _Tray:
@@ -54,7 +54,7 @@ class Trays:
             torch.empty(count, *shape, dtype=dtype or torch.int64) for _, dtype, shape in self._expected
         ]
         self._forms = [(batch.dtype, tuple(batch.shape), batch.stride()) for batch in batches]
-        self._layout = (_COLLATED.get(self._kind, "Tensor"), self._keys, self._forms)
+        self._layout = layout_of(list if self._kind is tuple else self._kind, self._keys, self._forms)
         self._nbytes = sum(batch.nbytes for batch in batches)
         self._pack_ints = struct.Struct(f"{count}q").pack_into
         self._sent: deque[_Tray] = deque()

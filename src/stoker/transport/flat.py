@@ -23,6 +23,10 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float3
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 
 
+def layout_of(container: type, keys: tuple[str, ...] | None, forms: list[Any]) -> Layout:
+    return container.__name__, keys, forms
+
+
 def flatten(value: Any, place: Callable[[Bytes], Bytes]) -> tuple[Layout, list[Any], int] | None:
     """The layout, a buffer for each tensor, and their size. None for any other kind of value."""
     global _last_layout
@@ -49,7 +53,7 @@ def flatten(value: Any, place: Callable[[Bytes], Bytes]) -> tuple[Layout, list[A
             return None
         extents[tensor.data_ptr()] = size
         forms.append((tensor.dtype, tuple(tensor.shape), tensor.stride()))
-    layout = (kind.__name__, keys, forms)
+    layout = layout_of(kind, keys, forms)
     if not forms or len(extents) < len(forms) or (keys and not {str}.issuperset(map(type, keys))):
         return None
     # The same object each time, so that a message of several batches holds it once.

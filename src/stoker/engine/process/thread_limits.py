@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import threadpoolctl
@@ -28,12 +30,21 @@ def loaded_pools() -> Any:
     return _scan[1]
 
 
+def _cap(pool: Any) -> None:
+    if pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
+        # After a fork its setter starts a thread for each core, and each spins for a tenth of a second.
+        with suppress(ValueError):  # this build does not export the count
+            ctypes.c_int.in_dll(pool.dynlib, "blas_cpu_number").value = 1
+    if pool.num_threads != 1:
+        pool.set_num_threads(1)
+
+
 def limit_threads() -> None:
     """Cap the pools that are loaded, and through the environment those that are loaded later."""
     if "OMP_NUM_THREADS" not in os.environ:  # every BLAS falls back on this one
         for pool in loaded_pools().lib_controllers:
             if _VARIABLES.get(pool.internal_api, "") not in os.environ:
-                pool.set_num_threads(1)
+                _cap(pool)
         for variable in _VARIABLES.values():
             os.environ.setdefault(variable, "1")
     # Always, as torch's workers do: OpenMP hangs in a forked child that uses more.

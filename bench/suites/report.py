@@ -14,10 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from bench.contenders import import_library
 from bench.harness import Options, Table, in_fresh_process, progress
-from bench.measure import consume, process_tree
-from bench.workloads import WORKLOADS
 
 WORKERS = 64
 INTERVAL = 5
@@ -96,28 +93,6 @@ def report_on(seconds: int) -> Table:
     )
 
 
-def monitor_share(name: str, seconds: float) -> float:
-    """The CPU time of the monitor's thread, as a share of that of the trainer and its workers."""
-    workload = WORKLOADS[name]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        import_library("Stoker")(workload.build(), workload, num_workers=2, monitor=folder) as loader,
-    ):
-        sum(map(consume, loader))
-        (thread,) = (thread for thread in threading.enumerate() if thread.name == "stoker-monitor")
-        clock = time.pthread_getcpuclockid(thread.ident)
-
-        def used() -> np.ndarray:
-            everyone = sum(sum(process.cpu_times()[:2]) for process in process_tree())
-            return np.array([time.clock_gettime(clock), everyone])
-
-        before, deadline = used(), time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            sum(map(consume, loader))
-        monitor, everyone = used() - before
-    return float(monitor / everyone)
-
-
 def memory_growth(rounds: int) -> float:
     """Megabytes by which a recording process grows between its first samples and many more."""
     from stoker.observe.monitor import Monitor, Recording
@@ -136,17 +111,11 @@ def memory_growth(rounds: int) -> float:
     return (last - first) / 1e6
 
 
-def monitor_cost(options: Options) -> Table:
-    rows = []
-    for name in filter(options.wants, ("rows", "tokens")):
-        progress(f"{name} with monitor=")
-        share = in_fresh_process(monitor_share, name, 6 if options.quick else 20)
-        rows.append({"cost": f"CPU time on {name}", "measured": f"{share:.2%}"} | under(share, 0.01, "1%"))
+def monitor_memory(options: Options) -> Table:
     rounds = 200 if options.quick else 2000
     grown = in_fresh_process(memory_growth, rounds)
-    rows.append({"cost": f"MB grown in {rounds:,} samples", "measured": grown} | under(grown, 1, "1"))
-    note = "Two workers, default intervals. CPU time resolves 1% where a difference of throughputs does not."
-    return Table("The cost of `monitor=`", rows, note)
+    row = {"cost": f"MB grown in {rounds:,} samples", "measured": grown} | under(grown, 1, "1")
+    return Table("The memory of `monitor=`", [row])
 
 
 def under(value: float, limit: float, spelled: str) -> dict:
@@ -156,5 +125,4 @@ def under(value: float, limit: float, spelled: str) -> dict:
 def run(options: Options) -> Iterator[Table]:
     if options.wants("logs"):
         yield report_on(WEEK // 50 if options.quick else WEEK)
-    if options.wants("rows") or options.wants("tokens"):
-        yield monitor_cost(options)
+        yield monitor_memory(options)

@@ -6,7 +6,7 @@ import gc
 import json
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 from bench.contenders import PEERS, import_library, run_loader, settings_for_computing, settings_for_waiting
@@ -110,7 +110,11 @@ def best_settings(case: Case, options: Options) -> dict[str, dict]:
 def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, list[Run]]:
     progress(f"{case.name}: measuring")
     # Among slow samples, how much is read ahead is chance at any place but the end of an epoch.
-    budget = QUICK if options.quick else replace(Budget(), warm_up=4.0) if case.reads else Budget()
+    # Where the stragglers fall in one epoch is chance too, so several are timed.
+    waiting = (
+        Budget(warm_up=4.0, at_least=6.0, at_most=10.0) if case.workload == "stragglers" else Budget(4.0)
+    )
+    budget = QUICK if options.quick else waiting if case.reads else Budget(at_least=2.0)
     calls = {name: (run_loader, name, case.workload, chosen, budget) for name, chosen in settings.items()}
     runs = interleave(calls, 1)
     fastest = max((runs[peer][0].rate for peer in PEERS if peer in runs), default=0)

@@ -306,21 +306,17 @@ def test_a_tensor_dataset_is_gathered_into_memory_of_its_own(workers, monkeypatc
     assert table[0, 1] == 1
 
 
-SHAPES = {"dict": lambda t, n: {"x": t, "n": n}, "tuple": lambda t, n: (t, n), "tensor": lambda t, n: t}
+LAYOUTS = {"dict": lambda t, n: {"x": t, "n": n}, "tuple": lambda t, n: (t, n), "tensor": lambda t, n: t}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", LAYOUTS)
 @pytest.mark.parametrize("width", [3, 600])
-def test_an_odd_sample_after_batches_of_one_layout(shape, width):
-    make, usual = SHAPES[shape], torch.arange(width)
-    odd_tensors = [
-        usual.as_subclass(Tagged),
-        usual.int(),
-        usual.float(),
-        usual[:1],
-        usual[None],
-        usual.numpy(),
-    ]
+@pytest.mark.parametrize("arange", [torch.arange, np.arange], ids=["tensors", "arrays"])
+def test_an_odd_sample_after_batches_of_one_layout(shape, width, arange):
+    make, usual = LAYOUTS[shape], arange(width)
+    t, x = torch.arange(width), np.arange(width)
+    odd_tensors = [t, t.as_subclass(Tagged), t.int(), t.float(), t[:1], t[None]]
+    odd_tensors += [x, x.view(TaggedArray), x.astype("d"), x[:1], x[:, None], x[::-1], x.repeat(2)[::2]]
     odd_samples = [make(odd, 1) for odd in odd_tensors] + [make(usual, n) for n in (True, 1.5, 2**70)]
     odd_samples += [{"n": 1, "x": usual}, {"x": usual}, [usual, 1], (usual, 1, 1), Pair(usual, 1)]
     samples = [make(usual + n, n) for n in range(6)]
@@ -329,9 +325,9 @@ def test_an_odd_sample_after_batches_of_one_layout(shape, width):
     same_as_torch(lambda loader_class: drain(loader_class(samples, 2, num_workers=1)))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", LAYOUTS)
 def test_small_batches_may_be_kept_and_changed_while_their_memory_goes_round(shape):
-    samples = [SHAPES[shape](torch.full((600,), n), n) for n in range(1600)]
+    samples = [LAYOUTS[shape](torch.full((600,), n), n) for n in range(1600)]
     rng, held = random.Random(0), {}
     for number, batch in enumerate(stoker.DataLoader(samples, 2, num_workers=1)):
         values = batch if shape == "tensor" else batch["x" if shape == "dict" else 0]

@@ -105,10 +105,10 @@ class Executor(Protocol):
     encodes: bool  # its workers are `engine.worker.ProcessWorker`s
 
     def send(self, worker: int, message: Begin | Order) -> None:
-        """Never blocks."""
+        """Never waits for the worker."""
 
     def primed(self) -> None:
-        """The first orders are out: a moment for set-up that must not delay them."""
+        """The first orders are out: finish the set-up that was not to delay them."""
 
     def sleep(self, timeout: float | None) -> None:
         """Return once `collect` may have something, or on `wake`. Safe to interrupt."""

@@ -39,7 +39,7 @@ class ThreadExecutor:
         self._inboxes: list[queue.SimpleQueue[Begin | Order | None]] = [
             queue.SimpleQueue() for _ in self._boards
         ]
-        self._replies: deque[Reply | Death] = deque()
+        self._results: deque[tuple[int, int, Result | None]] = deque()  # None: the round is handed back
         self._bell = threading.Event()
         self._closed = False
         self._threads = [start_thread(f"worker-{n}", self._serve, job, n) for n in range(num_workers)]
@@ -54,19 +54,16 @@ class ThreadExecutor:
                 worker.begin(message)
             else:
                 if worker.serve(message, partial(self._emit, number, message.round)):
-                    self._reply(Reply(number, message.round, [], handed_back=True))
+                    self._emit(number, message.round, None)
                 worker.rest()
             del message
         if self._watcher:
             self._watcher.unwatch(*identity)
         worker.close()
 
-    def _emit(self, worker: int, round_number: int, result: Result) -> None:
-        self._reply(Reply(worker, round_number, [result]))
-
-    def _reply(self, reply: Reply) -> None:
+    def _emit(self, worker: int, round_number: int, result: Result | None) -> None:
         if not self._closed:
-            self._replies.append(reply)
+            self._results.append((worker, round_number, result))
             self.wake()
 
     def send(self, worker: int, message: Begin | Order) -> None:
@@ -76,12 +73,22 @@ class ThreadExecutor:
         pass
 
     def sleep(self, timeout: float | None) -> None:
-        if not self._replies:
+        if not self._results:
             self._bell.wait(timeout)
         self._bell.clear()
 
     def collect(self) -> list[Reply | Death]:
-        return [self._replies.popleft() for _ in range(len(self._replies))]
+        replies: list[Reply | Death] = []
+        results: list[Result] = []
+        source = None
+        for _ in range(len(self._results)):
+            worker, round_number, result = self._results.popleft()
+            if result is None or source != (worker, round_number):
+                source, results = (worker, round_number), []
+                replies.append(Reply(worker, round_number, results, handed_back=result is None))
+            if result is not None:
+                results.append(result)
+        return replies
 
     def wake(self) -> None:
         if not self._bell.is_set():
@@ -110,5 +117,5 @@ class ThreadExecutor:
             inbox.put(None)
         deadline = Deadline(timeout)
         stopped = [join(thread, deadline.left()) for thread in self._threads]
-        self._replies.clear()
+        self._results.clear()
         return all(stopped)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +23,8 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float3
 TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24
+_ARRAYS = {np.ndarray, np.memmap}
+_CPU = torch.device("cpu")
 _dtype, _shape, _strides = attrgetter("dtype"), attrgetter("shape"), attrgetter("strides")
 
 
@@ -39,6 +42,26 @@ def has_torch_strides(array: np.ndarray[Any, Any]) -> bool:
     """torch refuses strides that are negative or not whole elements."""
     size = array.itemsize
     return not any(step < 0 or step % size for step in array.strides)
+
+
+def is_small_array(value: Any) -> bool:
+    return type(value) in _ARRAYS and 0 < value.nbytes <= _JOINED_BYTES and value.dtype in TORCH_DTYPES
+
+
+def join(arrays: Sequence[Any]) -> bytes | None:
+    """The stacked bytes of small arrays, or None unless they are all alike and contiguous."""
+    first, count = arrays[0], len(arrays)
+    if (
+        is_small_array(first)
+        and _ARRAYS.issuperset(map(type, arrays))
+        and list(map(_dtype, arrays)).count(first.dtype) == count
+        and list(map(_shape, arrays)).count(first.shape) == count
+        # numpy calls an array contiguous whatever the stride of an axis of length one.
+        and (1 not in first.shape or _all_have_torch_strides(arrays))
+    ):
+        with suppress(TypeError, ValueError, BufferError):
+            return b"".join(arrays)
+    return None
 
 
 class Collator:
@@ -97,10 +120,14 @@ class Collator:
     def has_stock_ints(self) -> bool:
         return int in self._ours()
 
+    @property
+    def has_blocks(self) -> bool:
+        return self._allocate is not None
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         if self._allocate is None or nbytes < LARGE_BYTES:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=_CPU)
         return torch.frombuffer(self._allocate(nbytes), dtype=dtype).resize_(shape)
 
     def _ours(self) -> dict[Any, Any]:
@@ -128,23 +155,8 @@ class Collator:
     def _arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         if self.written and (result := self._already_written(batch)) is not None:
             return result
-        first, count = batch[0], len(batch)
-        if (
-            0 < first.nbytes <= _JOINED_BYTES
-            and first.dtype in TORCH_DTYPES
-            and {np.ndarray, np.memmap}.issuperset(map(type, batch))
-            and list(map(_dtype, batch)).count(first.dtype) == count
-            and list(map(_shape, batch)).count(first.shape) == count
-            # numpy calls an array contiguous whatever the stride of an axis of length one.
-            and (1 not in first.shape or _all_have_torch_strides(batch))
-            and _is_default(torch.Tensor, STOCK_COLLATE["tensor"], collate_fn_map)
-        ):
-            try:
-                joined = b"".join(batch)
-            except (TypeError, ValueError, BufferError):  # one is not contiguous
-                pass
-            else:
-                return self._from_bytes(joined, (count, *first.shape), TORCH_DTYPES[first.dtype])
+        if _is_default(torch.Tensor, STOCK_COLLATE["tensor"], collate_fn_map) and (joined := join(batch)):
+            return self._from_bytes(joined, (len(batch), *batch[0].shape), TORCH_DTYPES[batch[0].dtype])
         return STOCK_COLLATE["array"](batch, collate_fn_map=collate_fn_map)
 
     def _ints(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -25,6 +25,8 @@ def gather(dataset: Any, indices: Any, collator: Collator) -> list[torch.Tensor]
         if not _are_ints(indices) or not all(map(_can_gather, dataset.tensors)):
             return None
         rows = torch.frombuffer(bytearray(struct.pack(f"{len(indices)}q", *indices)), dtype=torch.int64)
+        if not collator.has_blocks:
+            return [tensor.index_select(0, rows) for tensor in dataset.tensors]
         return [
             torch.index_select(
                 tensor, 0, rows, out=collator.empty((len(indices), *tensor.shape[1:]), tensor.dtype)

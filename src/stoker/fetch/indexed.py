@@ -152,6 +152,8 @@ class IndexedRunner(LoaderRunner):
         while True:
             batch.context.at("sample", slot)
             try:
+                if self.recipe.sample_timeout:
+                    self.board.fetch_each(dataset, remaining, slot() + 1, samples)
                 for index in remaining:
                     samples.append(dataset[index])
                 return samples

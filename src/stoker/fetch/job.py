@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -61,6 +62,12 @@ class Board:
         cells[3] = now = time.monotonic()
         cells[2] = slot
         return now
+
+    def fetch_each(self, dataset: Any, indices: Iterator[Any], first_slot: int, samples: list[Any]) -> None:
+        """Append samples, marking each as `sample` does, at a fraction of its cost."""
+        cells, marks = self._cells, zip(indices, iter(time.monotonic, None), count(first_slot), strict=False)
+        for index, cells[3], cells[2] in marks:
+            samples.append(dataset[index])
 
     def allow(self, seconds: float) -> None:
         """Give the present step longer, because it does many samples in one call."""

@@ -192,7 +192,7 @@ class LoaderRunner:
 
     @property
     def is_timing(self) -> bool:
-        return self._credit > 0 or self.recipe.sample_timeout is not None
+        return self._credit > 0
 
     def timed(self, slot: int, seconds: float) -> None:
         self._has_timed = True

@@ -212,7 +212,7 @@ class StreamRunner(LoaderRunner):
         samples = self._samples = []
         self._is_fetching = True
         context.at("sample", samples.__len__)
-        if marked or self.is_timing:
+        if marked or self.is_timing or recipe.sample_timeout:
             self._read_marked(samples, size)
         else:
             samples.extend(islice(self._iterator, size))

@@ -11,9 +11,10 @@ from collections import deque
 from pickle import PickleBuffer
 from typing import Any
 
+import numpy as np
 import torch
 
-from stoker.fetch.collate import bytes_of, is_plain
+from stoker.fetch.collate import TORCH_DTYPES, bytes_of, is_plain, is_small_array, join
 from stoker.transport.arena import Arena
 from stoker.transport.codec import Packed
 from stoker.transport.flat import layout_of
@@ -22,6 +23,7 @@ from stoker.transport.segments import LARGE_BYTES
 _MOST_BYTES = 512 << 10  # of a batch
 _SPARE_TRAYS = 128
 _MOST_TRAYS = 256
+_COLLATED: dict[type, type] = {dict: dict, tuple: list}
 
 
 class _Tray:
@@ -43,7 +45,7 @@ class _Tray:
 
 
 class Trays:
-    """For samples that are one tensor, or a dict or tuple of tensors and ints."""
+    """For samples that are one leaf, or a dict or tuple of them: tensors, small arrays and ints."""
 
     def __init__(self, sample: Any, count: int, arena: Arena) -> None:
         self._kind: Any = type(sample)
@@ -51,10 +53,11 @@ class Trays:
         self._keys = tuple(sample) if self._kind is dict else None
         self._expected = list(map(_form, _leaves(sample)))
         batches = [
-            torch.empty(count, *shape, dtype=dtype or torch.int64) for _, dtype, shape in self._expected
+            torch.empty(count, *shape, dtype=TORCH_DTYPES.get(dtype, dtype), device="cpu")
+            for _, dtype, shape in self._expected
         ]
         self._forms = [(batch.dtype, tuple(batch.shape), batch.stride()) for batch in batches]
-        self._layout = layout_of(list if self._kind is tuple else self._kind, self._keys, self._forms)
+        self._layout = layout_of(_COLLATED.get(self._kind, torch.Tensor), self._keys, self._forms)
         self._nbytes = sum(batch.nbytes for batch in batches)
         self._pack_ints = struct.Struct(f"{count}q").pack_into
         self._sent: deque[_Tray] = deque()
@@ -63,7 +66,9 @@ class Trays:
     def suited_to(cls, samples: list[Any], arena: Arena) -> Trays | None:
         first = samples[0]
         leaves = _leaves(first)
-        if not all(type(leaf) is int or (is_plain(leaf) and leaf.numel()) for leaf in leaves):
+        if not all(
+            type(leaf) is int or is_small_array(leaf) or (is_plain(leaf) and leaf.numel()) for leaf in leaves
+        ):
             return None
         if type(first) is dict and not all(type(key) is str for key in first):
             return None
@@ -89,9 +94,15 @@ class Trays:
                 first = column[0]
                 if form[0] is int and {int}.issuperset(map(type, column)):
                     self._pack_ints(array, 0, *column)
-                elif type(first) is torch.Tensor and first.dtype is form[1] and first.shape == form[2]:
+                elif (
+                    form[0] is type(first) is torch.Tensor
+                    and first.dtype is form[1]
+                    and first.shape == form[2]
+                ):
                     if torch.stack(column, out=out) is not out:  # a later sample is of a subclass
                         return None
+                elif form[1:] == _array_form(first) and (joined := join(column)):
+                    array.data[:] = joined
                 else:
                     return None
         except Exception:
@@ -128,4 +139,8 @@ def _leaves(sample: Any) -> list[Any]:
 
 
 def _form(leaf: Any) -> tuple[type, Any, tuple[int, ...]]:
-    return (int, None, ()) if type(leaf) is int else (torch.Tensor, leaf.dtype, leaf.shape)
+    return (int, torch.int64, ()) if type(leaf) is int else (type(leaf), leaf.dtype, leaf.shape)
+
+
+def _array_form(leaf: Any) -> tuple[Any, ...] | None:
+    return (leaf.dtype, leaf.shape) if isinstance(leaf, np.ndarray) else None

@@ -365,6 +365,13 @@ def _digestible(indices: Any) -> bytes:
 
 
 def _with_seed(sampler: Any, seed: int) -> Iterator[Any]:
+    generator = torch.Generator().manual_seed(seed)
+    if (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    ):
+        return iter(torch.randperm(len(sampler), generator=generator).tolist())  # quicker to step through
     seeded = copy.copy(sampler)
-    seeded.generator = torch.Generator().manual_seed(seed)
+    seeded.generator = generator
     return islice(seeded, len(seeded))  # run to its end, it would shuffle once more for nothing

@@ -15,7 +15,7 @@ from stoker.fetch.job import Progress
 from stoker.pipeline.stage import Site, Stage, Stopped
 from stoker.transport.size import estimate_bytes
 
-_ITEMS_A_WORKER = 32
+_ITEMS_A_WORKER = 128
 _MOST_BYTES = 16 << 20  # but an item for each worker is always allowed
 _SLOW_READ_SECONDS = 2e-4  # quicker reads are left to pile up, so that they travel together
 

@@ -6,10 +6,13 @@ import sys
 from typing import Any
 
 _SAMPLED = 16
+_NUMBERS = {int, float}
 
 
 def estimate_bytes(value: Any, depth: int = 6) -> int:
     """Exact for arrays in small containers; a long container is judged by some of its items."""
+    if type(value) in _NUMBERS:
+        return 32
     try:
         return _estimate(value, depth)
     except Exception:  # a sparse tensor has no nbytes, and a user's attribute may raise anything

@@ -66,7 +66,7 @@ def main(connection: socket.socket, job: Job | parcel.Contents, worker_id: int, 
 
     def load_job() -> Job:
         loaded: Job = parcel.read(descriptors[3], job) if isinstance(job, parcel.Contents) else job
-        limit_threads()
+        limit_threads(rescan=loaded is not job)  # a forked worker has the trainer's scan
         return loaded
 
     channel = Channel(connection)

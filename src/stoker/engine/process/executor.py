@@ -54,20 +54,19 @@ class ProcessExecutor:
         self._poll.register(self._alarm, select.POLLIN)
         self._events: list[tuple[int, int]] = []
         self._all_gone = True
-        try:
-            for worker in range(num_workers):
-                self.replace(worker)
-        except BaseException:
-            self.close(0)
-            raise
+        self._unstarted = set(range(num_workers))
 
     def send(self, worker: int, message: Begin | Order) -> None:
+        if worker in self._unstarted:  # so that it sets itself up while the next is forked
+            self.replace(worker)
         channel = self._handles[worker].channel
         channel.send(pack(message, channel.arena.place, self._peer), block=False)
         if channel.has_unsent:
             self._poll.modify(channel.socket, select.POLLIN | select.POLLOUT)
 
     def primed(self) -> None:
+        for worker in sorted(self._unstarted):
+            self.replace(worker)
         self._launcher.make_spare()
         release_forked_holds()
 
@@ -116,6 +115,7 @@ class ProcessExecutor:
             handle.channel.socket.shutdown(socket.SHUT_RD)
 
     def replace(self, worker: int) -> None:
+        self._unstarted.discard(worker)
         handle = self._handles[worker] = Handle(self._launcher, worker)
         self._polled[handle.channel.socket.fileno()] = handle
         self._poll.register(handle.channel.socket, select.POLLIN)

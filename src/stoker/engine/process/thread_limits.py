@@ -39,10 +39,10 @@ def _cap(pool: Any) -> None:
         pool.set_num_threads(1)
 
 
-def limit_threads() -> None:
+def limit_threads(*, rescan: bool = True) -> None:
     """Cap the pools that are loaded, and through the environment those that are loaded later."""
     if "OMP_NUM_THREADS" not in os.environ:  # every BLAS falls back on this one
-        for pool in loaded_pools().lib_controllers:
+        for pool in (loaded_pools() if rescan else _scan[1]).lib_controllers:
             if _VARIABLES.get(pool.internal_api, "") not in os.environ:
                 _cap(pool)
         for variable in _VARIABLES.values():

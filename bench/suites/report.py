@@ -1,4 +1,4 @@
-"""`monitor=` and `stoker report`: the cost of logging, and a report on a week of logs from 64 workers."""
+"""`stoker report` on a week of logs from 64 workers, and the memory of `monitor=`."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def has_shuffle_buffer(dataset: object) -> bool:
     """Whether the dataset's own state would lose and repeat samples."""
     if getattr(dataset, "hides_shuffle_buffer", False) is True:  # a stand-in for a remote dataset
         return True
-    stages = [getattr(dataset, "_ex_iterable", None)] if is_stream(dataset) else []
+    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)] if is_stream(dataset) else []
     while stages:
         stage = stages.pop()
         if "BufferShuffled" in type(stage).__name__:

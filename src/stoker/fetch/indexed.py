@@ -147,7 +147,8 @@ class IndexedRunner(LoaderRunner):
         return self._trays.collate(samples) if self._trays and not self.collator.written else None
 
     def _fetch_cheap(self, batch: Batch) -> list[Any]:
-        dataset, samples, remaining = self.dataset, [], iter(batch.indices)
+        dataset, remaining = self.dataset, iter(batch.indices)
+        samples: list[Any] = []
         slot = self.board.find_slot = partial(_slot_of, remaining, len(batch.indices))
         while True:
             batch.context.at("sample", slot)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 _MOST_A_WORKER = 128
+_MOST_IN_FREE_ORDER = 64  # what a stuck worker holds is held up, and listed in a state
 _USUAL_BYTES_A_WORKER = 64 << 20  # beyond two batches, the default window holds no more than this
 _ORDER_BYTES = 8 << 20
 _WORK_A_MESSAGE = 40  # an order should take this many times what its messages cost
@@ -50,7 +51,8 @@ class Window:
 
     def update(self) -> None:
         limits, workers = self._limits, self._workers
-        most = min(limits.per_worker or _MOST_A_WORKER, _MOST_A_WORKER)
+        most = _MOST_A_WORKER if limits.in_order else _MOST_IN_FREE_ORDER
+        most = min(limits.per_worker or most, most)
         size, cost = max(1.0, self._bytes), self._seconds
         if not cost:
             # Nothing is known, so a limit that the user set allows only what is always allowed.

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import random
 import types
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -168,11 +169,28 @@ def every_sample_counts_as_slow(request, monkeypatch):
     monkeypatch.setattr("stoker.fetch.runner.TIMED_SECONDS", 0)
 
 
+def torch_can_send(make, number):
+    """torch's loader waits for ever for a batch that it could not unpickle."""
+    try:
+        batch = default_collate([make(random.Random(3 * number + slot)) for slot in range(3)])
+        pickled = ForkingPickler.dumps(batch)
+    except Exception:
+        return True
+    try:
+        ForkingPickler.loads(pickled)
+    except Exception:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 6))])
 def test_random_structures(workers, seed):
     rng = random.Random(seed)
-    assert count_batches(compare([random_structure(rng) for _ in range(150)], workers)) > 60
+    makers = [random_structure(rng) for _ in range(150)]
+    if workers:
+        makers = [make if torch_can_send(make, n) else SCALARS[0] for n, make in enumerate(makers)]
+    assert count_batches(compare(makers, workers)) > 60
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -259,13 +277,14 @@ class Backwards(Subset):
         return [self[index] for index in indices]
 
 
-def tables():
+def tables(workers):
     rng = random.Random(0)
     plain = TensorDataset(tensor(rng, (8, 5000), torch.float32), torch.arange(8))
     yield from (plain, Shifted(*plain.tensors), Backwards(plain, range(8)))
     yield TensorDataset(*(tensor(rng, (8, 2), dtype) for dtype in TORCH_DTYPES))
     yield TensorDataset(torch.empty(8, 0))
-    yield TensorDataset(torch.randn(8, 2, dtype=torch.complex64).conj())
+    if not workers:  # torch's workers cannot stack it
+        yield TensorDataset(torch.randn(8, 2, dtype=torch.complex64).conj())
     yield TensorDataset(torch.rand(8, 2, 4, 4, 3).permute(0, 1, 4, 2, 3))
     yield TensorDataset(torch.rand(8, 2, 4, 4, 3).permute(0, 1, 4, 2, 3).contiguous())
     for form in TENSOR_FORMS.keys() - {"nested"}:
@@ -292,7 +311,7 @@ def test_tensor_datasets(workers):
         [True],
         [1.0],
     ]
-    for table in tables():
+    for table in tables(workers):
         same_as_torch(lambda cls, table=table: drain(cls(table, batch_sampler=batches, num_workers=workers)))
 
 

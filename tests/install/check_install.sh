@@ -11,7 +11,7 @@ check() {
   mkdir "$scratch/$1"
   cd "$scratch/$1"
   "${PYTHON:-python3}" -m venv venv
-  venv/bin/pip install --quiet --constraint "$root/constraints.txt" "stoker[examples,report] @ $2"
+  venv/bin/pip install --quiet --constraint "$root/constraints.txt" "${@:2}"
   cp "$root"/examples/{train_images,image_folder}.py .
   cat >data.py <<'PYTHON'
 import torch
@@ -33,6 +33,6 @@ PYTHON
 }
 
 wheels=("$root"/dist/stoker-*.whl)
-check wheel "file://${wheels[-1]}"
-check git "git+file://$root"
+check wheel "${wheels[-1]}[examples,report]"
+check git "git+file://$root" matplotlib pillow scikit-image
 echo "Both installations work."

@@ -167,7 +167,8 @@ def most_ahead(sizes, weigh=lambda size: 1, **options):
     weights, most = torch.tensor([weigh(size) for size in sizes]), 0
     for received, _ in enumerate(stoker.DataLoader(dataset, None, num_workers=2, **options), 1):
         time.sleep(0.004)
-        most = max(most, int(weights[received:][dataset.loaded[received:]].sum()))
+        # Not as a mask: torch overruns its buffer if a worker changes a mask while it indexes with it.
+        most = max(most, int((weights * dataset.loaded)[received:].sum()))
     assert dataset.loaded.all()
     return most
 

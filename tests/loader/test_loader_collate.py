@@ -1,7 +1,6 @@
 """Whatever the samples look like, batches and errors are those of torch's collate."""
 
 import collections
-import dataclasses
 import random
 import types
 from multiprocessing.reduction import ForkingPickler
@@ -14,20 +13,10 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 import stoker
 from stoker.torch_private import default_collate_fn_map
+from support.sample_types import Box, Pair, Tagged
 from support.torch_oracle import Raised, assert_same, drain, same_as_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass
-class Box:
-    content: object
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 class TaggedArray(np.ndarray):

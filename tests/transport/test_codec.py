@@ -1,7 +1,6 @@
 """Encoded values come back as they were, whichever path they take."""
 
 import collections
-import dataclasses
 import gc
 import pickle
 import weakref
@@ -14,20 +13,10 @@ import stoker
 from stoker.transport.codec import decode, encode
 from stoker.transport.names import Peer
 from stoker.transport.size import estimate_bytes
+from support.sample_types import Box, Pair, Tagged
 from support.torch_oracle import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass
-class Box:
-    content: object
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 def round_trip(value, peer=Peer.FORKED):

@@ -17,10 +17,9 @@ import torch
 
 from stoker import torch_private
 from stoker.torch_private import STOCK_COLLATE, default_collate_fn_map
+from stoker.transport.flat import TORCH_DTYPES
 from stoker.transport.segments import LARGE_BYTES, Bytes, Span
 
-_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
-TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24
 _ARRAYS = {np.ndarray, np.memmap}

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.fetch.collate import TORCH_DTYPES, Collator, bytes_of, has_torch_strides, is_plain
+from stoker.fetch.collate import Collator, bytes_of, has_torch_strides, is_plain
+from stoker.transport.flat import TORCH_DTYPES
 
 _LEAST_BYTES = 48 << 10
 _DEEPEST = 4

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.fetch.collate import TORCH_DTYPES, bytes_of, is_plain, is_small_array, join
+from stoker.fetch.collate import bytes_of, is_plain, is_small_array, join
 from stoker.transport.arena import Arena
 from stoker.transport.codec import Packed
-from stoker.transport.flat import layout_of
+from stoker.transport.flat import TORCH_DTYPES, layout_of
 from stoker.transport.segments import LARGE_BYTES
 
 _MOST_BYTES = 512 << 10  # of a batch

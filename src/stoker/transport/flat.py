@@ -19,8 +19,9 @@ Layout = tuple[Any, ...]  # the container, its keys, and each tensor's dtype, sh
 _last_layout: Layout = ()
 _Tensor, _strided, _frombuffer = torch.Tensor, torch.strided, torch.frombuffer
 _from_numpy, _ndarray = torch.from_numpy, np.ndarray
-_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
-_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
+TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
+_NUMPY_DTYPES = {theirs: numpys for numpys, theirs in TORCH_DTYPES.items()}
 
 
 def layout_of(container: type, keys: tuple[str, ...] | None, forms: list[Any]) -> Layout:

@@ -25,6 +25,14 @@ _GUARD_ADVICE = (
 )
 
 
+def describe_exit(code: int) -> str:
+    """In torch's words. A negative code is a signal."""
+    if code >= 0:
+        return f"exited unexpectedly with exit code {code}."
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"is killed by signal: {signal.strsignal(-code)} ({name})."
+
+
 class Handle:
     def __init__(self, launcher: Launcher, worker: int) -> None:
         self.worker, self._method = worker, launcher.method
@@ -95,11 +103,8 @@ class Handle:
         cause = f"DataLoader worker (pid {self.pid}) "
         if not has_exited and code in (0, -signal.SIGKILL):
             cause += "closed its connection without exiting, and was killed."
-        elif code < 0:
-            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-            cause += f"is killed by signal: {signal.strsignal(-code)} ({name})."
         else:
-            cause += f"exited unexpectedly with exit code {code}."
+            cause += describe_exit(code)
         hopeless = code == 1 and self.is_importing
         if hopeless:
             cause += _GUARD_ADVICE.format(method=self._method)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 
+from stoker.engine.process.handle import describe_exit
 from stoker.engine.remote.messages import Hello
 from stoker.engine.remote.witness import Remains
 
@@ -31,7 +32,4 @@ def _how_it_ended(error: BaseException | None, remains: Remains | None) -> str:
         return f"ended. Ray says: {said}"
     if code is None:
         return "ended without a word, as by SIGKILL or os._exit()."
-    if code >= 0:
-        return f"exited unexpectedly with exit code {code}."
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"is killed by signal: {signal.strsignal(-code)} ({name})."
+    return describe_exit(code)

@@ -33,7 +33,7 @@ test-full: $(INSTALLED)
 	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%) ARGS='--full $(ARGS)'
 
 OLDEST := .venv-oldest/bin
-CORE := resume faults loader combined device order pipeline transport
+CORE := resume faults loader combined device engine state sampling pipeline transport
 
 $(OLDEST)/pytest:
 	$(PYTHON) -m venv .venv-oldest

@@ -6,7 +6,6 @@ import argparse
 import importlib
 import json
 import os
-import pkgutil
 import platform
 import sys
 import time
@@ -25,7 +24,7 @@ CHART = Path(__file__).parent.parent / "docs" / "img" / "throughput.svg"
 
 
 def find_suites() -> dict[str, ModuleType]:
-    names = [module.name for module in pkgutil.iter_modules(suites.__path__) if module.name[0] != "_"]
+    names = [name for section in suites.SECTIONS.values() for name in section]
     return {name: importlib.import_module(f"{suites.__name__}.{name}") for name in names}
 
 
@@ -42,8 +41,8 @@ def parse_arguments(known: dict[str, ModuleType]) -> argparse.Namespace:
     add("--only", action="append", default=[], metavar="WORKLOAD", help="just this workload; may be repeated")
     add("--quick", action="store_true", help="one short run of each measurement")
     add("--stoker-only", action="store_true", help="leave the peers out")
-    add("--reuse-search", action="store_true", help="take the peers' best settings from an earlier run")
-    add("--show", action="store_true", help="print the saved tables, and measure nothing")
+    add("--search", action="store_true", help="search for the peers' best settings again, and store them")
+    add("--show", action="store_true", help="print the saved tables as docs/benchmarks.md has them")
     add("--chart", action="store_true", help="draw docs/img/throughput.svg from the saved results")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.suites if name not in known]:
@@ -72,6 +71,18 @@ def save(path: Path, suite: str, tables: list[Table], partial: bool) -> None:
     path.write_text(json.dumps(results, indent=1, default=float))
 
 
+def markdown(results: dict) -> str:
+    """The saved tables under their headings, after a line on the machine."""
+    machines = dict.fromkeys(saved["machine"] for saved in results.values())
+    parts = [f"Measured on {'; '.join(machines)}."]
+    for heading, names in suites.SECTIONS.items():
+        if tables := [
+            table for name in names if name in results for table in results[name]["tables"].values()
+        ]:
+            parts += [f"## {heading}", *(Table(**table).markdown() for table in tables)]
+    return "\n\n".join(parts)
+
+
 def run_suite(name: str, suite: ModuleType, options: Options, path: Path) -> int:
     """Print and save the suite's tables as they come, and return how many there were."""
     print(f"{name}:", file=sys.stderr, flush=True)
@@ -89,7 +100,7 @@ def main() -> str | None:
     """Returns the reason for failing, if there is one."""
     known = find_suites()
     arguments = parse_arguments(known)
-    options = Options(tuple(arguments.only), arguments.quick, arguments.stoker_only, arguments.reuse_search)
+    options = Options(tuple(arguments.only), arguments.quick, arguments.stoker_only, arguments.search)
     path = TRIAL_RESULTS if options.quick or options.stoker_only else FULL_RESULTS
     names = arguments.suites or list(known)
 
@@ -102,21 +113,22 @@ def main() -> str | None:
         print(CHART)
         return None
     if arguments.show:
-        results = load(path)
-        tables = [table for name in names if name in results for table in results[name]["tables"].values()]
-        print(*(Table(**table).markdown() for table in tables), sep="\n\n")
-        return None if tables else "No results are saved yet."
+        if not (results := {name: saved for name, saved in load(path).items() if name in names}):
+            return "No results are saved yet."
+        print(markdown(results))
+        return None
 
-    failed, table_count = [], 0
+    failed, table_count, start = [], 0, time.monotonic()
     for name in names:
         try:
             table_count += run_suite(name, known[name], options, path)
         except Exception:  # one broken suite must not cost the rest of a long run
             traceback.print_exc()
             failed.append(name)
+    print(f"all: {(time.monotonic() - start) / 60:.1f} minutes", file=sys.stderr)
     if failed:
         return f"These suites failed: {', '.join(failed)}"
-    return None if table_count else "Nothing was measured: check the names given to --only."
+    return None if table_count else "Nothing was measured: see above, or check the names given to --only."
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import pickle
+import random
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from typing import Any
 
 import psutil
@@ -21,14 +22,20 @@ RESULTS = Path(__file__).parent / "results"
 
 @dataclass(frozen=True)
 class Options:
+    """What the command line asks of every suite."""
+
     only: tuple[str, ...] = ()
     quick: bool = False
     stoker_only: bool = False
-    reuse_search: bool = False
+    search: bool = False
 
     @property
     def repeats(self) -> int:
         return 1 if self.quick else 3
+
+    def turns(self, seconds: float) -> tuple[float, int]:
+        """The seconds and the blocks for `measure.alternate`."""
+        return (seconds / 10, 2) if self.quick else (seconds, 8)
 
     def wants(self, workload: str) -> bool:
         return not self.only or workload in self.only
@@ -57,8 +64,6 @@ class Table:
 def cell(value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, bool):
-        return "yes" if value else "**no**"
     if isinstance(value, int | float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return str(value).replace("|", "\\|")
@@ -72,14 +77,15 @@ def with_spread(values: Sequence[float]) -> str:
     return f"{cell(middle)} ±{(max(values) - min(values)) / 2 / abs(middle):.0%}"
 
 
-def ratio_cells(ratio: float, *, at_least: float | None = None, at_most: float | None = None) -> dict:
-    """The columns `ratio`, and with a bound also `target` and `met`."""
-    cells: dict[str, Any] = {"ratio": f"{cell(ratio)}x"}
-    if at_least is not None:
-        cells |= {"target": f"≥ {at_least:g}x", "met": bool(ratio >= at_least)}
-    if at_most is not None:
-        cells |= {"target": f"≤ {at_most:g}x", "met": bool(ratio <= at_most)}
-    return cells
+def median_ratio(values: Sequence[float], others: Sequence[float]) -> tuple[float, float]:
+    """The median ratio of paired runs, and its standard error by the bootstrap."""
+    ratios = [value / other for value, other in zip(values, others, strict=True)]
+    draw = random.Random(0).choices
+    return median(ratios), stdev(median(draw(ratios, k=len(ratios))) for _ in range(1000))
+
+
+def times(ratio: float) -> str:
+    return f"{cell(ratio)}x"
 
 
 def progress(message: str) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import random
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import median, stdev
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,59 @@ def epoch_rate(loader: Iterable) -> float:
     """Samples a second over one pass."""
     start = time.perf_counter()
     return sum(map(consume, loader)) / (time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The rates of loaders that took turns at short epochs: blocks of rounds, each a rate by loader."""
+
+    blocks: list[list[dict[str, float]]]
+
+    @property
+    def rounds(self) -> list[dict[str, float]]:
+        return [rates for block in self.blocks for rates in block]
+
+    def rate(self, name: str) -> float:
+        return median(rates[name] for rates in self.rounds)
+
+    def ratio(self, name: str, other: str) -> tuple[float, float]:
+        """The median ratio of two loaders' rates in one round, and its standard error.
+
+        The error comes from how the blocks differ, so it covers the luck of one loader's memory and workers.
+        """
+
+        def middle(rounds: list[dict[str, float]]) -> float:
+            return median(rates[name] / rates[other] for rates in rounds)
+
+        return middle(self.rounds), stdev(map(middle, self.blocks)) / len(self.blocks) ** 0.5
+
+    def extra_time(self, name: str, baseline: str) -> str:
+        ratio, error = self.ratio(baseline, name)
+        return f"{ratio - 1:+.1%} ±{error:.1%}"
+
+
+def alternate(
+    openers: Mapping[str, Callable[[], contextlib.AbstractContextManager[Iterable]]],
+    seconds: float,
+    blocks: int,
+) -> Turns:
+    """Compare loaders more finely than a machine's speed drifts, by many short epochs in one process.
+
+    Each block has new loaders, and an epoch of each that is not timed. Each round has a new order.
+    """
+    measured, shuffler = [], random.Random(0)
+    for _ in range(blocks):
+        with contextlib.ExitStack() as stack:
+            names = shuffler.sample(list(openers), len(openers))
+            loaders = {name: stack.enter_context(openers[name]()) for name in names}
+            for loader in loaders.values():
+                epoch_rate(loader)
+            rounds, deadline = [], time.perf_counter() + seconds / blocks
+            while time.perf_counter() < deadline:
+                shuffler.shuffle(names)
+                rounds.append({name: epoch_rate(loaders[name]) for name in names})
+            measured.append(rounds)
+    return Turns(measured)
 
 
 def process_tree() -> list[psutil.Process]:
@@ -67,6 +122,8 @@ QUICK = Budget(warm_up=0.3, at_least=0.3, at_most=1.0, memory=0.1)
 
 @dataclass(frozen=True)
 class Run:
+    """What one fresh process measured of a loader."""
+
     rate: float  # samples a second
     first_batch: float  # seconds
     megabytes: float

@@ -11,7 +11,7 @@ from multiprocessing import forkserver, resource_sharer, resource_tracker
 import psutil
 import pytest
 
-from stoker.transport.mirror import release_forked_holds
+from stoker.transport.arena_reader import release_forked_holds
 
 GRACE_SECONDS = 3.0
 # Each starts once in a process and stays, whoever first needs it.

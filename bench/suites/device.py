@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from bench.harness import Options, Table, in_fresh_process, interleave, with_spread
+from bench.harness import Options, Table, in_fresh_process, interleave, progress, with_spread
 
 BATCH_SIZE = 64
 WARM_UP_STEPS = 20
@@ -34,6 +34,8 @@ class Images(Dataset):
 
 
 class Encode(nn.Module):
+    """A small frozen encoder, as a `device_transform`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 3, 3, padding=1))
@@ -55,7 +57,7 @@ def device_batches(library: str, encoded: bool, steps: int, device: str) -> Iter
     dataset = Images(steps * BATCH_SIZE, torch.uint8 if encoded else torch.float32)
     encode = Encode().eval().to(device) if encoded else None
     workers = min(8, os.cpu_count() or 1)
-    if library == "stoker":
+    if library == "Stoker":
         import stoker
 
         with stoker.DataLoader(
@@ -94,15 +96,14 @@ def gpu_name() -> str | None:
 
 
 def run(options: Options) -> Iterator[Table]:
-    title = "Idle share of a training step"
     workloads = [name for name in WORKLOADS if options.wants(name)]
     if not workloads:
         return
     gpu = in_fresh_process(gpu_name)
     if gpu is None:
-        yield Table(title, [{"workload": name, "result": "skipped: no CUDA device"} for name in workloads])
+        progress("skipped: no CUDA device")
         return
-    libraries = ("stoker",) if options.stoker_only else ("stoker", "torch")
+    libraries = ("Stoker",) if options.stoker_only else ("Stoker", "torch")
     steps, rows = 30 if options.quick else 200, []
     for name in workloads:
         calls = {library: (measure, library, WORKLOADS[name], steps) for library in libraries}
@@ -116,4 +117,4 @@ def run(options: Options) -> Iterator[Table]:
         "trainer's stream, which for torch includes the copy and the encoder. Work on a side stream can "
         "slow the step itself, so read the samples a second too."
     )
-    yield Table(title, rows, note)
+    yield Table("Idle share of a training step", rows, note)

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
 from bench.contenders import import_library, run_loader
-from bench.harness import Options, Table, interleave, progress, ratio_cells, with_spread
-from bench.measure import Budget, Run, consume
+from bench.harness import (
+    Options,
+    Table,
+    in_fresh_process,
+    interleave,
+    median_ratio,
+    progress,
+    times,
+    with_spread,
+)
+from bench.measure import Budget, Turns, alternate, consume
 from bench.workloads import WORKLOADS
 
 # Short epochs keep the suite quick, and make the start of an epoch weigh more than it does in training.
@@ -21,12 +31,21 @@ SIZES = {
     "padded": 8_000,
     "iterable": 2_000,
 }
-MUST_BE_FASTER = ("padded", "iterable")  # with workers; without them both run the same code of the user's
-ARGUMENTS = {
-    "no workers": {"num_workers": 0},
+# With no workers both run much the same code, so their epochs alternate. These take 20 to 300 ms.
+ALTERNATING_SIZES = {
+    "photos": 64,
+    "clips": 24,
+    "rows": 10_000,
+    "tokens": 1_000,
+    "tensors": 10_000,
+    "padded": 3_200,
+    "iterable": 1_000,
+}
+WORKERS = {
     "2 workers": {"num_workers": 2, "persistent_workers": False},
     "2 persistent workers": {"num_workers": 2, "persistent_workers": True},
 }
+FIRST_BATCH_REPEATS = {"photos": 3, "clips": 3}  # the others' few milliseconds vary more, and get up to 9
 BUDGET = Budget(warm_up=0.1, at_least=0.3, at_most=2.0, memory=0)
 TRAINING_STEPS = {"tokens": 0.02, "clips": 0.15}  # seconds, long enough for either loader to keep ahead
 
@@ -35,43 +54,80 @@ def libraries(options: Options) -> tuple[str, ...]:
     return ("Stoker",) if options.stoker_only else ("Stoker", "torch")
 
 
-def compare(label: str, values: dict[str, list[float]], **bound: float) -> dict:
+def compare(label: str, values: dict[str, list[float]]) -> dict:
     row = {"workload": label, **{name: with_spread(repeats) for name, repeats in values.items()}}
     if "torch" in values:
-        row |= ratio_cells(median(values["Stoker"]) / median(values["torch"]), **bound)
+        row["ratio"] = times(median(values["Stoker"]) / median(values["torch"]))
     return row
 
 
-def speed_row(label: str, runs: dict[str, list[Run]], must_be_faster: bool) -> dict:
-    rates = {name: [run.rate for run in repeats] for name, repeats in runs.items()}
-    row = compare(label, rates, at_least=1)
-    if "torch" in rates and not must_be_faster:
-        ours, theirs = rates["Stoker"], rates["torch"]
-        row |= {
-            "target": "within the noise",
-            "met": max(ours) >= min(theirs) or median(ours) >= 0.97 * median(theirs),
-        }
-    return row
+def turns_with_no_workers(workload: str, options: Options) -> Turns:
+    spec = WORKLOADS[workload]
+    dataset = spec.build(ALTERNATING_SIZES[workload])
+    openers = {name: partial(import_library(name), dataset, spec) for name in libraries(options)}
+    return alternate(openers, *options.turns(14 if workload == "photos" else 5))
 
 
-def same_arguments(options: Options) -> Iterator[Table]:
-    speed, start = [], []
-    for workload in filter(options.wants, SIZES):
-        progress(f"{workload}: the same arguments")
-        for description, settings in ARGUMENTS.items():
-            arguments = (workload, settings, BUDGET, SIZES[workload])
-            calls = {name: (run_loader, name, *arguments) for name in libraries(options)}
-            runs = interleave(calls, options.repeats)
-            label = f"{workload}, {description}"
-            speed.append(speed_row(label, runs, workload in MUST_BE_FASTER and settings["num_workers"] > 0))
-            waits = {name: [run.first_batch * 1e3 for run in repeats] for name, repeats in runs.items()}
-            start.append(compare(label, waits, at_most=1.2))
-    yield Table(
-        "Samples a second with the same arguments",
-        speed,
-        "Short epochs. Within the noise means that the runs' ranges overlap, or the medians are within 3%.",
+def no_workers(options: Options) -> Table:
+    rows = []
+    for workload in filter(options.wants, ALTERNATING_SIZES):
+        progress(f"{workload}: no workers")
+        turns = in_fresh_process(turns_with_no_workers, workload, options)
+        row = {"workload": workload, **{name: turns.rate(name) for name in libraries(options)}}
+        if "torch" in row:
+            row["ratio"] = "{:.3f}x ±{:.3f}".format(*turns.ratio("Stoker", "torch"))
+        rows.append(row | {"epochs": len(turns.rounds)})
+    return Table(
+        "Samples a second with no workers",
+        rows,
+        "The two take turns at short epochs in one process. The ratio is the median over pairs of epochs, "
+        "± its standard error.",
     )
-    yield Table("Milliseconds from construction to the first batch", start)
+
+
+def with_workers(options: Options) -> Table:
+    rows = []
+    for workload in filter(options.wants, SIZES):
+        progress(f"{workload}: with workers")
+        for description, settings in WORKERS.items():
+            arguments = (workload, settings, BUDGET, SIZES[workload])
+            runs = interleave(
+                {name: (run_loader, name, *arguments) for name in libraries(options)}, options.repeats
+            )
+            rates = {name: [run.rate for run in repeats] for name, repeats in runs.items()}
+            rows.append(compare(f"{workload}, {description}", rates))
+    return Table("Samples a second with workers", rows, "Short epochs.")
+
+
+def milliseconds_to_first_batch(library: str, workload: str, settings: dict) -> float:
+    spec = WORKLOADS[workload]
+    dataset, open_loader = spec.build(SIZES[workload]), import_library(library)
+    start = time.perf_counter()
+    with open_loader(dataset, spec, **settings) as loader:
+        batches = iter(loader)  # kept, so that stopping its workers is not timed
+        consume(next(batches))
+        return (time.perf_counter() - start) * 1e3
+
+
+def first_batch(options: Options) -> Table:
+    rows = []
+    for workload in filter(options.wants, SIZES):
+        progress(f"{workload}: the first batch")
+        for description, settings in {"no workers": {}, **WORKERS}.items():
+            calls = {
+                name: (milliseconds_to_first_batch, name, workload, settings) for name in libraries(options)
+            }
+            repeats = FIRST_BATCH_REPEATS.get(workload, 9 if settings else 5)
+            waits = interleave(calls, 1 if options.quick else repeats)
+            row = {"workload": f"{workload}, {description}", **{name: median(waits[name]) for name in waits}}
+            if "torch" in waits:
+                row["ratio"] = "{:.2f}x ±{:.2f}".format(*median_ratio(waits["Stoker"], waits["torch"]))
+            rows.append(row | {"runs": len(waits["Stoker"])})
+    return Table(
+        "Milliseconds from construction to the first batch",
+        rows,
+        "Each run is a fresh process. The ratio is the median over pairs of runs, ± its standard error.",
+    )
 
 
 def milliseconds_in_next(library: str, workload: str) -> float:
@@ -89,9 +145,11 @@ def milliseconds_in_next(library: str, workload: str) -> float:
 
 
 def run(options: Options) -> Iterator[Table]:
-    yield from same_arguments(options)
+    yield no_workers(options)
+    yield with_workers(options)
+    yield first_batch(options)
     rows = []
     for workload in filter(options.wants, TRAINING_STEPS):
         calls = {name: (milliseconds_in_next, name, workload) for name in libraries(options)}
-        rows.append(compare(workload, interleave(calls, options.repeats), at_most=1 / 8))
+        rows.append(compare(workload, interleave(calls, options.repeats)))
     yield Table("Milliseconds in `next()` with a batch ready", rows, "2 workers.")

@@ -12,7 +12,7 @@ from statistics import mean, median
 
 import torch
 
-from bench.harness import Options, Table, in_fresh_process, progress, ratio_cells, with_spread
+from bench.harness import Options, Table, in_fresh_process, progress, times, with_spread
 from bench.measure import consume
 from bench.workloads import WORKLOADS
 
@@ -148,7 +148,7 @@ def run(options: Options) -> Iterator[Table]:
     for label, waits in in_fresh_process(measure, workloads, libraries, options.repeats, timeout=300).items():
         rows.append({"workload": label, **{library: with_spread(each) for library, each in waits.items()}})
         if "torch" in waits:
-            rows[-1] |= ratio_cells(median(waits["Stoker"]) / median(waits["torch"]), at_most=1)
+            rows[-1]["ratio"] = times(median(waits["Stoker"]) / median(waits["torch"]))
     yield Table(
         "Milliseconds between two training steps under a framework",
         rows,

@@ -4,67 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import math
-import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from statistics import mean, median, stdev
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from statistics import mean, stdev
 from unittest import mock
 
-from bench.contenders import import_library
+from bench.contenders import stoker_loader
 from bench.harness import Options, Table, in_fresh_process, progress
-from bench.measure import epoch_rate
+from bench.measure import Turns, alternate, epoch_rate
 from bench.workloads import WORKLOADS
 
-SIZES = {"rows": 40_000, "tokens": 3_000}  # epochs of about a tenth of a second, so that drift is shared
-PAIRS, PAIR_SECONDS = 12, 0.7
+SIZES = {"rows": 20_000, "tokens": 1_500}  # epochs of 25 ms
+MONITOR_PAIRS, MONITOR_SECONDS = 12, 0.25
 FASTER = 50  # at its default intervals, the monitor would take no sample during a run
 
 
+def stop_timing_in_worker(worker_id: int) -> None:
+    from stoker.fetch.probe import WorkerProbe
+
+    def finish_batch(probe: WorkerProbe, *_) -> tuple:
+        probe.times_samples, probe.measure_at = False, math.inf
+        return (), None
+
+    mock.patch.object(WorkerProbe, "finish_batch", finish_batch).start()
+
+
 @contextlib.contextmanager
-def untimed() -> Iterator[None]:
-    """Stoker has no such switch, so its timing and diagnoses are patched out. Forked workers inherit that."""
-    from stoker.fetch.lookout import Lookout
-    from stoker.fetch.runner import LoaderRunner
-    from stoker.loader.tally import Tally
+def untimed(new_loader: Callable) -> Iterator[Iterable]:
+    """Stoker has no such switch, so its timing and diagnoses are patched out."""
+    from stoker.loader.data_loader import state_of
 
-    def unmeasured(lookout: Lookout, function: Callable, args: tuple) -> object:
-        lookout.measure_at = math.inf
-        return function(*args)
-
-    with (
-        mock.patch.multiple(LoaderRunner, is_timing=False, take_slow=lambda _: ()),
-        mock.patch.multiple(Lookout, measure=unmeasured, take=lambda _: None),
-        mock.patch.object(Tally, "add", lambda *_: None),
-    ):
-        yield
+    with new_loader(worker_init_fn=stop_timing_in_worker) as loader:
+        epoch_rate(loader)
+        with mock.patch.object(state_of(loader).stats, "add", lambda *_: None):
+            batches = loader.stats().batches
+            yield loader
+        if loader.stats().slowest or loader.stats().batches != batches:
+            raise RuntimeError("the patches no longer switch timing off")
 
 
 def opener(name: str) -> Callable:
     workload = WORKLOADS[name]
-    dataset, fork = workload.build(SIZES[name]), multiprocessing.get_context("fork")
-    settings = {"num_workers": 2, "multiprocessing_context": fork}
-    return lambda **more: import_library("Stoker")(dataset, workload, **settings, **more)
+    return partial(stoker_loader, workload.build(SIZES[name]), workload, num_workers=2)
 
 
-def timing_costs(name: str, pairs: int) -> list[float]:
-    """Each pair is two new loaders, whose epochs alternate."""
-    new_loader, costs = opener(name), []
-    for pair in range(pairs):
-        with new_loader() as first, new_loader() as second:
-            sides = [(first, untimed), (second, contextlib.nullcontext)]
-            ratios, deadline = [], math.inf
-            while len(ratios) < 3 or time.perf_counter() < deadline:
-                rates = {}
-                for loader, patches in sides[:: (-1) ** (pair + len(ratios))]:
-                    with patches():
-                        rates[loader] = epoch_rate(loader)
-                ratios.append(rates[first] / rates[second])
-                deadline = min(deadline, time.perf_counter() + PAIR_SECONDS)
-            if first.stats().slowest or not second.stats().slowest:
-                raise RuntimeError("the patches no longer switch timing off and on")
-        costs.append(median(ratios[1:]) - 1)  # the first epochs start the workers
-    return costs
+def timing_in_turn(name: str, options: Options) -> Turns:
+    new_loader = opener(name)
+    return alternate({"timed": new_loader, "untimed": partial(untimed, new_loader)}, *options.turns(12))
 
 
 def monitor_costs(name: str, pairs: int) -> list[float]:
@@ -77,7 +65,7 @@ def monitor_costs(name: str, pairs: int) -> list[float]:
         with new_loader(monitor=monitor) as loader:
             epoch_rate(loader)
             start, epochs = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < PAIR_SECONDS / 3:
+            while (elapsed := time.perf_counter() - start) < MONITOR_SECONDS:
                 epoch_rate(loader)
                 epochs += 1
         return epochs / elapsed
@@ -92,18 +80,18 @@ def monitor_costs(name: str, pairs: int) -> list[float]:
 
 
 def run(options: Options) -> Iterator[Table]:
-    rows, pairs = [], 2 if options.quick else PAIRS
+    rows, pairs = [], 2 if options.quick else MONITOR_PAIRS
     for name in filter(options.wants, SIZES):
-        for what, measure, limit in (("timing", timing_costs, 0.03), ("`monitor=`", monitor_costs, 0.01)):
-            progress(f"{what} on {name}")
-            costs = in_fresh_process(measure, name, pairs)
-            measured = f"{mean(costs):.2%} ±{2 * stdev(costs) / math.sqrt(pairs):.2%}"
-            cells = {"extra time": measured, "target": f"< {limit:.0%}", "met": mean(costs) < limit}
-            rows.append({"cost": f"{what} on {name}", **cells})
+        progress(name)
+        turns = in_fresh_process(timing_in_turn, name, options)
+        rows.append({"cost": f"timing on {name}", "extra time": turns.extra_time("timed", "untimed")})
+        costs = in_fresh_process(monitor_costs, name, pairs)
+        extra = f"{mean(costs):+.2%} ±{stdev(costs) / math.sqrt(pairs):.2%}"
+        rows.append({"cost": f"`monitor=` on {name}", "extra time": extra})
     yield Table(
         "The cost of `stats()` and of `monitor=`",
         rows,
-        f"2 workers. The mean of {pairs} pairs, ± two standard errors. The baseline of timing still reads "
-        f"the clock a few times a batch. The monitor sampled {FASTER} times as often as by default, "
-        f"and its cost is divided by {FASTER}.",
+        "2 workers, ± the standard error. Timing is the median over short epochs that take turns with a "
+        f"baseline, which still reads the clock a few times a batch. `monitor=` is the mean of {pairs} pairs "
+        f"of runs. It sampled {FASTER} times as often as by default, and its cost is divided by {FASTER}.",
     )

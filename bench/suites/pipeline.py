@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from bench.harness import Options, Table, in_fresh_process, interleave, ratio_cells, with_spread
+from bench.harness import Options, Table, in_fresh_process, interleave, times, with_spread
 
 STAGE_SECONDS = 0.01
 
@@ -20,7 +20,7 @@ def same(item):
 
 
 def microseconds_an_item(library: str, items: int) -> float:
-    if library == "stoker":
+    if library == "Stoker":
         import stoker
 
         pipeline = stoker.Pipeline(range(items)).map(same, 2)
@@ -82,34 +82,30 @@ def megabytes_grown(items: int) -> float:
         return (process.memory_info().rss - before) / 1e6
 
 
-def bounded(name: str, value: float, most: float) -> dict:
-    return {"measure": name, "value": value, "target": f"≤ {most:g}", "met": bool(value <= most)}
-
-
 def run(options: Options) -> Iterator[Table]:
     if options.wants("no-op"):
-        libraries = ("stoker",) if options.stoker_only else ("stoker", "torchdata.nodes")
+        libraries = ("Stoker",) if options.stoker_only else ("Stoker", "torchdata.nodes")
         items = 5_000 if options.quick else 50_000
         runs = interleave({name: (microseconds_an_item, name, items) for name in libraries}, options.repeats)
         row = {"workload": "no-op", **{name: with_spread(values) for name, values in runs.items()}}
         if not options.stoker_only:
-            row |= ratio_cells(median(runs["stoker"]) / median(runs["torchdata.nodes"]), at_most=0.25)
+            row["ratio"] = times(median(runs["Stoker"]) / median(runs["torchdata.nodes"]))
         yield Table("Microseconds an item of a no-op map on two threads", [row])
     if options.wants("overlap"):
         calls = {stage: (overlap, stage, 50 if options.quick else 200) for stage in ("map_batches", "map")}
         runs = interleave(calls, options.repeats)
-        rows = [{"stage": stage, **ratio_cells(median(runs[stage]), at_most=1.1)} for stage in runs]
+        rows = [{"stage": stage, "ratio": times(median(runs[stage]))} for stage in runs]
         note = f"Each of the three waits {STAGE_SECONDS * 1000:g} ms an item."
         yield Table("Reading, processing and consuming together, against one of them", rows, note)
     rows = []
     if options.wants("idle"):
         runs = interleave({"idle": (idle, 0.3 if options.quick else 1.0)}, options.repeats)
         shares, closes = zip(*runs["idle"], strict=True)
-        rows.append(bounded("CPU when idle, % of a core", median(shares) * 100, 0.1))
-        rows.append(bounded("close() when idle, ms", median(closes), 20))
+        rows.append({"measure": "CPU when idle, % of a core", "value": median(shares) * 100})
+        rows.append({"measure": "`close()` when idle, ms", "value": median(closes)})
     if options.wants("memory"):
         items = 20_000 if options.quick else 1_000_000
         grown = in_fresh_process(megabytes_grown, items, timeout=300)
-        rows.append(bounded(f"memory grown over {items:,} items, MB", grown, 2))
+        rows.append({"measure": f"memory grown over {items:,} items, MB", "value": grown})
     if rows:
         yield Table("A pipeline of map, map_batches, window and prefetch", rows)

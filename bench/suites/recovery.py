@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import signal
 import time
 from collections.abc import Iterator
-from statistics import median
+from functools import partial
 
 from torch.utils.data import default_collate
 
 from bench.contenders import stoker_loader
 from bench.harness import Options, Table, in_fresh_process, interleave, progress, with_spread
-from bench.measure import consume, epoch_rate
+from bench.measure import Turns, alternate, consume
 from bench.workloads import WORKLOADS
 
 KILL_SIZES = {"tokens": 8_000, "photos": 512}
 SEEDING = {"without `seed`": None, "with `seed`": 0}
-OVERHEAD_SIZES = {"rows": 50_000, "tokens": 4_000, "photos": 128}
+OVERHEAD_SIZES = {"rows": 20_000, "tokens": 1_500}  # the cheapest samples and batches, in epochs of 25 ms
 GUARDS = {
     "default": {},
     "`on_error`": {"on_error": "skip"},
@@ -62,39 +61,11 @@ def seconds_lost_to_a_kill(workload: str, seed: int | None) -> float:
         return epoch_seconds(kill_at=len(loader) // 4) - unbroken
 
 
-def overheads(workload: str, seconds: float) -> dict[str, list[float]]:
-    """For each guard, the percent that each epoch took beyond one with `max_retries=0`.
-
-    Two percent is less than the noise between processes, so the loaders take turns at short epochs in one.
-    """
+def guards_in_turn(workload: str, options: Options) -> Turns:
     spec = WORKLOADS[workload]
-    dataset = spec.build(OVERHEAD_SIZES[workload])
-    with contextlib.ExitStack() as stack:
-        loaders = {
-            name: stack.enter_context(stoker_loader(dataset, spec, num_workers=2, **settings))
-            for name, settings in ({"bare": {"max_retries": 0}} | GUARDS).items()
-        }
-        for loader in loaders.values():
-            epoch_rate(loader)
-        rounds, order = [], list(loaders)
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            rounds.append({name: epoch_rate(loaders[name]) for name in order})
-            order = order[1:] + order[:1]
-    return {name: [(rates["bare"] / rates[name] - 1) * 100 for rates in rounds] for name in GUARDS}
-
-
-def overhead_row(label: str, percents: list[float]) -> dict:
-    middle = median(percents)
-    # Two standard errors of a median, from the median absolute deviation.
-    doubt = 3.7 * median(abs(value - middle) for value in percents) / len(percents) ** 0.5
-    return {
-        "workload": label,
-        "extra time": f"{middle:+.1f}% ±{doubt:.1f}",
-        "epochs": len(percents),
-        "target": "< 2%",
-        "met": middle < 2,
-    }
+    opener = partial(stoker_loader, spec.build(OVERHEAD_SIZES[workload]), spec, num_workers=2)
+    guards = {"bare": {"max_retries": 0}} | GUARDS
+    return alternate({name: partial(opener, **guard) for name, guard in guards.items()}, *options.turns(24))
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -107,7 +78,7 @@ def run(options: Options) -> Iterator[Table]:
     yield Table(
         "Seconds lost to a killed worker",
         [
-            {"workload": label, "seconds": with_spread(lost), "target": "< 0.5", "met": median(lost) < 0.5}
+            {"workload": label, "seconds": with_spread(lost)}
             for label, lost in interleave(calls, options.repeats).items()
         ],
         "One of 2 forked workers. This includes loading again what it had not delivered.",
@@ -115,10 +86,15 @@ def run(options: Options) -> Iterator[Table]:
     rows = []
     for workload in filter(options.wants, OVERHEAD_SIZES):
         progress(f"{workload}: with no faults")
-        measured = in_fresh_process(overheads, workload, 1 if options.quick else 10)
-        rows += [overhead_row(f"{workload}, {guard}", percents) for guard, percents in measured.items()]
+        turns = in_fresh_process(guards_in_turn, workload, options)
+        for guard in GUARDS:
+            extra = turns.extra_time(guard, "bare")
+            rows.append(
+                {"workload": f"{workload}, {guard}", "extra time": extra, "epochs": len(turns.rounds)}
+            )
     yield Table(
         "The cost of recovery when nothing fails",
         rows,
-        "Beside `max_retries=0`, with 2 workers: the median over epochs, ± two standard errors.",
+        "Beside `max_retries=0`, with 2 workers. The loaders take turns at short epochs in one process. "
+        "The figure is the median over those, ± its standard error.",
     )

@@ -17,20 +17,22 @@ from statistics import median
 
 import psutil
 
-from bench.harness import Options, Table, in_fresh_process, progress, ratio_cells, with_spread
+from bench.harness import Options, Table, in_fresh_process, progress, times, with_spread
 from bench.measure import consume
 from bench.workloads import WORKLOADS
 
 WORKERS = 2
-# The target, and the samples of one epoch: enough that its start and end weigh little.
-COMPARED = {"tokens": (2.5, 16_000), "clips": (2, 128), "photos": (1, 1024)}
-TEAMS = (1, 2, 4, 8)
+# The samples of one epoch: enough that its start and end weigh little.
+COMPARED = {"tokens": 16_000, "clips": 128, "photos": 1024}
+WORKER_COUNTS = (1, 2, 4, 8)
 LATENCY_BATCHES = 4  # a worker, in one epoch
 PEER = "rpcdataloader"
 
 
 @dataclass(frozen=True)
 class Epoch:
+    """What one epoch from remote workers measured."""
+
     rate: float  # samples a second
     trainer_ms: float  # CPU time a batch, in all threads of the trainer's process
     raylet_ms: float
@@ -47,7 +49,7 @@ def offline_ray() -> Iterator[psutil.Process]:
 
         ray.init(
             "local",
-            num_cpus=max(TEAMS),
+            num_cpus=max(WORKER_COUNTS),
             include_dashboard=False,
             logging_level=logging.ERROR,
             _system_config={"enable_worker_prestart": False},
@@ -102,7 +104,7 @@ def one_epoch(loader: Iterable, raylet: psutil.Process) -> Epoch:
 
 def compare(workload: str, options: Options) -> dict[str, list[Epoch]]:
     """Whole epochs, taking turns so that drift falls on both alike."""
-    size = COMPARED[workload][1] // (4 if options.quick else 1)
+    size = COMPARED[workload] // (4 if options.quick else 1)
     with contextlib.ExitStack() as stack:
         addresses = None if options.stoker_only else stack.enter_context(peer_workers())
         raylet = stack.enter_context(offline_ray())
@@ -119,7 +121,7 @@ def compare(workload: str, options: Options) -> dict[str, list[Epoch]]:
 def scale(options: Options) -> dict[int, float]:
     rates, batch_size = {}, WORKLOADS["latency"].batch_size
     with offline_ray() as raylet:
-        for workers in TEAMS:
+        for workers in WORKER_COUNTS:
             batches = workers * (1 if options.quick else LATENCY_BATCHES)
             with ray_loader("latency", batches * batch_size, workers) as loader:
                 one_epoch(loader, raylet)
@@ -131,7 +133,7 @@ def rate_row(workload: str, epochs: dict[str, list[Epoch]]) -> dict:
     rates = {name: [epoch.rate for epoch in measured] for name, measured in epochs.items()}
     row = {"workload": workload, **{name: with_spread(values) for name, values in rates.items()}}
     if PEER in rates:
-        row |= ratio_cells(median(rates["Stoker"]) / median(rates[PEER]), at_least=COMPARED[workload][0])
+        row["ratio"] = times(median(rates["Stoker"]) / median(rates[PEER]))
     return row
 
 

@@ -23,7 +23,7 @@ WEEK = 7 * 86_400
 
 def log_text(columns: tuple[str, ...], seconds: int, seed: int) -> str:
     """A log whose readings are noisy, so that its plots compress no better than real ones."""
-    from stoker.observe.logs import FORMAT_VERSION
+    from stoker.diagnostics.logs import FORMAT_VERSION
 
     rng = np.random.default_rng(seed)
     rows = seconds // INTERVAL
@@ -58,7 +58,7 @@ def log_text(columns: tuple[str, ...], seconds: int, seed: int) -> str:
 
 
 def write_logs(folder: Path, seconds: int) -> None:
-    from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS
+    from stoker.diagnostics.logs import TRAINER_COLUMNS, WORKER_COLUMNS
 
     (folder / "node-rank0-trainer.csv").write_text(log_text(TRAINER_COLUMNS, seconds, WORKERS))
     # Making a log takes longer than reading it, so eight stand for all. The report reads every file.
@@ -82,20 +82,16 @@ def report_on(seconds: int) -> Table:
     rows = sum(process["rows"] for process in json.loads(result.stdout)["processes"])
     if rows != (WORKERS + 1) * (seconds // INTERVAL):
         raise RuntimeError(f"the report read only {rows:,} rows")
-    limits = (("seconds", elapsed, 60), ("MB of HTML", page, 5))
     return Table(
         f"A report on {seconds / 86_400:.2g} days of logs from {WORKERS} workers",
-        [
-            {"cost": what, "measured": value} | (under(value, limit, str(limit)) if seconds == WEEK else {})
-            for what, value, limit in limits
-        ],
+        [{"cost": "seconds", "measured": elapsed}, {"cost": "MB of HTML", "measured": page}],
         f"{rows:,} made-up rows at the default interval, {megabytes:,.0f} MB of CSV.",
     )
 
 
 def memory_growth(rounds: int) -> float:
     """Megabytes by which a recording process grows between its first samples and many more."""
-    from stoker.observe.monitor import Monitor, Recording
+    from stoker.diagnostics.monitor import Monitor, Recording
 
     sampled = threading.Semaphore(0)
 
@@ -114,12 +110,8 @@ def memory_growth(rounds: int) -> float:
 def monitor_memory(options: Options) -> Table:
     rounds = 200 if options.quick else 2000
     grown = in_fresh_process(memory_growth, rounds)
-    row = {"cost": f"MB grown in {rounds:,} samples", "measured": grown} | under(grown, 1, "1")
+    row = {"cost": f"MB grown in {rounds:,} samples", "measured": grown}
     return Table("The memory of `monitor=`", [row])
-
-
-def under(value: float, limit: float, spelled: str) -> dict:
-    return {"target": f"< {spelled}", "met": value < limit}
 
 
 def run(options: Options) -> Iterator[Table]:

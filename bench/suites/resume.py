@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from bench.contenders import import_library
-from bench.harness import Options, Table, in_fresh_process, interleave, progress, ratio_cells, with_spread
+from bench.harness import Options, Table, in_fresh_process, interleave, progress, times, with_spread
 from bench.measure import tree_megabytes
 from bench.workloads import Numbers
 
@@ -62,7 +62,7 @@ def late_resume(options: Options) -> Table:
     waits = {name: [ms for ms, _ in runs] for name, runs in interleave(calls, options.repeats).items()}
     row = {"samples": size, **{name: with_spread(values) for name, values in waits.items()}}
     if "torchdata" in waits:
-        row |= ratio_cells(median(waits["torchdata"]) / median(waits["Stoker"]), at_least=100)
+        row["ratio"] = times(median(waits["torchdata"]) / median(waits["Stoker"]))
     return Table("Milliseconds to resume at 90% of an epoch", [row], "From construction to the first batch.")
 
 
@@ -73,15 +73,15 @@ def billion(options: Options) -> Table:
     for action, states in (("start", {}), ("resume", saved)):
         calls = {size: (first_batch, "Stoker", size, states.get(size)) for size in sizes}
         small, large = interleave(calls, options.repeats).values()
-        for field, (unit, bound) in enumerate((("ms", 1.25), ("MB", 1.05))):
+        for field, unit in enumerate(("ms", "MB")):
             few, many = [run[field] for run in small], [run[field] for run in large]
             rows.append(
                 {
                     "measure": f"{action}, {unit}",
                     "a million": with_spread(few),
                     "a billion": with_spread(many),
+                    "ratio": times(median(many) / median(few)),
                 }
-                | ratio_cells(median(many) / median(few), at_most=bound)
             )
     return Table(
         "A billion samples beside a million", rows, "Shuffled with `seed`; resumed at sample 900,000."
@@ -108,32 +108,31 @@ def state_cost(seed: int | None) -> tuple[float, int]:
     """The microseconds of a `state_dict()` at every step, and the bytes of the last as JSON."""
     import stoker
 
-    times = []
+    seconds = []
     with stoker.DataLoader(Numbers(10**6), BATCH_SIZE, shuffle=True, num_workers=2, seed=seed) as loader:
         for _ in itertools.islice(loader, 1000):
             start = time.perf_counter()
             state = loader.state_dict()
-            times.append(time.perf_counter() - start)
-    return median(times) * 1e6, len(json.dumps(state))
+            seconds.append(time.perf_counter() - start)
+    return median(seconds) * 1e6, len(json.dumps(state))
 
 
-def cost_row(label: str, values: list[float], limit: float | None = None) -> dict:
-    row = {"cost": label, "measured": with_spread(values)}
-    return row if limit is None else row | {"target": f"≤ {limit:,}", "met": median(values) <= limit}
+def cost_row(label: str, values: list[float]) -> dict:
+    return {"cost": label, "measured": with_spread(values)}
 
 
 def small_costs(options: Options) -> Table:
     seeding = interleave({workers: (seed_microseconds, workers) for workers in (1, 0)}, options.repeats)
     states = interleave({seed: (state_cost, seed) for seed in (0, None)}, options.repeats)
     rows = [
-        cost_row("`seed` in a worker, µs a batch", seeding[1], 100),
+        cost_row("`seed` in a worker, µs a batch", seeding[1]),
         cost_row("`seed` with no workers, µs a batch", seeding[0]),
     ]
     for seed, runs in states.items():
-        times, sizes = zip(*runs, strict=True)
+        microseconds, sizes = zip(*runs, strict=True)
         kind = "without `seed`" if seed is None else "with `seed`"
-        rows.append(cost_row(f"`state_dict()` {kind}, µs", times, 100))
-        rows.append(cost_row(f"state {kind}, bytes of JSON", sizes[:1], None if seed is None else 2000))
+        rows.append(cost_row(f"`state_dict()` {kind}, µs", microseconds))
+        rows.append(cost_row(f"state {kind}, bytes of JSON", sizes[:1]))
     return Table("The cost of `seed` and of `state_dict()`", rows)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from bench.contenders import run_loader, stoker_loader
-from bench.harness import Options, Table, in_fresh_process, interleave, progress, ratio_cells, with_spread
+from bench.harness import Options, Table, in_fresh_process, interleave, progress, times, with_spread
 from bench.measure import QUICK, Budget, epoch_rate, tree_descriptors, tree_megabytes
 from bench.workloads import WORKLOADS
 
@@ -39,8 +39,6 @@ def long_run_row(label: str) -> dict:
         "MB, late": max(megabytes[late]),
         "descriptors, early": max(descriptors[early]),
         "descriptors, late": max(descriptors[late]),
-        "met": max(megabytes[late]) <= 1.05 * max(megabytes[early])
-        and max(descriptors[late]) <= max(descriptors[early]),
     }
 
 
@@ -52,7 +50,7 @@ def size_row(label: str, settings: dict, options: Options) -> dict:
         "loader": label,
         f"{SMALL:,} samples": with_spread(small),
         f"{10 * SMALL:,} samples": with_spread(large),
-        **ratio_cells(median(large) / median(small), at_most=1.1),
+        "ratio": times(median(large) / median(small)),
     }
 
 
@@ -62,7 +60,7 @@ def run(options: Options) -> Iterator[Table]:
         f"Memory and descriptors over {EPOCHS} epochs",
         [long_run_row(label) for label, (workload, *_) in LONG_RUNS.items() if options.wants(workload)],
         f"The whole process tree with 2 workers: the highest reading of the first and of the last "
-        f"{SETTLING_EPOCHS} epochs. Flat means no more descriptors, and memory within 5%.",
+        f"{SETTLING_EPOCHS} epochs.",
     )
     if options.wants("numbers"):
         loaders = {"2 workers": {"num_workers": 2}, "2 workers, `seed`": {"num_workers": 2, "seed": 0}}

@@ -7,38 +7,40 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 from bench.contenders import PEERS, import_library, run_loader, settings_for_computing, settings_for_waiting
-from bench.harness import (
-    RESULTS,
-    Options,
-    Table,
-    in_fresh_process,
-    interleave,
-    progress,
-    ratio_cells,
-    with_spread,
-)
+from bench.harness import Options, Table, in_fresh_process, interleave, progress, times, with_spread
 from bench.measure import QUICK, Budget, Run, consume
 from bench.workloads import WORKLOADS
 
 TITLE = "Samples a second"
-BEST_SETTINGS = RESULTS / "best_settings.json"
+PEER_SETTINGS = Path(__file__).parent.parent / "peer_settings.json"
 CLOSE_BEHIND = 0.8  # whatever is slower than this share of the fastest is not measured again
 
 
 @dataclass(frozen=True)
 class Case:
+    """A row of the table: a workload, and Stoker's settings for it."""
+
     workload: str
     stoker: dict
-    target: float
     reads: int = 0  # for samples that wait: how many may be read at once
     variant: str = ""
 
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.workload, self.variant]))
+
+    def budget(self, options: Options) -> Budget:
+        if options.quick:
+            return QUICK
+        # Among slow samples, how much is read ahead is chance at any place but the end of an epoch.
+        # Where the stragglers fall in one epoch is chance too, so several are timed.
+        if self.workload == "stragglers":
+            return Budget(warm_up=4.0, at_least=6.0, at_most=10.0)
+        return Budget(warm_up=4.0) if self.reads else Budget(at_least=2.0)
 
     def peer_settings(self) -> dict[str, list[dict]]:
         workload = WORKLOADS[self.workload]
@@ -47,16 +49,16 @@ class Case:
         return settings_for_computing(workload)
 
 
-STRAGGLERS = Case("stragglers", {"num_workers": 8, "seed": 0}, 1.5, reads=8, variant="in order")
+STRAGGLERS = Case("stragglers", {"num_workers": 8, "seed": 0}, reads=8, variant="in order")
 CASES = [
-    Case("photos", {"num_workers": 2}, 1.25),
-    Case("clips", {"num_workers": 2}, 3),
-    Case("rows", {"num_workers": 2}, 4),
-    Case("tokens", {"num_workers": 2}, 1.4),
-    Case("tensors", {"num_workers": 0}, 12),
+    Case("photos", {"num_workers": 2}),
+    Case("clips", {"num_workers": 2}),
+    Case("rows", {"num_workers": 2}),
+    Case("tokens", {"num_workers": 2}),
+    Case("tensors", {"num_workers": 0}),
     STRAGGLERS,
-    Case("stragglers", {"num_workers": 8, "in_order": False}, 1, reads=8, variant="any order"),
-    Case("latency", {"num_workers": 4, "concurrency": 32}, 1.3, reads=128),
+    Case("stragglers", {"num_workers": 8, "in_order": False}, reads=8, variant="any order"),
+    Case("latency", {"num_workers": 4, "concurrency": 32}, reads=128),
 ]
 
 
@@ -95,31 +97,28 @@ def search(library: str, case: Case, seconds: float) -> dict:
 
 
 def best_settings(case: Case, options: Options) -> dict[str, dict]:
-    known = json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
-    if options.reuse_search and case.name in known:
-        return known[case.name]
-    progress(f"{case.name}: searching for the peers' best settings")
-    seconds = 0.2 if options.quick else 0.7
-    known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
-    if not options.quick:
-        RESULTS.mkdir(exist_ok=True)
-        BEST_SETTINGS.write_text(json.dumps(known, indent=1))
+    """As the latest search stored them. On another kind of machine, search again."""
+    known = json.loads(PEER_SETTINGS.read_text())
+    if options.search or case.name not in known:
+        progress(f"{case.name}: searching for the peers' best settings")
+        seconds = 0.2 if options.quick else 0.7
+        known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
+        if not options.quick:
+            PEER_SETTINGS.write_text(json.dumps(known, indent=1) + "\n")
     return known[case.name]
 
 
 def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, list[Run]]:
     progress(f"{case.name}: measuring")
-    # Among slow samples, how much is read ahead is chance at any place but the end of an epoch.
-    # Where the stragglers fall in one epoch is chance too, so several are timed.
-    waiting = (
-        Budget(warm_up=4.0, at_least=6.0, at_most=10.0) if case.workload == "stragglers" else Budget(4.0)
-    )
-    budget = QUICK if options.quick else waiting if case.reads else Budget(at_least=2.0)
+    budget = case.budget(options)
     calls = {name: (run_loader, name, case.workload, chosen, budget) for name, chosen in settings.items()}
     runs = interleave(calls, 1)
     fastest = max((runs[peer][0].rate for peer in PEERS if peer in runs), default=0)
-    close = [name for name in calls if name == "Stoker" or runs[name][0].rate >= CLOSE_BEHIND * fastest]
-    for name, more in interleave({name: calls[name] for name in close}, options.repeats - 1).items():
+    # Waiting hardly depends on the machine's speed, so fewer runs settle it.
+    least = fastest if case.reads else CLOSE_BEHIND * fastest
+    repeats = min(options.repeats, 2) if case.reads else options.repeats
+    close = [name for name in calls if name == "Stoker" or runs[name][0].rate >= least]
+    for name, more in interleave({name: calls[name] for name in close}, repeats - 1).items():
         runs[name] += more
     return runs
 
@@ -129,7 +128,7 @@ def summary_row(case: Case, runs: dict[str, list[Run]]) -> dict:
     medians = {name: median(values) for name, values in rates.items()}
     row = {"workload": case.name, **{name: with_spread(values) for name, values in rates.items()}}
     if peers := [medians[peer] for peer in PEERS if peer in medians]:
-        row |= ratio_cells(medians["Stoker"] / max(peers), at_least=case.target)
+        row["ratio"] = times(medians["Stoker"] / max(peers))
     return row | {"_rates": rates}
 
 
@@ -142,27 +141,33 @@ def detail_row(label: str, settings: dict, runs: list[Run]) -> dict:
     }
 
 
-def default_read_ahead(options: Options) -> Table:
+def default_read_ahead(ours: list[Run], options: Options) -> Table:
     """Deep read-ahead hides stragglers for any loader, but torch has it only for those who know to ask."""
-    settings = {"Stoker": STRAGGLERS.stoker, "torch": {"num_workers": STRAGGLERS.reads}}
-    row = summary_row(STRAGGLERS, measure(STRAGGLERS, settings, options))
+    call = (
+        run_loader,
+        "torch",
+        STRAGGLERS.workload,
+        {"num_workers": STRAGGLERS.reads},
+        STRAGGLERS.budget(options),
+    )
+    row = summary_row(STRAGGLERS, {"Stoker": ours, **interleave({"torch": call}, 1)})
     return Table("Samples a second among stragglers, beside torch with its default `prefetch_factor`", [row])
 
 
 def run(options: Options) -> Iterator[Table]:
-    summary, details = [], []
+    summary, details, measured = [], [], {}
     for case in CASES:
         if options.wants(case.workload):
             settings = {"Stoker": case.stoker} | ({} if options.stoker_only else best_settings(case, options))
-            runs = measure(case, settings, options)
+            runs = measured[case.name] = measure(case, settings, options)
             summary.append(summary_row(case, runs))
             details += [detail_row(f"{case.name}: {name}", settings[name], runs[name]) for name in runs]
     yield Table(
         TITLE,
         summary,
         "Steady shuffled epochs: the median of fresh processes, ± half their range. The ratio is to the "
-        "fastest peer. A peer far behind that one runs once. Where samples wait, a peer may read far "
-        "ahead, but no more samples at once than Stoker.",
+        "fastest peer. A figure without ± is one run, of a peer behind that one. Where samples wait, a peer "
+        "may read far ahead, but no more samples at once than Stoker.",
     )
     yield Table(
         "Settings, first batch and memory",
@@ -170,4 +175,4 @@ def run(options: Options) -> Iterator[Table]:
         "Memory is the highest proportional set size of the process tree, sampled after the timing.",
     )
     if options.wants("stragglers") and not options.stoker_only:
-        yield default_read_ahead(options)
+        yield default_read_ahead(measured[STRAGGLERS.name]["Stoker"], options)

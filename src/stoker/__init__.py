@@ -13,14 +13,13 @@ from stoker.errors import StateMismatch, StokerError, WorkerDied
 
 if TYPE_CHECKING:
     from stoker import integrations as integrations
-    from stoker.engine.remote.cluster import RayCluster
+    from stoker.diagnostics.monitor import Monitor
     from stoker.fetch.lazy import LazyDataset
+    from stoker.fetch.ray_cluster import RayCluster
     from stoker.loader.data_loader import DataLoader
-    from stoker.observe.monitor import Monitor
-    from stoker.order.concat import ConcatIndices
-    from stoker.order.mixture import MixtureSampler
-    from stoker.order.samplers import DistributedSampler
     from stoker.pipeline.api import Pipeline, prefetch
+    from stoker.sampling.mixture import ConcatIndices, MixtureSampler
+    from stoker.sampling.samplers import DistributedSampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,14 +39,14 @@ __all__ = [
 ]
 
 _MODULES = {
-    "ConcatIndices": "order.concat",
+    "ConcatIndices": "sampling.mixture",
     "DataLoader": "loader.data_loader",
-    "DistributedSampler": "order.samplers",
+    "DistributedSampler": "sampling.samplers",
     "LazyDataset": "fetch.lazy",
-    "MixtureSampler": "order.mixture",
-    "Monitor": "observe.monitor",
+    "MixtureSampler": "sampling.mixture",
+    "Monitor": "diagnostics.monitor",
     "Pipeline": "pipeline.api",
-    "RayCluster": "engine.remote.cluster",
+    "RayCluster": "fetch.ray_cluster",
     "prefetch": "pipeline.api",
 }
 

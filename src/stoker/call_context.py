@@ -48,23 +48,25 @@ def canonical(value: Any) -> bytes:
     return pickle.dumps(value, 4)
 
 
+def canonical_batches(indices: list[Any], size: int) -> list[bytes]:
+    """`canonical` of each whole batch of `size` indices; of none unless they are all integers."""
+    try:
+        packed, head, step = struct.pack(f"<{len(indices)}q", *indices), b"[%d:" % size, 8 * size
+    except (struct.error, TypeError):
+        return []
+    return [head + packed[begin : begin + step] for begin in range(0, len(packed) - step + 1, step)]
+
+
 class Context:
     """The position of one call into user code, and random generators keyed to it."""
 
-    __slots__ = (
-        "_digest",
-        "_generator",
-        "_rng",
-        "_rng_place",
-        "batch",
-        "device",
-        "epoch",
-        "key",
-        "num_workers",
-        "part",
-        "slot",
-        "worker_id",
-    )
+    part = "sample"  # which user function is running: each gets its own random numbers
+    slot: Callable[..., int] = int  # asked only when `rng` is used, so that cheap samples pay nothing for it
+    device: Any = "cpu"
+    _digest: bytes | None = None
+    _rng: np.random.Generator | None = None
+    _rng_place: tuple[str, int] | None = None
+    _generator: torch.Generator | None = None
 
     def __init__(
         self, key: tuple[object, ...], epoch: int, batch: int, worker_id: int = 0, num_workers: int = 1
@@ -74,14 +76,6 @@ class Context:
         self.batch = batch
         self.worker_id = worker_id
         self.num_workers = num_workers
-        self.part = "sample"  # which user function is running: each gets its own noise
-        # Asked only when `rng` is used, so that cheap samples pay nothing for it.
-        self.slot: Callable[[], int] = int
-        self.device: Any = "cpu"
-        self._digest: bytes | None = None
-        self._rng: np.random.Generator | None = None
-        self._rng_place: tuple[str, int] | None = None
-        self._generator: torch.Generator | None = None
 
     @property
     def digest(self) -> bytes:
@@ -121,6 +115,8 @@ class Context:
 
 
 class _ThreadState(threading.local):
+    """What Stoker is doing on this thread."""
+
     context: Context | None = None
     # True on Stoker's own threads, which must leave the global generators to the trainer.
     background: bool = False
@@ -130,8 +126,13 @@ this_thread = _ThreadState()
 
 
 def context() -> Context:
-    """The context of the call that Stoker is making on this thread.
+    """Where the present call into a dataset, a collator or a transform stands, and its random generators.
 
-    Outside such a call, as in `dataset[0]`, it is batch 0 of epoch 0 with unrepeatable noise.
+    The result has `rng` (numpy), `generator` (torch), `epoch`, `batch`, `worker_id` and `num_workers`.
+    Outside such a call, as in `dataset[0]`, it is batch 0 of epoch 0, with random numbers that do not repeat.
+
+    Example:
+        >>> def __getitem__(self, index):
+        ...     flip = stoker.context().rng.random() < 0.5  # the same on any worker, and after a resume
     """
     return this_thread.context or Context((os.urandom(16),), 0, 0)

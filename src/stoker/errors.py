@@ -4,15 +4,36 @@ from __future__ import annotations
 
 
 class StokerError(Exception):
-    """Base of Stoker's own exceptions."""
+    """The base of Stoker's own exceptions. It is raised itself when a pass or a cluster cannot go on.
+
+    Example:
+        >>> try:
+        ...     train(loader)
+        ... except stoker.StokerError as error:
+        ...     print(f"Loading has stopped: {error}")
+    """
 
 
 class WorkerDied(StokerError, RuntimeError):
-    """A worker died or was stuck, and its work could not be redone."""
+    """A worker died or was stuck, and its work could not be redone.
+
+    Example:
+        >>> try:
+        ...     train(loader)
+        ... except stoker.WorkerDied:
+        ...     torch.save(loader.state_dict(), "loader.pt")  # it still owes the batch
+    """
 
 
 class StateMismatch(StokerError, ValueError):
-    """A saved state is damaged, or does not fit the object that it was loaded into."""
+    """A saved state is damaged, or does not fit the object that it was loaded into.
+
+    Example:
+        >>> try:
+        ...     loader.load_state_dict(state)
+        ... except stoker.StateMismatch as error:
+        ...     print(f"Starting the epoch again: {error}")
+    """
 
 
 def mismatch(what: str, saved: object, present: object, advice: str = "") -> StateMismatch:

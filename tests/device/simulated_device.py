@@ -121,7 +121,7 @@ class DeviceTensor(torch.Tensor):
 
 
 class SimulatedDevice:
-    """Implements `stoker.device.streams.Streams`."""
+    """Stands in for `stoker.device.streams.Streams`."""
 
     device = DEVICE
 
@@ -139,6 +139,12 @@ class SimulatedDevice:
 
         real = stage.open_streams
         monkeypatch.setattr(stage, "open_streams", lambda device: self if device == DEVICE else real(device))
+        to = torch.nn.Module.to
+
+        def module_to(module, *args, **kwargs):
+            return self.place(module) if args == (DEVICE,) else to(module, *args, **kwargs)
+
+        monkeypatch.setattr(torch.nn.Module, "to", module_to)
         return self
 
     @property
@@ -208,3 +214,4 @@ class SimulatedDevice:
                 for name, value in table.items():
                     if value is not None and value.device != DEVICE:
                         table[name] = self.tensor(value)
+        return module

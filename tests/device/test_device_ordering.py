@@ -7,8 +7,8 @@ import pytest
 import torch
 from simulated_device import DEVICE, Event, Stream
 
-from stoker.device.pinned import PinnedPool
 from stoker.device.stage import DeviceStage
+from stoker.device.transfer import PinnedPool
 
 
 def batch(number, size=8):

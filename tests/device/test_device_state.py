@@ -7,7 +7,7 @@ from device_transforms import STATEFUL, Drifting, RunningSum
 from stoker.call_context import Context, context, this_thread
 from stoker.device.stage import DeviceStage
 from stoker.errors import StateMismatch
-from stoker.order.stored import freeze, thaw
+from stoker.state.serialize import deserialize, serialize
 
 BATCHES = list(torch.rand(6, 4, 2, generator=torch.Generator().manual_seed(0)))
 
@@ -33,13 +33,13 @@ def test_resumes_exactly_from_every_batch(device, make, fresh):
 
 def test_the_state_is_the_transforms_own_on_the_host():
     transform = RunningSum()
-    assert DeviceStage("cpu", transform).send(BATCHES[0]).transform_state == freeze(transform.state_dict())
+    assert DeviceStage("cpu", transform).send(BATCHES[0]).transform_state == serialize(transform.state_dict())
 
 
 def test_weights_are_not_state(device):
     _, states = run(DeviceStage(device, Drifting().eval()), BATCHES)
-    assert set(thaw(states[0])) == {"through_data", "replaced", "_extra_state"}
-    assert set(thaw(states[-1])) == {"through_data", "replaced", "late", "_extra_state"}
+    assert set(deserialize(states[0])) == {"through_data", "replaced", "_extra_state"}
+    assert set(deserialize(states[-1])) == {"through_data", "replaced", "late", "_extra_state"}
 
 
 def test_a_frozen_module_is_moved_keeps_its_mode_and_has_an_empty_state(device):
@@ -49,7 +49,7 @@ def test_a_frozen_module_is_moved_keeps_its_mode_and_has_an_empty_state(device):
     staged = stage.send(BATCHES[0])
     result = stage.receive(staged)
     assert (module[0].weight.device, module.training, result.requires_grad) == (device, False, False)
-    assert thaw(staged.transform_state) == {}
+    assert deserialize(staged.transform_state) == {}
     stage.restore(staged.transform_state)
     torch.testing.assert_close(result.to("cpu"), expected)
     assert run(stage, BATCHES[:1])[0] == [result.tolist()]
@@ -57,7 +57,7 @@ def test_a_frozen_module_is_moved_keeps_its_mode_and_has_an_empty_state(device):
 
 def test_a_lazy_module():
     stage = DeviceStage("cpu", torch.nn.LazyLinear(3))
-    assert thaw(stage.snapshot()) == thaw(stage.send(BATCHES[0]).transform_state) == {}
+    assert deserialize(stage.snapshot()) == deserialize(stage.send(BATCHES[0]).transform_state) == {}
 
 
 def test_a_function_has_no_state(device):

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker.cli.main import app
 from stoker.cli.profile.search import Setting, Trial, recommended
-from stoker.cli.verify.fields import fields_of
+from stoker.cli.verify.jobs import fields_of
 from support.monitor_logs import eventually
 
 FILE = diagnosis_datasets.__file__

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
-from stoker.fetch import runner
-from stoker.observe.bottleneck import Circumstances, explained
-from stoker.observe.counters import ConsumerCounters, Slow, Slowest
-from stoker.observe.stats import Stats
+from stoker.diagnostics.bottleneck import Circumstances, explained
+from stoker.diagnostics.counters import ConsumerCounters, Slow, Slowest
+from stoker.diagnostics.stats import Stats
+from stoker.fetch import probe
 
 EXECUTORS = [{}, {"num_workers": 2}, {"num_workers": 2, "executor": "thread"}, {"concurrency": 4}]
 
@@ -95,7 +95,7 @@ def test_the_slow_step_is_named(options, field, words):
 
 
 def test_a_rare_slow_sample_among_cheap_ones_shows_with_its_batch(monkeypatch):
-    monkeypatch.setattr(runner, "TIMED_SECONDS", 1.0)  # so that they are cheap on a loaded machine too
+    monkeypatch.setattr(probe, "TIMED_SECONDS", 1.0)  # so that they are cheap on a loaded machine too
     worst = stats_after(Sleeps(400, slow={333: 0.3}), 10).slowest[0]
     assert (worst.is_batch, worst.index) == (True, tuple(range(330, 340)))
     assert "timed as a batch" in str(worst)

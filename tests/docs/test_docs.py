@@ -1,11 +1,13 @@
 """The manual's code runs, its links lead somewhere, and it names all that is public."""
 
+import ast
 import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import stoker
 
@@ -52,3 +54,23 @@ def test_the_reference_has_every_public_name_and_argument():
     wanted = [f"`stoker.{name}" for name in stoker.__all__]
     wanted += [f"`{name}`" for name in inspect.signature(stoker.DataLoader.__init__).parameters]
     assert [name for name in wanted if name not in reference] == ["`self`"]
+
+
+def test_every_class_says_what_it_is():
+    bare = [
+        f"{path.name}: {node.name}"
+        for path in (ROOT / "src").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert bare == []
+
+
+@pytest.mark.parametrize("name", stoker.__all__)
+def test_every_public_name_has_its_arguments_and_an_example(name):
+    public = getattr(stoker, name)
+    assert "Example:" in public.__doc__
+    if not (isinstance(public, type) and issubclass(public, Exception)):
+        torchs = inspect.signature(torch.utils.data.DataLoader).parameters if name == "DataLoader" else ()
+        arguments = [each for each in inspect.signature(public).parameters if each not in torchs]
+        assert [each for each in arguments if f"{each}: " not in public.__doc__] == []

@@ -8,7 +8,7 @@ import pytest
 def preloaded_forkserver():
     """A fork server that has imported torch, so that its workers start at once."""
     forkserver._forkserver._stop()
-    multiprocessing.set_forkserver_preload(["torch", "numpy.random", "pytest", "stoker.fetch.loading"])
+    multiprocessing.set_forkserver_preload(["torch", "numpy.random", "pytest", "stoker.loader.config"])
     yield
     forkserver._forkserver._stop()
     multiprocessing.set_forkserver_preload(["__main__"])

@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 import stoker
-from stoker.integrations import versions
+from stoker.integrations import OLDEST
 
 NEEDS = [
     ("lightning", "lightning", "lightning"),
@@ -43,7 +43,7 @@ def test_an_old_framework_names_both_versions(monkeypatch, tmp_path, module, pac
     (info := tmp_path / f"{package}-1.9.0rc1.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {package}\nVersion: 1.9.0rc1\n")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ImportError, match=f"{package} {versions.OLDEST[package]} or later, and 1.9.0rc1"):
+    with pytest.raises(ImportError, match=f"{package} {OLDEST[package]} or later, and 1.9.0rc1"):
         import_anew(module, monkeypatch)
 
 
@@ -51,7 +51,7 @@ def test_the_extras_ask_for_the_same_versions():
     floors = re.findall(
         r"^(accelerate|lightning|transformers)>=([\d.]+)", "\n".join(metadata.requires("stoker")), re.M
     )
-    assert set(floors) == set(versions.OLDEST.items())
+    assert set(floors) == set(OLDEST.items())
 
 
 def test_an_unknown_integration_is_an_attribute_error():

@@ -1,9 +1,12 @@
-"""Whatever the samples look like, batches and errors are those of torch's collate."""
+"""Whatever the samples look like, batches and errors are those of torch's collate, less two of its faults."""
 
 import collections
+import contextlib
+import functools
 import random
 import types
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,9 +15,12 @@ from loader_datasets import Calls, identity
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 import stoker
-from stoker.torch_private import default_collate_fn_map
+from stoker._compat.torch import default_collate_fn_map
+from stoker.collate.collator import Collator
+from stoker.transport.arena import Arena
+from support import torch_oracle
 from support.sample_types import Box, Pair, Tagged
-from support.torch_oracle import Raised, assert_same, drain, same_as_torch
+from support.torch_oracle import Raised, assert_same, drain
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -129,6 +135,32 @@ def random_structure(rng, depth=2):
     return leaf
 
 
+@contextlib.contextmanager
+def torch_mended():
+    """torch refuses reversed arrays, and its workers cast a batch to the dtype of its first sample."""
+    as_tensor, stack = torch.as_tensor, torch.stack
+
+    def as_tensor_in_any_order(data):
+        is_reversed = isinstance(data, np.ndarray) and min(data.strides, default=0) < 0
+        return as_tensor(data.copy() if is_reversed else data)
+
+    def stack_and_promote(tensors, dim=0, out=None):
+        if out is not None and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            out = out.to(functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors]))
+        return stack(tensors, dim, out=out)
+
+    with mock.patch.multiple(torch, as_tensor=as_tensor_in_any_order, stack=stack_and_promote):
+        yield
+
+
+def same_as_torch(run, mended=True):
+    def run_mended(loader_class):
+        with torch_mended() if mended and loader_class is not stoker.DataLoader else contextlib.nullcontext():
+            return run(loader_class)
+
+    return torch_oracle.same_as_torch(run_mended)
+
+
 def compare(makers, workers, batch_size=3, **options):
     """One batch for each maker, all through one loader."""
     size = batch_size or 1
@@ -136,7 +168,9 @@ def compare(makers, workers, batch_size=3, **options):
     options |= {"num_workers": workers, "timeout": 60 if workers else 0}
     if workers:
         options["prefetch_factor"] = 2
-    return same_as_torch(lambda loader_class: drain(loader_class(dataset, batch_size, **options)))
+    # In the trainer, a user's own call of default_collate is torch's.
+    mended = bool(workers) or "collate_fn" not in options
+    return same_as_torch(lambda loader_class: drain(loader_class(dataset, batch_size, **options)), mended)
 
 
 def count_batches(results):
@@ -150,12 +184,6 @@ def grid(make, shapes, dtypes, forms):
         for dtype in dtypes
         for form in forms
     ]
-
-
-@pytest.fixture(autouse=True)
-def every_sample_counts_as_slow(request, monkeypatch):
-    """Only samples that take some time are written into their batch as they come."""
-    monkeypatch.setattr("stoker.fetch.runner.TIMED_SECONDS", 0)
 
 
 def torch_can_send(make, number):
@@ -225,6 +253,26 @@ def test_one_odd_sample_at_each_place_in_a_batch(workers, shape):
     samples = [odd if i == place else usual for usual, odd in pairs for place in range(3) for i in range(3)]
     results = same_as_torch(lambda loader_class: drain(loader_class(samples, 3, num_workers=workers)))
     assert 20 < count_batches(results) < len(results)
+
+
+@pytest.mark.parametrize("width", [1, 2000, 60_000])
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+@pytest.mark.parametrize("collate_fn", [None, functools.partial(default_collate)], ids=["stock", "wrapped"])
+def test_a_worker_promotes_mixed_dtypes_as_the_trainer_does(width, make, collate_fn):
+    samples = [make([value] * width) for value in (0, 0.5, True, 300)]
+    expected = list(torch.utils.data.DataLoader(samples, 2))
+    assert_same(list(stoker.DataLoader(samples, 2, num_workers=1, collate_fn=collate_fn)), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_reversed_arrays_load_in_any_container(workers, batch_size):
+    def samples(finish):
+        rows = [finish(np.arange(width)[::-1]) for width in (3, 20_000)]
+        return [hold([row, "text", 1, []]) for row in rows for hold in CONTAINERS for _ in range(2)]
+
+    expected = list(torch.utils.data.DataLoader(samples(np.copy), batch_size))
+    assert_same(list(stoker.DataLoader(samples(identity), batch_size, num_workers=workers)), expected)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -312,6 +360,14 @@ def test_a_tensor_dataset_is_gathered_into_memory_of_its_own(workers, monkeypatc
     assert_same(batches, [[table[:4].clone()], [table[4:].clone()]])
     batches[0][0].zero_()
     assert table[0, 1] == 1
+
+
+@pytest.mark.parametrize("extra", [1.5, "text"], ids=["all_bare", "mixed"])
+def test_a_peek_at_an_encoded_batch_shows_the_batch(extra):
+    samples = [{"x": (torch.full((2000,), n).bfloat16(), np.arange(3)), "y": extra} for n in range(2)]
+    collator = Collator(arena := Arena(), in_worker=True)
+    assert_same(collator.peek(collator.encoded(samples)), default_collate(samples))
+    arena.close()
 
 
 LAYOUTS = {"dict": lambda t, n: {"x": t, "n": n}, "tuple": lambda t, n: (t, n), "tensor": lambda t, n: t}

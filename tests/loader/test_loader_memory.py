@@ -1,6 +1,7 @@
 """Batches stay valid for as long as they are held, and what is loaded ahead is bounded."""
 
 import errno
+import functools
 import multiprocessing
 import os
 import shutil
@@ -17,7 +18,8 @@ from loader_scripts import assert_clean, run_python
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.engine import window
+from stoker.engine import memory
+from stoker.transport.arena import Arena
 from support.matrix import sampled
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -92,6 +94,30 @@ def test_a_batch_that_a_worker_sends_again_outlives_its_other_copies():
     batches = list(stoker.DataLoader(Calls(filled), 2, num_workers=1, collate_fn=collate))
     while batches:
         assert is_filled(batches.pop(), 0)
+
+
+@pytest.mark.parametrize("convert", [identity, torch.Tensor.numpy])
+def test_the_trainers_changes_do_not_reach_a_batch_that_a_worker_has_cached(convert):
+    cached = functools.cache(lambda: convert(default_collate([torch.ones(2000)] * 2)))
+    for batch in stoker.DataLoader(range(8), num_workers=1, prefetch_factor=1, collate_fn=lambda _: cached()):
+        assert (batch == 1).all()
+        batch *= 2
+
+
+@pytest.mark.parametrize("width", [2000, 20_000], ids=["stacked", "written"])
+@pytest.mark.parametrize(
+    "options", [{}, {"collate_fn": functools.partial(default_collate)}, {"batch_transform": identity}]
+)
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_default_collate_builds_a_batch_in_shared_memory(width, options, is_stream, monkeypatch):
+    def copy_little(arena, raw, copy=Arena.copy):
+        assert raw.nbytes != 2 * 4 * width
+        return copy(arena, raw)
+
+    monkeypatch.setattr(Arena, "copy", copy_little)
+    samples = [{"x": torch.ones(width), "y": np.ones(width, "f")}] * 4
+    dataset = torch.utils.data.datapipes.iter.IterableWrapper(samples) if is_stream else samples
+    assert len(list(stoker.DataLoader(dataset, 2, num_workers=1, **options))) == 2
 
 
 @pytest.mark.parametrize("parent_closes", [False, True])
@@ -189,7 +215,7 @@ class TestReadAhead:
         assert most_ahead([100] * 40, prefetch_factor=2, **options) <= 4
 
     def test_the_default_respects_the_memory_limit(self, options, monkeypatch):
-        monkeypatch.setattr(window, "memory_limit", lambda: 48 << 20)
+        monkeypatch.setattr(memory, "memory_limit", lambda: 48 << 20)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
         assert most_ahead([1 << 20] * 30, identity, **options) <= 6 << 20
 
@@ -224,7 +250,7 @@ def test_the_memory_limit_is_the_tightest_cgroups(groups, files, expected, tmp_p
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert window.memory_limit(tmp_path) == expected
+    assert memory.memory_limit(tmp_path) == expected
 
 
 @linux_only
@@ -246,14 +272,14 @@ def test_nothing_wakes_up_while_all_wait():
 def test_the_trainer_waits_for_a_batch_without_a_time_limit(monkeypatch):
     from stoker.engine.process.executor import ProcessExecutor
 
-    release, sleep, limits = multiprocessing.Event(), ProcessExecutor.sleep, []
+    release, receive, limits = multiprocessing.Event(), ProcessExecutor.receive, []
 
     def noting(executor, timeout):
         limits.append(timeout)
         release.set()
-        sleep(executor, timeout)
+        return receive(executor, timeout)
 
-    monkeypatch.setattr(ProcessExecutor, "sleep", noting)
+    monkeypatch.setattr(ProcessExecutor, "receive", noting)
     assert list(stoker.DataLoader(Calls(lambda _: release.wait(60), 1), None, num_workers=1)) == [True]
     assert 1 <= len(limits) <= 3
     assert all(limit is None or limit > 10 for limit in limits)
@@ -296,6 +322,27 @@ TIGHT_LIMITS = """
         assert all((a.T == labels).all() and (b.T == labels).all() for a, b, labels in epoch)
     print("ok")
 """
+
+
+SMALL_FILES = """
+    import resource
+    import torch, stoker
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    samples = [torch.full((size,), 1.0) for size in (4000, 1 << 20, 200_000) * 4]
+    assert all(map(torch.equal, list(stoker.DataLoader(samples, None, num_workers=1)), samples))
+    print("ok")
+"""
+
+
+def test_batches_of_any_size_arrive_under_a_limit_on_the_size_of_files(tmp_path):
+    assert_clean(run_python(SMALL_FILES, tmp_path))
+
+
+def test_the_default_bound_leaves_most_of_a_limited_address_space(monkeypatch):
+    limit = psutil.Process().memory_info().vms + (400 << 20)
+    monkeypatch.setattr(memory.resource, "getrlimit", lambda _: (limit, limit))
+    assert 30 << 20 < memory.default_buffer_bytes() < 70 << 20
 
 
 def small_dev_shm():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.observe.logs import file_prefix
+from stoker.diagnostics.logs import file_prefix
 from support.monitor_logs import eventually, rows_of, summary_of
 
 NUMBERS = list(range(32))

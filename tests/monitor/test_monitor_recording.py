@@ -11,16 +11,17 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from stoker.cli.report.logs import find_logs, read_log
-from stoker.observe import monitor as monitor_module
-from stoker.observe import trace
-from stoker.observe.findings import Series, copy_on_write, memory_leak
-from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, file_prefix
-from stoker.observe.monitor import Monitor, Recording
-from stoker.observe.resources import Probe
+from stoker.diagnostics import monitor as monitor_module
+from stoker.diagnostics import trace
+from stoker.diagnostics.findings import Series, copy_on_write, memory_leak
+from stoker.diagnostics.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, file_prefix
+from stoker.diagnostics.monitor import Monitor, Recording
+from stoker.diagnostics.resources import Probe
 from support.monitor_logs import MIB, eventually, rows_of, summary_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="some columns exist only on Linux")
@@ -215,7 +216,7 @@ def test_large_processes_take_turns_at_private_memory(tmp_path, monkeypatch, pyt
 def test_a_fork_writes_nothing_and_an_exit_without_close_loses_nothing(tmp_path, python):
     code = """
 import os, sys
-from stoker.observe.monitor import Monitor, Recording
+from stoker.diagnostics.monitor import Monitor, Recording
 recording = Recording(Monitor(sys.argv[1], 1000, 1000, trace=True), 0, dict)
 recording.span("track", "once", 1.0, 1.0)
 if os.fork() == 0:
@@ -255,7 +256,7 @@ def test_a_trace_is_bounded_and_never_overwritten(tmp_path, monkeypatch):
 def test_a_trace_is_whole_after_a_kill(tmp_path, python):
     code = """
 import sys, time
-from stoker.observe.monitor import Monitor, Recording
+from stoker.diagnostics.monitor import Monitor, Recording
 recording = Recording(Monitor(sys.argv[1], 1000, 0.01, trace=True), 0, dict)
 recording.span("trainer", "the wait", time.monotonic(), 0.1)
 print(flush=True)
@@ -289,8 +290,9 @@ def test_a_trace_is_whole_when_the_disk_fills_in_mid_write(tmp_path):
 def test_a_remote_worker_is_watched_from_outside(tmp_path, python, end):
     code = """
 import ctypes, os, sys
-from stoker.observe.monitor import Monitor, watch_from_outside
-watcher = watch_from_outside(Monitor(sys.argv[1], 0.01), 3, 2)
+from stoker.diagnostics.monitor import Monitor
+from stoker.diagnostics.outside import OutsideWatcher
+watcher = OutsideWatcher(Monitor(sys.argv[1], 0.01), 3, 2)
 if (fork := os.fork()) == 0:
     ctypes.PyDLL(None).sleep(100)
 print(fork, flush=True)
@@ -350,5 +352,6 @@ input()
         rows.append(probe.read() | probe.read_sharing())
         parent.stdin.write(b"\n")
         parent.stdout.readline()
-    workers = [Series.from_rows("worker 0", rows)]
+    names = ("time", "rss_bytes", "anonymous_bytes", "private_bytes")
+    workers = [Series("worker 0", {name: np.array([row[name] for row in rows], float) for name in names})]
     assert [found.kind for found in (copy_on_write(workers), memory_leak(workers)) if found] == expected

@@ -14,7 +14,7 @@ import pytest
 from stoker.cli.report import digest
 from stoker.cli.report.logs import BadLog, find_logs, read_log
 from stoker.cli.report.plots import Timeline
-from stoker.observe.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS
+from stoker.diagnostics.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS
 from support.monitor_logs import START, report_json, run_report, summary_of, write_run
 
 STORED = Path(__file__).parent / "logs-v1"

@@ -2,6 +2,8 @@
 
 import json
 
+import stoker
+
 
 class Stream:
     """Iterable again and again, with no state and no indexing."""
@@ -75,3 +77,62 @@ def resumed(build, state):
     pipeline = build()
     pipeline.load_state_dict(state)
     return pipeline
+
+
+class OwnIterator(Cursor):
+    """A stateful source that is its own iterator."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(Cursor.__iter__(self))
+
+
+class FromTheTop:
+    """A stateful source that starts from the top unless a state was just loaded, and never resets."""
+
+    def __init__(self, size):
+        self.size, self.at, self.start = size, 0, 0
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < self.size:
+            self.at += 1
+            yield self.at - 1
+
+    def state_dict(self):
+        return {"at": self.start or self.at}
+
+    def load_state_dict(self, state):
+        self.at = self.start = state["at"]
+
+
+class Shuffle:
+    """A shuffle buffer, which counts how often its state is asked for."""
+
+    def __init__(self, size, draw=lambda size: int(stoker.context().rng.integers(size))):
+        self.size, self.draw, self.rows, self.saves = size, draw, [], 0
+
+    def push(self, row):
+        self.rows.append(row)
+        return [self.rows.pop(self.draw(self.size))] if len(self.rows) >= self.size else []
+
+    def flush(self):
+        rest, self.rows = self.rows, []
+        return rest
+
+    def state_dict(self):
+        self.saves += 1
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def noisy(number):
+    return number + int(stoker.context().rng.integers(1000))
+
+
+def with_group(numbers):
+    return [number + sum(numbers) for number in numbers]

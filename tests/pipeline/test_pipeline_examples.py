@@ -1,7 +1,10 @@
+import doctest
 import runpy
 from pathlib import Path
 
 import pytest
+
+from stoker.pipeline import api
 
 
 def main_of(name):
@@ -27,3 +30,8 @@ def test_a_missing_file_is_named(name, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main_of(name)([str(tmp_path / "absent")])
     assert "absent" in capsys.readouterr().err
+
+
+def test_the_examples_in_the_docstrings():
+    failed, attempted = doctest.testmod(api)
+    assert attempted and not failed

@@ -3,10 +3,19 @@
 import json
 import random
 import threading
-from pathlib import Path
 
 import pytest
-from pipeline_parts import Cursor, Packer, Stream, resumed, run_with_states, stored
+from pipeline_parts import (
+    Cursor,
+    OwnIterator,
+    Packer,
+    Stream,
+    noisy,
+    resumed,
+    run_with_states,
+    stored,
+    with_group,
+)
 
 import stoker
 from stoker import Pipeline, StateMismatch, StokerError
@@ -20,10 +29,6 @@ def chunks(items, size):
 
 def mix(numbers):
     return sum(place * number for place, number in enumerate(numbers, 1)) % 1009
-
-
-def with_group(numbers):
-    return [number + sum(numbers) for number in numbers]
 
 
 def packed(numbers):
@@ -85,10 +90,6 @@ def test_random_chains_resume_at_every_step(seed):
         if rest:
             assert list(resumed(build, later[1])) == rest[1:]
     assert list(resumed(build, stored(unbroken))) == list(unbroken) == expected
-
-
-def noisy(number):
-    return number + int(stoker.context().rng.integers(1000))
 
 
 def noisy_chain(workers=0, executor="thread", seed=7):
@@ -172,14 +173,6 @@ def test_a_stateful_source_is_not_replayed():
     state, source = run_with_states(Pipeline(Cursor(10)).prefetch(4))[1][7], Cursor(10)
     assert list(resumed(lambda: stoker.prefetch(source, 0), state)) == [7, 8, 9]
     assert source.reads == 3
-
-
-class OwnIterator(Cursor):
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        return next(Cursor.__iter__(self))
 
 
 @pytest.mark.parametrize("depth", [0, 3])
@@ -291,12 +284,3 @@ def test_a_chain_that_cannot_resume_says_so_and_still_runs():
         with pytest.raises(StokerError, match="cannot resume exactly"):
             pipeline.state_dict()
         assert list(pipeline)
-
-
-def sample_chain():
-    return Pipeline(Cursor(20), seed=3).map(noisy).apply(Packer()).map_batches(with_group, 3).window(2, 3)
-
-
-def test_a_state_of_format_1_still_loads():
-    sample = json.loads((Path(__file__).parent / "state-v1.json").read_text())
-    assert list(resumed(sample_chain, sample["state"])) == sample["rest"]

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 import stoker
-from stoker.engine.remote import link
+from stoker.engine.ray import connection
 from support.ray_cluster import Nodes, offline_environment
 
 HEAD_CPUS = 12
@@ -27,7 +27,7 @@ def nodes():
         nodes.add(num_cpus=HEAD_CPUS)
         on_sigterm, on_exception = signal.getsignal(signal.SIGTERM), sys.excepthook
         ray.init(nodes.address, logging_level=logging.ERROR, log_to_driver=False)
-        held = link.acquire(None)  # its thread would otherwise look like the leak of whichever test is first
+        held = connection.acquire(None)  # or its thread would look like a leak of whichever test is first
         yield nodes
         held.release().result()
         ray.shutdown()

@@ -11,7 +11,7 @@ import pytest
 import stoker
 from remote.conftest import HEAD_CPUS
 from remote.parts import ON_RAY, mapped
-from stoker.engine.remote import handle, startup
+from stoker.engine.ray import handle, startup
 
 pytestmark = ON_RAY
 
@@ -112,7 +112,7 @@ def test_resources_that_another_loader_holds(nodes, monkeypatch):
     with mapped(abs, [-1], cluster) as holder:
         assert list(holder) == [1]
         with monkeypatch.context() as patches:
-            patches.setattr("stoker.engine.remote.placement.RELEASE_SECONDS", 0.2)
+            patches.setattr("stoker.engine.ray.placement.RELEASE_SECONDS", 0.2)
             with pytest.raises(stoker.StokerError, match="Too few resources.*close other loaders"):
                 first_batch(cluster)
     with mapped(abs, [-1], cluster) as successor:

@@ -1,7 +1,5 @@
 """The local fault checks, on Ray. Each death costs a new actor, so most cells run only with --full."""
 
-import platform
-import re
 import sys
 
 import psutil
@@ -10,14 +8,13 @@ import pytest
 import stoker
 from remote.parts import ON_RAY, mapped, pid_of
 from stoker.engine import supervisor
-from stoker.engine.remote import backend
+from stoker.engine.ray import backend
 from support import faults
 from support.ray_cluster import command_of, kill, wait_until_gone
 
 pytestmark = ON_RAY
 full = pytest.mark.full
 STUCK_SECONDS = 2.0  # a worker on a loaded machine must not look stuck
-TELLS_EXIT_CODES = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
 USUAL = [("segfault", "collate"), ("exit", "pickling"), ("gil", "fetch")]
 
 
@@ -35,8 +32,7 @@ def test_an_exception(warm, tmp_path, place):
     ],
 )
 def test_a_death(warm, tmp_path, kind, place, monkeypatch):
-    if not TELLS_EXIT_CODES:
-        monkeypatch.setitem(faults.CAUSES, "exit", "os._exit()")
+    monkeypatch.setitem(faults.CAUSES, "exit", "os._exit()")  # Ray does not tell the exit code
     if place == "start":
         monkeypatch.setattr(supervisor, "START_SECONDS", 10.0)
         monkeypatch.setattr(supervisor, "_START_SAMPLES", 1)
@@ -103,7 +99,7 @@ def test_an_actor_that_dies_between_passes_is_replaced(cluster):
 
 
 @full
-def test_the_work_goes_on_when_the_witness_is_killed(nodes):
+def test_the_work_goes_on_when_the_nodes_agent_is_killed(nodes):
     node = nodes.add(num_cpus=1)
     others = nodes.actors()
     try:
@@ -111,7 +107,7 @@ def test_the_work_goes_on_when_the_witness_is_killed(nodes):
             items = iter(pipeline)
             found = [next(items)]
             started = nodes.actors() - others
-            kill([process for process in started if "Witness" in command_of(process)])
+            kill([process for process in started if "NodeAgent" in command_of(process)])
             assert found + list(items) == list(range(500))
         wait_until_gone(started)
     finally:

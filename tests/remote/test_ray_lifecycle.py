@@ -15,7 +15,7 @@ import pytest
 
 import stoker
 from remote.parts import ON_RAY, forever, mapped, pid_of
-from stoker.engine.remote import startup
+from stoker.engine.ray import startup
 from support.ray_cluster import command_of, is_alive, kill, offline_environment, wait_until_gone
 
 pytestmark = ON_RAY

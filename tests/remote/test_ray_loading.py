@@ -15,8 +15,8 @@ from torch.utils.data import WeightedRandomSampler, default_collate
 import stoker
 from remote.parts import ON_RAY, mapped, note, notes, pid_of, wait_for_note
 from remote.remote_datasets import EveryDtype, Informed, Logged, Oddities, Span, Writing, narrow, set_offset
-from stoker.engine.remote.executor import RayExecutor
-from stoker.engine.remote.handle import Handle
+from stoker.engine.ray.backend import RayExecutor
+from stoker.engine.ray.handle import ActorHandle
 from support import faults, resuming
 from support.monitor_logs import rows_of, summary_of
 from support.ray_cluster import STORE_BYTES
@@ -170,9 +170,9 @@ def test_held_batches_are_not_in_the_object_store(nodes, warm, tmp_path):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_leaving_the_loop_cancels_what_is_outstanding(warm, tmp_path, persistent, monkeypatch):
-    handles, cancel = [], Handle.cancel
+    handles, cancel = [], ActorHandle.cancel
     monkeypatch.setattr(
-        Handle, "cancel", lambda handle, number: (handles.append(handle), cancel(handle, number))
+        ActorHandle, "cancel", lambda handle, number: (handles.append(handle), cancel(handle, number))
     )
     options = {"num_workers": 1, "executor": warm, "persistent_workers": persistent}
     with stoker.DataLoader(
@@ -185,8 +185,8 @@ def test_leaving_the_loop_cancels_what_is_outstanding(warm, tmp_path, persistent
         if persistent:
             order[:] = [0]
             batches = iter(loader)
-        # The witness serves its calls in order, so its answer comes after the cancellation.
-        handles[-1].link.post(int).result()
+        # The agent serves its calls in order, so its answer comes after the cancellation.
+        handles[-1].connection.post(int).result()
         handles[-1].stack()
         note(tmp_path, "go")
         if not persistent:

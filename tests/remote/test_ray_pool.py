@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from remote.parts import ON_RAY
-from stoker.engine.remote import pool as pools
+from stoker.engine.failure import Failure
+from stoker.engine.ray import pool as pools
+from stoker.transport.codec import decode, encode
 
 pytestmark = ON_RAY
 SIZE = 1 << 20
@@ -33,6 +35,14 @@ def test_a_block_is_used_again_only_once_its_last_view_is_gone(view):
     assert held.tolist() == [1] * 8
     del held
     assert pool.allocate(SIZE).ctypes.data == address != other.ctypes.data
+
+
+def test_an_encoded_value_is_copied_and_a_failure_is_left_alone():
+    packed, failure = encode([torch.ones(2), torch.ones(SIZE)]), Failure.of(KeyError(), "a test")
+    for tensor in decode(pools.Pool().own(packed[:])):
+        tensor += 1
+    assert [tensor.max() for tensor in decode(packed)] == [1, 1]
+    assert pools.Pool().own(failure) is failure
 
 
 def test_idle_memory_is_bounded_and_close_frees_the_rest(monkeypatch):

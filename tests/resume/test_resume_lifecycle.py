@@ -146,7 +146,7 @@ def test_a_state_is_fresh_repeatable_and_made_of_builtins(case):
     state = run()
     assert state == run()  # so it holds no timing and no process id
     assert state == json.loads(json.dumps(state))
-    assert state["format_version"] == 1
+    assert state["format_version"] == 2
     loader = case.loader()
     loader.load_state_dict(state)
     taken = copy.deepcopy(state)

@@ -97,7 +97,7 @@ def test_behind_a_device(data, randomness, crew):
 
 
 @sampled(data=["map", "stateful map", "stream", "stateful iterator"], crew=["none", "persistent"])
-def test_a_batch_that_raised_counts_as_received(data, crew):
+def test_a_batch_that_raised_is_owed_until_the_next_is_asked_for(data, crew):
     case = case_for(data, "neither", crew, bad=(3,))
     assert "raised" in unbroken(case, 1)[0][0]
     check_every_step(case)

@@ -103,7 +103,7 @@ def test_without_strict_a_grown_dataset_goes_on_from_the_same_place():
 
 
 DAMAGE = {
-    "newer format (saved: 2, present: 1)": lambda state: state | {"format_version": 2},
+    "newer format (saved: 3, present: 2)": lambda state: state | {"format_version": 3},
     "format version is wrong (saved: '1'": lambda state: state | {"format_version": "1"},
     "not a Stoker state": lambda state: {"_num_yielded": 3},
     "its type is wrong (saved: 'list'": lambda state: [state],

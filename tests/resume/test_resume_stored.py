@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from write_stored_states import KINDS, STORED
 
-from stoker.order.stored import FORMAT_VERSION
+from stoker.state.serialize import FORMAT_VERSION
 from support.resuming import train
 
 

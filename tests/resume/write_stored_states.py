@@ -8,7 +8,7 @@ It only adds files. One that exists stands for checkpoints that users hold, so i
 import json
 from pathlib import Path
 
-from stoker.order.stored import FORMAT_VERSION
+from stoker.state.serialize import FORMAT_VERSION
 from support.resuming import Case, unbroken
 
 STORED = Path(__file__).parent / "stored"

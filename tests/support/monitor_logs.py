@@ -7,10 +7,8 @@ import time
 from typer.testing import CliRunner
 
 from stoker.cli.main import app
-from stoker.cli.report.digest import digest_all
-from stoker.cli.report.logs import find_logs
 from stoker.cli.report.summary import summarise
-from stoker.observe.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
+from stoker.diagnostics.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
 
 MIB = 2**20
 START = 1_800_000_000.125
@@ -87,7 +85,7 @@ def eventually(condition, seconds=20):
 
 
 def summary_of(folder):
-    return summarise(folder, digest_all(find_logs(folder)))
+    return summarise(folder)
 
 
 def run_report(*arguments):

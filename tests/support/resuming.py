@@ -323,6 +323,8 @@ def train(case, loader, epochs, points=None, done=0):
                 seen[-1].append(batch)
                 random.random(), np.random.random(), torch.rand(())  # as dropout would
                 save(epoch, done + len(seen[-1]))
+                if batch == "raised" and points:  # it is still owed, so the step is done again
+                    points[-1] = points[-2]._replace(state=points[-1].state)
             done = 0
     return seen
 

@@ -1,17 +1,24 @@
 """Two ends of a channel in one process: framing, and the life of a block."""
 
+import errno
+import gc
 import os
-import pickle
 import socket
 import sys
 
 import numpy as np
 import pytest
+import torch
 
+from stoker.collate.collator import Collator
+from stoker.engine.encoding import EncodingLoop, decode_result, encode_message
+from stoker.engine.protocol import Request, Result, WorkerEnv
+from stoker.transport import arena as arenas
 from stoker.transport.arena import capacity_for
+from stoker.transport.arena_reader import release_forked_holds
 from stoker.transport.channel import Channel
 from stoker.transport.codec import decode, encode
-from stoker.transport.mirror import release_forked_holds
+from stoker.transport.names import Peer
 
 SIZE = 100_000
 linux_only = pytest.mark.skipif(
@@ -27,22 +34,34 @@ def ends():
     reader.close()
 
 
-def pass_on(ends, value):
-    """The value as the reader gets it, after the reader has returned what it no longer holds."""
+def send(ends, make):
+    """What `make` returns, as the reader gets it after it has returned what it no longer holds."""
     writer, reader = ends
     reader.send(None, block=True)
     writer.receive(block=True)
-    writer.send(encode(value, writer.arena.place), block=True)
-    (packed,) = reader.receive(block=True)
-    return decode(packed)
+    result = Result(make())
+    EncodingLoop(None, WorkerEnv(arena=writer.arena), writer.arena.place).prepare(result)
+    writer.send(result.value, block=False)
+    while not (messages := reader.receive(block=True)):
+        writer.flush()
+    return messages[0]
+
+
+def pass_on(ends, value):
+    return decode(send(ends, lambda: value))
 
 
 def full(value, size=SIZE):
-    return np.full(size, value, np.uint8)
+    return torch.full((size,), value, dtype=torch.uint8)
 
 
-def address(array):
-    return array.ctypes.data
+def in_a_block(ends, value, size=SIZE):
+    return Collator(ends[0].arena, in_worker=True).empty((size,), torch.uint8).fill_(value)
+
+
+def writers_memory(ends):
+    """The start of each of the first three blocks, as the writer sees them."""
+    return ends[0].arena.segments[0].view(0, 3 * capacity_for(SIZE))[:: capacity_for(SIZE)]
 
 
 @pytest.mark.parametrize("size", [1, 4095, 4096, 4097, 100_000, 2**20, 2**20 + 1, 2**33 - 1])
@@ -54,49 +73,117 @@ def test_a_capacity_is_whole_pages_and_wastes_little(size):
 
 def test_a_block_is_used_again_only_after_its_last_view_died(ends):
     first = pass_on(ends, full(1))
-    place, view = address(first), first[10:20]
+    place, view = first.data_ptr(), first[10:20]
     del first
     second = pass_on(ends, full(2))
-    assert address(second) != place
+    assert second.data_ptr() != place
     assert (view == 1).all()
     del view
-    assert address(pass_on(ends, full(3))) == place
+    assert pass_on(ends, full(3)).data_ptr() == place
 
 
 def test_random_holding_never_changes_a_value(ends):
     rng, held = np.random.default_rng(0), {}
     for step in range(250):
-        held[step] = pass_on(ends, full(step, rng.choice([10, 5000, 90_000, SIZE])))[::97]
+        held[step] = pass_on(ends, full(step, rng.choice([10, 5000, 90_000, 95_000, SIZE])))[::97]
         for key in rng.choice(list(held), min(len(held), rng.integers(3)), replace=False):
             assert (held.pop(key) == key).all()
     assert all((view == key).all() for key, view in held.items())
 
 
-def test_what_was_built_in_a_block_is_not_copied_and_stays_the_writers_too(ends):
-    block = ends[0].arena.allocate(SIZE)
-    block[:] = 7
-    pass_on(ends, block)[0] = 8
-    pass_on(ends, full(9))
-    assert block[:2].tolist() == [8, 7]
+def test_a_value_that_is_dropped_undelivered_or_unsent_frees_its_blocks(ends):
+    place = pass_on(ends, full(1)).data_ptr()
+    send(ends, lambda: full(2))
+    assert pass_on(ends, full(3)).data_ptr() == place
+    pass_on(ends, None)
+    encode(full(4), ends[0].arena.place)
+    assert pass_on(ends, full(5)).data_ptr() == place
+
+
+def test_what_was_built_in_a_block_is_not_copied(ends):
+    received = decode(send(ends, lambda: in_a_block(ends, 7)))
+    received[0] = 8
+    assert writers_memory(ends).tolist() == [8, 0, 0]
+
+
+@pytest.mark.parametrize("keep", [lambda t: t, lambda t: t[:2], torch.Tensor.numpy])
+def test_a_block_that_the_writer_still_sees_is_not_shared(ends, keep):
+    kept = []
+
+    def make():
+        tensor = in_a_block(ends, 7)
+        kept.append(keep(tensor))
+        return tensor
+
+    received = decode(send(ends, make))
+    received[0], kept[0][1] = 8, 9
+    pass_on(ends, full(1))
+    assert (received[:2].tolist(), kept[0][:2].tolist()) == ([8, 7], [7, 9])
+
+
+def test_a_block_that_is_in_a_value_twice_is_lent_once(ends):
+    tensor, array = decode(send(ends, lambda: [built := in_a_block(ends, 7), built.numpy()]))
+    others = [pass_on(ends, full(1)) for _ in range(2)]
+    assert (tensor.min(), array.min(), len(others)) == (7, 7, 2)
 
 
 def test_a_short_view_of_a_block_does_not_hold_it(ends):
-    block = ends[0].arena.allocate(10 * SIZE)
-    block[:] = 1
-    place, short = address(block), pass_on(ends, block[:SIZE])
-    del block
-    again = ends[0].arena.allocate(10 * SIZE)
-    again[:] = 2
-    assert address(again) == place
+    tensor = in_a_block(ends, 1, 10 * SIZE)
+    place, short = tensor.data_ptr(), pass_on(ends, tensor.numpy()[:SIZE])
+    del tensor
+    assert in_a_block(ends, 2, 10 * SIZE).data_ptr() == place
     assert (short == 1).all()
 
 
-def test_a_message_may_span_several_segments(ends):
-    sizes = [9 << 20, 9 << 20, 20 << 20]
-    received = pass_on(ends, [full(n, size) for n, size in enumerate(sizes)])
-    assert [(part.min(), part.max(), part.size) for part in received] == [
-        (n, n, s) for n, s in enumerate(sizes)
+def test_a_message_may_span_more_segments_than_one_sendmsg_takes(ends, monkeypatch):
+    monkeypatch.setattr(arenas, "_LARGEST_SEGMENT", 1)
+    received = pass_on(ends, [full(n % 256, 5000 + n) for n in range(300)])
+    assert [(part.min(), part.max(), len(part)) for part in received] == [
+        (n % 256, n % 256, 5000 + n) for n in range(300)
     ]
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENOMEM, errno.EFBIG])
+def test_without_shared_memory_a_value_goes_over_the_socket(ends, code, monkeypatch):
+    def refuse(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(arenas, "create_file", refuse)
+    collator = Collator(ends[0].arena, in_worker=True)
+    samples = [(full(n, 1 << 20), np.full(1000, n), "x" * SIZE) for n in range(2)]
+    tensors, arrays, texts = decode(send(ends, lambda: collator.encoded(samples)))
+    assert (tensors.amin(1).tolist(), arrays.amin(1).tolist(), len(texts[1])) == ([0, 1], [0, 1], SIZE)
+    monkeypatch.undo()
+    assert pass_on(ends, full(3)).min() == writers_memory(ends)[0] == 3
+
+
+class Unreliable(socket.socket):
+    errors = ()
+
+    def sendmsg(self, *arguments):
+        if self.errors:
+            raise OSError(self.errors.pop(), "no")
+        return super().sendmsg(*arguments)
+
+
+@pytest.mark.parametrize(("code", "expected"), [(errno.ETOOMANYREFS, ["once"]), (errno.EIO, [])])
+def test_a_socket_error_delays_a_message_or_ends_the_connection(ends, code, expected):
+    writer, reader = ends
+    writer.socket = Unreliable(fileno=writer.socket.detach())
+    writer.socket.errors = [code]
+    writer.send("once", block=True)
+    assert (reader.receive(block=True), reader.ended) == (expected, not expected)
+
+
+@linux_only
+def test_idle_memory_follows_the_size_of_recent_messages(ends, monkeypatch):
+    monkeypatch.setattr(arenas, "_IDLE_BYTES", SIZE // 2)
+    pass_on(ends, full(1))
+    pass_on(ends, "small")
+    assert writers_memory(ends)[0] == 1
+    for _ in range(30):
+        pass_on(ends, "small")
+    assert writers_memory(ends)[0] == 0
 
 
 def test_what_does_not_fit_the_socket_waits_and_keeps_its_order(ends):
@@ -110,6 +197,7 @@ def test_what_does_not_fit_the_socket_waits_and_keeps_its_order(ends):
         received += reader.receive(block=True)
         writer.flush()
     assert [number for number, _ in received] == list(range(count))
+    assert not writer.has_unsent
 
 
 def test_a_frame_cut_short_is_never_delivered(ends):
@@ -125,33 +213,53 @@ def test_a_frame_cut_short_is_never_delivered(ends):
 def test_sending_to_a_dead_peer_is_quiet_and_receiving_reports_it(ends):
     writer, reader = ends
     reader.close()
-    writer.send(pickle.PickleBuffer(full(1)), block=True)
+    writer.send(encode(full(1), writer.arena.place), block=True)
     assert (writer.receive(block=True), writer.ended) == ([], True)
 
 
 @linux_only
 def test_closing_frees_each_block_when_its_views_are_gone(ends):
-    blocks = [ends[0].arena.allocate(SIZE) for _ in range(3)]  # the writer's windows on the same pages
-    for block in blocks:
-        block[:] = 1
-    received = dict(enumerate(pass_on(ends, blocks)))
+    received = dict(enumerate(pass_on(ends, [full(1) for _ in range(3)])))
     del received[0]
     ends[1].close()
-    assert [block.max() for block in blocks] == [0, 1, 1]
+    assert writers_memory(ends).tolist() == [0, 1, 1]
     del received[1]
-    assert [block.max() for block in blocks] == [0, 0, 1]
+    assert writers_memory(ends).tolist() == [0, 0, 1]
+
+
+def test_closing_inside_a_garbage_collection_frees_no_live_batch():
+    class Owner:
+        def __del__(self):
+            for end in self.ends:
+                end.socket.detach()  # its own finalizer may have run
+            self.ends[1].close()
+
+    owner = Owner()
+    owner.ends, owner.itself = list(map(Channel, sockets := socket.socketpair())), owner
+    descriptors, held = [end.fileno() for end in sockets], pass_on(owner.ends, full(1))
+    del owner
+    gc.collect()
+    for descriptor in descriptors:
+        os.close(descriptor)
+    assert held.min() == 1
 
 
 class Child:
     """A forked process that lives until the `with` block ends."""
 
+    def __init__(self, first=lambda: None):
+        self._first = first
+
     def __enter__(self):
         self._ours, theirs = socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
-            self._ours.close()
-            theirs.recv(1)
-            os._exit(0)
+            try:
+                self._ours.close()
+                self._first()
+                theirs.recv(1)
+            finally:
+                os._exit(0)
         theirs.close()
 
     def __exit__(self, *_):
@@ -161,29 +269,49 @@ class Child:
 
 def test_a_block_waits_for_a_forked_child(ends):
     held = pass_on(ends, full(1))
-    place = address(held)
+    place = held.data_ptr()
     with Child():
         del held
         other = pass_on(ends, full(2))
-        assert address(other) != place
+        assert other.data_ptr() != place
     release_forked_holds()
-    assert address(pass_on(ends, full(3))) == place
+    assert pass_on(ends, full(3)).data_ptr() == place
+
+
+def test_a_block_that_was_only_read_ahead_waits_for_no_child(ends):
+    packed = send(ends, lambda: full(1))
+    with Child():
+        place = decode(packed).data_ptr()
+        del packed
+        assert pass_on(ends, full(2)).data_ptr() == place
 
 
 def test_a_child_that_has_ended_holds_nothing(ends):
     held = pass_on(ends, full(1))
-    place = address(held)
+    place = held.data_ptr()
     with Child():
         pass
     del held
-    assert address(pass_on(ends, full(2))) == place
+    assert pass_on(ends, full(2)).data_ptr() == place
+
+
+def test_a_childs_writes_to_an_array_stay_its_own(ends):
+    held = pass_on(ends, np.ones(SIZE))
+    with Child(lambda: held.fill(2)):
+        pass
+    assert held.max() == 1
+
+
+def test_a_child_takes_no_block_from_its_parents_arena(ends):
+    held = pass_on(ends, full(1))
+    with Child(lambda: in_a_block(ends, 2, 5000)):
+        pass
+    assert writers_memory(ends).tolist() == [held.max(), 0, 0]
 
 
 @pytest.mark.parametrize("closed", ["before the fork", "before the view dies", "last"])
 def test_closing_does_not_free_what_a_child_may_hold(ends, closed):
-    block = ends[0].arena.allocate(SIZE)
-    block[:] = 1
-    held = pass_on(ends, block)
+    held = pass_on(ends, full(1))
     if closed == "before the fork":
         ends[1].close()
     with Child():
@@ -191,13 +319,11 @@ def test_closing_does_not_free_what_a_child_may_hold(ends, closed):
             ends[1].close()
         del held
         ends[1].close()
-        assert block.min() == 1
+        assert writers_memory(ends)[0] == 1
 
 
 def test_returning_an_empty_buffer_frees_no_other_block(ends):
-    writer, reader = ends
-    writer.send([np.zeros(0), full(1)], block=True)
-    held = reader.receive(block=True)[0][1]
+    held = pass_on(ends, [np.zeros(0), torch.zeros(0), full(1)])[2]
     pass_on(ends, full(2))
     assert (held == 1).all()
 
@@ -208,9 +334,28 @@ def test_a_send_that_is_interrupted_closes_no_descriptor_twice(ends, monkeypatch
         os.close(descriptor)
         raise KeyboardInterrupt
 
+    packed = encode(full(1), ends[0].arena.place)
     monkeypatch.setattr(os, "close", close_then_interrupt)
     with pytest.raises(KeyboardInterrupt):
-        ends[0].send(full(1), block=True)
+        ends[0].send(packed, block=True)
     with open(os.devnull, "rb") as unrelated:  # it takes the number that has just become free
         ends[0].close()
         assert unrelated.read() == b""
+
+
+def test_a_reply_and_a_request_cost_the_trainer_five_calls(ends):
+    writer, reader = ends
+    calls, batch = [], {"x": [full(1), full(2, 10)], "y": (full(3).bfloat16(), "text" * 1000)}
+    pass_on(ends, batch)
+    writer.send(encode(batch, writer.arena.place)[:], block=True)
+    request = Request(0, [1] * 40, [list(range(n, n + 256)) for n in range(40)], 0, 1.0, 1.0)
+    result = Result()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    (result.value,) = reader.receive(block=False)
+    decode_result(result)
+    reader.send(tuple(encode_message(request, reader.arena.place, Peer.FORKED)), block=False)
+    sys.setprofile(None)
+    assert [code.co_name for code in calls if f"stoker{os.sep}" in code.co_filename] == [
+        *("receive", "decode_result", "decode", "encode_message", "send")
+    ]
+    assert result.value["x"][0].min() == 1

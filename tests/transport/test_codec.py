@@ -1,13 +1,16 @@
 """Encoded values come back as they were, whichever path they take."""
 
 import collections
+import dataclasses
 import gc
+import io
 import pickle
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import stoker
 from stoker.transport.codec import decode, encode
@@ -110,6 +113,19 @@ def test_tensors_that_share_memory_still_do(size, second):
 
 
 @pytest.mark.parametrize("size", [4, 4000])
+def test_a_view_that_comes_before_its_base_still_shares_its_memory(size):
+    tensor = torch.zeros(size)
+    tail, whole = round_trip([tensor[1:], tensor])
+    whole += 1
+    assert tail.all()
+
+
+def test_the_stride_of_an_axis_of_length_one_is_kept():
+    for tensor in (torch.ones(2, 1, 3, 3), torch.ones(2, 3, 3, 1).permute(0, 3, 1, 2)):
+        assert round_trip(tensor).stride() == tensor.stride()
+
+
+@pytest.mark.parametrize("size", [4, 4000])
 @pytest.mark.parametrize("hold", [list, Box])
 def test_later_changes_do_not_reach_an_encoded_value(size, hold):
     tensors = [torch.zeros(size)]
@@ -148,9 +164,40 @@ def test_classes_of_one_name_that_are_made_on_the_fly_are_told_apart():
     assert [row._asdict() for row in rows] == [{f"field{index}": index} for index in range(12)]
 
 
-def test_the_estimate_of_a_size_counts_arrays_in_containers():
-    value = {"a": [torch.zeros(10)] * 100, "b": Box(np.zeros(10))}
-    assert estimate_bytes(value) == 4080
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    content: object
+
+
+MEGABYTE = bytes(1 << 20)
+MEGABYTES = {
+    "containers": lambda: {"a": [torch.zeros(1 << 13)] * 16, "b": Box(np.zeros(1 << 16))},
+    "slots": lambda: Slotted(np.frombuffer(MEGABYTE)),
+    "image": lambda: Image.new("RGB", (512, 512)),
+    "file": lambda: io.BytesIO(MEGABYTE),
+    "deque": lambda: collections.deque([MEGABYTE]),
+    "set": lambda: {MEGABYTE},
+    "named": lambda: Pair(1, MEGABYTE),
+    "objects": lambda: np.array([None, MEGABYTE], object),
+    "sparse": lambda: torch.ones(1 << 16, dtype=torch.float64).to_sparse(),
+    "wide": lambda: dict.fromkeys(range(99), 0) | {41: MEGABYTE},
+    "tiny_tensors": lambda: [torch.zeros(1) for _ in range(4000)],
+}
+
+
+@pytest.mark.parametrize("kind", MEGABYTES)
+def test_the_estimate_of_a_size_sees_into_any_object(kind):
+    assert estimate_bytes(MEGABYTES[kind]()) == pytest.approx(1 << 20, rel=0.05)
+
+
+def test_the_estimate_of_a_size_ends_on_cycles_and_leaves_out_code():
+    cycle = [np, Box, estimate_bytes]
+    cycle.append(cycle)
+    assert estimate_bytes(cycle) < 2000
+
+
+def test_tiny_tensors_count_with_the_objects_that_hold_them():
+    assert encode([torch.zeros(1) for _ in range(1000)]).nbytes > 200_000
 
 
 @pytest.mark.parametrize("form", TENSORS)

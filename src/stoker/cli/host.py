@@ -8,61 +8,58 @@ Each job is a fork that is killed when it returns or its time is up, so none lea
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _GRACE_SECONDS = 20.0  # for the host to kill a job
 _EXIT_SECONDS = 2.0
+# The folder comes last on the path, and matters only where the package is not installed.
+_START = "import sys; sys.path.append(sys.argv[1]); from stoker.cli.host_main import main; main()"
 
 
 class BadTarget(Exception):
-    """The message is one line that names the cause."""
+    """The user's file or factory cannot be used. The message is one line that names the cause."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    path: Path
-    factory: str
-
-    @classmethod
-    def parse(cls, text: str) -> Target:
-        file, _, factory = text.rpartition(":")
-        if not file or not all(part.isidentifier() for part in factory.split(".")):
-            raise BadTarget(f"expected FILE.py:FACTORY, as in train.py:make_loader, but got {text}")
-        if not os.path.isfile(file):
-            raise BadTarget(f"{file} is a folder" if os.path.isdir(file) else f"there is no file {file}")
-        return cls(Path(file), factory)
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.factory}"
+def split_target(target: str) -> tuple[str, str]:
+    """The file and the factory of a command line's `FILE.py:FACTORY`."""
+    file, _, factory = target.rpartition(":")
+    if not file or not all(part.isidentifier() for part in factory.split(".")):
+        raise BadTarget(f"expected FILE.py:FACTORY, as in train.py:make_loader, but got {target}")
+    if not os.path.isfile(file):
+        raise BadTarget(f"{file} is a folder" if os.path.isdir(file) else f"there is no file {file}")
+    return file, factory
 
 
 class Answer(NamedTuple):
+    """How a job ended, as the host reports it to the command. Running out of time is not an error."""
+
     value: Any = None  # the latest that the job gave
     error: str = ""
-    timed_out: bool = False
 
 
 class Host:
-    """With `builds`, it calls the factory once for all jobs; otherwise each job does."""
+    """The command's handle on a process that has imported the user's file, and runs jobs on it.
 
-    def __init__(self, target: Target, *, builds: bool, hash_seed: int | None = None) -> None:
+    With `builds`, it calls the factory once for all jobs; otherwise each job does.
+    """
+
+    def __init__(self, target: str, *, builds: bool, hash_seed: int | None = None) -> None:
+        self.file, _ = split_target(target)
         self._target, self._builds = target, builds
         # Otherwise `torch.cuda.is_available()` in the user's file would leave CUDA unusable in a fork.
         environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **os.environ}
         if hash_seed is not None:
             environment.setdefault("PYTHONHASHSEED", str(hash_seed))
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        ours, theirs = socket.socketpair()
-        watched, self._lifeline = os.pipe()
+        self._connection, theirs = Pipe()
+        watched, self._command_pipe = os.pipe()
         with theirs, open(watched, "rb"):
             descriptors = (theirs.fileno(), watched)
             self._process = subprocess.Popen(
@@ -74,32 +71,27 @@ class Host:
                 env=environment,
                 start_new_session=True,
             )
-        self._connection = Connection(ours.detach())
 
     def wait_until_ready(self, seconds: float, option: str) -> None:
         """Have it import the file. `option` is how the user allows more seconds."""
-        self._receive(None)  # torch is imported, which is not the user's time
+        self._receive(None, "")  # torch is imported, which is not the user's time
         self._connection.send((self._target, self._builds))
-        answer = self._receive(seconds)
-        if answer.timed_out:
-            raise BadTarget(f"{self._target} was not ready after {seconds:g} s; {option} allows more")
-        if answer.error:
-            raise BadTarget(answer.error)
+        too_late = f"{self._target} was not ready after {seconds:g} s; {option} allows more"
+        if error := self._receive(seconds, too_late).error:
+            raise BadTarget(error)
 
     def run(self, job: str, seconds: float, *arguments: Any) -> Answer:
         """`job` is "package.module.function" below `cli`. It gets the subject, `emit` and the arguments."""
         with contextlib.suppress(OSError):  # receiving says why
             self._connection.send((job, seconds, arguments))
-        answer = self._receive(seconds + _GRACE_SECONDS)
-        if answer is _SILENCE:
-            raise BadTarget(f"the process that imported {self._target.path} stopped answering")
-        return answer
+        too_late = f"the process that imported {self.file} stopped answering"
+        return self._receive(seconds + _GRACE_SECONDS, too_late)
 
     def __enter__(self) -> Host:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        os.close(self._lifeline)  # the host tidies up and kills its group
+        os.close(self._command_pipe)  # the host tidies up and kills its group
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
@@ -110,9 +102,11 @@ class Host:
             self._connection.close()
             self._errors.close()
 
-    def _receive(self, seconds: float | None) -> Answer:
+    def _receive(self, seconds: float | None, too_late: str) -> Answer:
+        if not self._connection.poll(seconds):
+            raise BadTarget(too_late)
         try:
-            answer: Answer = self._connection.recv() if self._connection.poll(seconds) else _SILENCE
+            answer: Answer = self._connection.recv()
         except (EOFError, OSError):
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 1000))
             last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -120,11 +114,6 @@ class Host:
                 f"the process that ran {self._target} {ending(self._process.wait())}. {last}".strip()
             ) from None
         return answer
-
-
-_SILENCE = Answer(timed_out=True)
-# The folder comes last on the path, and matters only where the package is not installed.
-_START = "import sys; sys.path.append(sys.argv[1]); from stoker.cli.host_main import main; main()"
 
 
 def ending(status: int) -> str:

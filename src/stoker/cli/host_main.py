@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.util
 import os
 import shutil
 import signal
@@ -12,25 +11,28 @@ import threading
 import time
 import warnings
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
 import psutil
 import torch
 
+from stoker import global_rng
+from stoker._compat.multiprocessing import socket_folder
 from stoker.cli.host import Answer, BadTarget, ending
 from stoker.cli.subject import Subject, described
-from stoker.order import generators
+from stoker.resources import start_thread
+
+_POLL_SECONDS = 0.02
 
 
 def main() -> None:
-    channel, lifeline = map(int, sys.argv[2:])
-    for descriptor in (channel, lifeline):
+    channel, command_pipe = map(int, sys.argv[2:])
+    for descriptor in (channel, command_pipe):
         os.set_inheritable(descriptor, False)
     command = Connection(channel)
-    scratch = multiprocessing.util.get_temp_dir()  # jobs inherit it, and are killed before they can tidy up
-    watch = threading.Thread(target=_end_with_command, args=(lifeline, scratch), daemon=True)
-    watch.start()
+    scratch = socket_folder()  # jobs inherit it, and are killed before they can tidy up
+    watch = start_thread("command-watch", _end_with_command, command_pipe, scratch)
     import_module("stoker.engine.process.executor")  # here, and not in the first batch of every job
     command.send(Answer())
     target, builds = command.recv()
@@ -52,8 +54,8 @@ def main() -> None:
     watch.join()
 
 
-def _end_with_command(lifeline: int, scratch: str) -> None:
-    os.read(lifeline, 1)
+def _end_with_command(command_pipe: int, scratch: str) -> None:
+    os.read(command_pipe, 1)
     shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
@@ -63,51 +65,28 @@ def _run(subject: Subject, threads: int, job: str, seconds: float, arguments: tu
     module, _, name = job.rpartition(".")
     function = getattr(import_module(f"stoker.cli.{module}"), name)
     results, sender = Pipe(duplex=False)
-    states = generators.capture()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), global_rng.preserved():  # a fork reseeds `random`
         warnings.simplefilter("ignore", DeprecationWarning)  # about our thread, which holds no lock
         pid = os.fork()
     if not pid:
-        generators.restore(states)  # a fork reseeds `random`
         torch.set_num_threads(threads)
         _work(function, subject, sender, arguments)
     sender.close()
-    ended = _ended(pid)
-    value, answer = None, None
-    with results, ended:
-        while answer is None:
-            left = deadline - time.monotonic()
-            ready = wait([results, ended], left) if left > 0 else []
-            if not ready:
-                answer = Answer(value, timed_out=True)
-            elif (message := _next(results)) is None:
+    process, value, error = psutil.Process(pid), None, None
+    with results, contextlib.suppress(EOFError, OSError):  # it died
+        while error is None:
+            # The pipe would not show the job's death while its workers live.
+            has_died = process.status() == psutil.STATUS_ZOMBIE
+            if time.monotonic() > deadline:
+                error = ""
+            elif results.poll(_POLL_SECONDS):
+                message = results.recv()
+                value, error = (value, message.error) if isinstance(message, Answer) else (message, None)
+            elif has_died:
                 break
-            elif isinstance(message, Answer):
-                answer = Answer(value, message.error)
-            else:
-                value = message
-        _kill_tree(pid)
-        status = ended.recv()
-    return answer or Answer(value, f"its process {ending(status)}")
-
-
-def _ended(pid: int) -> Connection:
-    """Gives the exit status. The job's own pipe would not show its death while its workers live."""
-    receiver, sender = Pipe(duplex=False)
-
-    def reap() -> None:
-        with sender:
-            sender.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-    threading.Thread(target=reap, daemon=True).start()
-    return receiver
-
-
-def _next(results: Connection) -> Any:
-    try:
-        return results.recv() if results.poll() else None
-    except (EOFError, OSError):
-        return None
+    _kill_tree(process)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return Answer(value, f"its process {ending(status)}" if error is None else error)
 
 
 def _work(function: Any, subject: Subject, sender: Connection, arguments: tuple[Any, ...]) -> NoReturn:
@@ -122,9 +101,8 @@ def _work(function: Any, subject: Subject, sender: Connection, arguments: tuple[
         os._exit(1)
 
 
-def _kill_tree(pid: int) -> None:
+def _kill_tree(root: psutil.Process) -> None:
     with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
         root.suspend()  # or it would replace the workers
         for process in [*root.children(recursive=True), root]:
             with contextlib.suppress(psutil.Error):

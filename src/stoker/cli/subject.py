@@ -12,45 +12,52 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils import data
 
-from stoker.cli.host import BadTarget, Target
+from stoker import global_rng
+from stoker.cli.host import BadTarget, split_target
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import DefaultPrefetch
-from stoker.order import generators
-from stoker.order.samplers import SeededShuffle
 from stoker.pipeline.api import Pipeline
+from stoker.sampling.samplers import SeededShuffle
+
+Emit = Callable[[Any], None]  # with which a job sends what it knows so far
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(DataLoader.__init__).parameters.items()}
 _ORDERING = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+_LOADABLE = (data.DataLoader, data.Dataset)
 _DEFAULT_COLLATORS = (data.default_collate, data.default_convert)
 
 
 class Subject:
-    """The global generators are seeded first, as a training script would."""
+    """The user's imported file and what its factory makes, inside the host process.
 
-    def __init__(self, target: Target) -> None:
+    The global RNGs are seeded first, as a training script would.
+    """
+
+    def __init__(self, target: str) -> None:
         self.target = target
-        self.made: Any = None
+        file, factory = split_target(target)
         seed_globals(0)
-        with _blamed(f"importing {target.path}"):
-            module = _import(target)
+        with _blamed(f"importing {file}"):
+            module = _import(file)
         try:
-            self._factory: Any = functools.reduce(getattr, target.factory.split("."), module)
+            self._factory: Any = functools.reduce(getattr, factory.split("."), module)
         except AttributeError:
-            own = [name for name, value in vars(module).items() if _is_defined_in(module, name, value)]
+            public = [pair for pair in vars(module).items() if pair[0][0] != "_" and callable(pair[1])]
+            own = [name for name, value in public if getattr(value, "__module__", None) == module.__name__]
             hint = f"; it defines {', '.join(own[:12])}" if own else ""
-            raise BadTarget(f"{target.path} has no {target.factory}{hint}") from None
+            raise BadTarget(f"{file} has no {factory}{hint}") from None
         if not callable(self._factory):
             kind = type(self._factory).__name__
             raise BadTarget(f"{target} is a {kind}, not a function that returns a dataset or a loader")
 
     def build(self) -> Any:
+        """Call the factory. Everything below describes what it made last."""
         with _blamed(f"{self.target}()"):
             made = self.made = self._factory()
         is_map = (
@@ -58,41 +65,26 @@ class Subject:
         )
         if not (is_map or isinstance(made, (data.DataLoader, data.IterableDataset, Pipeline))):
             raise BadTarget(f"{self.target}() returned a {type(made).__name__}, not a dataset or a loader")
-        if isinstance(made, tuple) and any(
-            isinstance(each, (data.DataLoader, data.Dataset)) for each in made
-        ):
+        if isinstance(made, tuple) and any(isinstance(each, _LOADABLE) for each in made):
             raise BadTarget(f"{self.target}() returned a tuple: have it return one dataset or loader")
+        self.is_loader = isinstance(made, data.DataLoader)
+        self.dataset: Any = made.dataset if self.is_loader else made
+        self.is_stream = isinstance(self.dataset, data.IterableDataset)
         return made
-
-    @property
-    def is_loader(self) -> bool:
-        return isinstance(self.made, data.DataLoader)
-
-    @property
-    def dataset(self) -> Any:
-        return self.made.dataset if self.is_loader else self.made
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, data.IterableDataset)
 
     def arguments(self, batch_size: int) -> dict[str, Any]:
         """Those that differ from the defaults. `batch_size` is for a bare dataset."""
         if not self.is_loader:
             return {"batch_size": batch_size} | ({} if self.is_stream else {"shuffle": True})
         loader = self.made
-        given = {
-            name: getattr(loader, name, default)
-            for name, default in _DEFAULTS.items()
-            if name not in _ORDERING
-        }
+        given = {name: getattr(loader, name, default) for name, default in _DEFAULTS.items()}
+        unchanged = {name for name in given if name in _ORDERING or given[name] == _DEFAULTS[name]}
         if loader.collate_fn in _DEFAULT_COLLATORS:
-            del given["collate_fn"]
+            unchanged.add("collate_fn")
         prefetch = loader.prefetch_factor
         if isinstance(prefetch, DefaultPrefetch) or (prefetch == 2 and not isinstance(loader, DataLoader)):
-            del given["prefetch_factor"]
-        changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
-        return self._ordering() | changed
+            unchanged.add("prefetch_factor")
+        return self._ordering() | {name: value for name, value in given.items() if name not in unchanged}
 
     def _ordering(self) -> dict[str, Any]:
         loader, sampler = self.made, self.made.sampler
@@ -113,22 +105,8 @@ class Subject:
         return ordering | ({"shuffle": True} if is_shuffle else {"sampler": sampler})
 
 
-def spelled(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """As source code. An object that has no name goes by that of its argument."""
-    return {name: _spelled(name, value) for name, value in arguments.items()}
-
-
-def _spelled(name: str, value: Any) -> str:
-    if isinstance(value, torch.device):
-        value = str(value)
-    if value is None or isinstance(value, (str, int, float)):
-        return repr(value)
-    own_name = getattr(value, "__name__", "")
-    return own_name if isinstance(own_name, str) and own_name.isidentifier() else name
-
-
 def seed_globals(number: int) -> None:
-    generators.seed_all(bytes([number]) * 32)
+    global_rng.seed_all(bytes([number]) * 32)
 
 
 def described(error: BaseException) -> str:
@@ -151,9 +129,9 @@ def _blamed(action: str) -> Iterator[None]:
         raise BadTarget(f"{action} raised {described(error)}{place}") from None
 
 
-def _import(target: Target) -> Any:
+def _import(file: str) -> Any:
     """Under its own name where that is free, so that spawned workers find it too."""
-    path = Path(os.path.abspath(target.path))
+    path = Path(os.path.abspath(file))
     sys.argv = [str(path)]
     if packages := list(itertools.takewhile(_is_package, path.parents)):
         root = packages[-1].parent
@@ -174,7 +152,3 @@ def _import(target: Target) -> Any:
 
 def _is_package(folder: Path) -> bool:
     return folder.name.isidentifier() and (folder / "__init__.py").is_file()
-
-
-def _is_defined_in(module: Any, name: str, value: Any) -> bool:
-    return name[0] != "_" and callable(value) and getattr(value, "__module__", None) == module.__name__

@@ -1,30 +1,50 @@
-"""What the commands share for printing. Users' text is never read as markup or as control codes."""
+"""The commands' shared arguments and printing. Users' text is never read as markup or as control codes."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import time
-from collections.abc import Iterable, Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
-from rich.live import Live
 from rich.padding import Padding
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
-from stoker.observe.findings import printable as printable
+from stoker.diagnostics.findings import printable
+
+_A_WEEK = 7 * 86_400
+
+Factory = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE.py:FACTORY",
+        help="A function that takes no arguments and returns a dataset or a loader.",
+    ),
+]
+BatchSize = Annotated[int, typer.Option(min=1, help="Used if the factory returns a dataset.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+
+
+def seconds_option(help: str) -> object:
+    def check(seconds: float) -> float:
+        if not 0 < seconds <= _A_WEEK:
+            raise typer.BadParameter("must be a positive number of seconds, and at most a week")
+        return seconds
+
+    return typer.Option(help=help, callback=check)
 
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+def print_json(**fields: object) -> None:
+    print(json.dumps(fields, indent=2, allow_nan=False, default=dataclasses.asdict))
 
 
 def print_finding(console: Console, title: str, evidence: Iterable[str], remedy: str) -> None:
@@ -34,32 +54,20 @@ def print_finding(console: Console, title: str, evidence: Iterable[str], remedy:
     console.print(Padding(plain("Remedy: ", "bold") + plain(remedy), (0, 0, 1, 2), expand=False))
 
 
-class Bar:
-    """It pulses until it is told how long the work will take, and then follows the clock."""
-
-    def __init__(self) -> None:
-        self._text = ""
-        self._seconds: float | None = None
-        self._started = 0.0
-
-    def show(self, text: str) -> None:
-        self._text = text
-
-    def run_for(self, seconds: float) -> None:
-        self._seconds, self._started = seconds, time.monotonic()
-
-    def __rich__(self) -> Table:
-        row = Table.grid(padding=(0, 1))
-        row.add_row(ProgressBar(self._seconds, time.monotonic() - self._started, 30), plain(self._text))
-        return row
-
-
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Bar]:
-    """On standard error, and only if that is a terminal."""
-    bar, console = Bar(), Console(stderr=True)
-    with Live(bar, console=console, transient=True) if console.is_terminal else contextlib.nullcontext():
-        yield bar
+def progress_bar(seconds: float | None = None) -> Iterator[Callable[[str], None]]:
+    """Gives a function that names the present step. The bar pulses unless the work's `seconds` are known.
+
+    It is on standard error, and only if that is a terminal.
+    """
+    console, started = Console(stderr=True), time.monotonic()
+    columns = BarColumn(30), TextColumn("{task.description}", markup=False)
+    progress = Progress(*columns, console=console, transient=True)
+    task = progress.add_task("", total=seconds)
+    with progress if console.is_terminal else contextlib.nullcontext():
+        yield lambda step: progress.update(
+            task, description=printable(step), completed=time.monotonic() - started
+        )
 
 
 def fail(message: str) -> NoReturn:

@@ -33,19 +33,8 @@ def mapped(value: Any, convert: Callable[[Any], Any], within: tuple[int, ...] = 
     converted = convert(value)
     if converted is not NotImplemented:
         return converted
-    if isinstance(value, Mapping):
-        names, old, rebuild = list(value), list(value.values()), _with_items
-    elif isinstance(value, (tuple, *_COPIED_SEQUENCES)):
-        names, old, rebuild = [], list(value), _with_elements
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        names = list(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
-        old, rebuild = [getattr(value, name) for name in names], _with_attributes
-    elif isinstance(value, types.SimpleNamespace):
-        names, old, rebuild = list(vars(value)), list(vars(value).values()), _with_attributes
-    else:
-        return value
-    if _ATOMS.issuperset(map(type, old)):
+    old = _contents(value)
+    if _ATOMS.issuperset(map(type, old.values())):
         return value
     if id(value) in within:
         raise ValueError(
@@ -53,38 +42,38 @@ def mapped(value: Any, convert: Callable[[Any], Any], within: tuple[int, ...] = 
             "Hold it in an object with a `to(device)` method."
         )
     within = (*within, id(value))
-    new = [mapped(part, convert, within) for part in old]
-    return value if all(map(operator.is_, old, new)) else rebuild(value, names, new)
+    new = {name: mapped(part, convert, within) for name, part in old.items()}
+    return value if all(map(operator.is_, old.values(), new.values())) else _rebuilt(value, new)
 
 
-def _with_items(value: Any, names: list[Any], parts: list[Any]) -> Any:
-    items = dict(zip(names, parts, strict=True))
-    try:
-        if not isinstance(value, _COPIED_MAPPINGS):
-            return type(value)(items)
-        clone = copy.copy(value)
-        for key, part in items.items():
-            clone[key] = part
-    except TypeError:  # as in torch's collate, a mapping that cannot be made again becomes a dict
-        return items
-    return clone
+def _contents(value: Any) -> dict[Any, Any]:
+    """What a container holds, by key, position or attribute name. Any other object has no parts."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, (tuple, *_COPIED_SEQUENCES)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return {name: getattr(value, name) for name in [*fields, *getattr(value, "__dict__", ())]}
+    return vars(value) if isinstance(value, types.SimpleNamespace) else {}
 
 
-def _with_elements(value: Any, names: list[Any], parts: list[Any]) -> Any:
+def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
+    kind: Any = type(value)
     if isinstance(value, tuple):
-        kind: Any = type(value)
-        return kind._make(parts) if hasattr(kind, "_make") else kind(parts)
-    clone = copy.copy(value)
-    clone.clear()
-    clone.extend(parts)
-    return clone
-
-
-def _with_attributes(value: Any, names: list[Any], parts: list[Any]) -> Any:
-    clone = copy.copy(value)  # not dataclasses.replace, which would run __post_init__ again
-    assign = object.__setattr__ if dataclasses.is_dataclass(value) else setattr
-    for name, part in zip(names, parts, strict=True):
-        assign(clone, name, part)
+        return getattr(kind, "_make", kind)(list(parts.values()))
+    has_items = isinstance(value, (Mapping, *_COPIED_SEQUENCES))
+    assign: Any = operator.setitem if has_items else object.__setattr__
+    try:
+        if isinstance(value, Mapping) and not isinstance(value, _COPIED_MAPPINGS):
+            return kind(parts)
+        clone = copy.copy(value)  # not dataclasses.replace, which would run __post_init__ again
+        for name, part in parts.items():
+            assign(clone, name, part)
+    except TypeError:
+        if isinstance(value, Mapping):  # as in torch's collate, one that cannot be made again becomes a dict
+            return parts
+        raise
     return clone
 
 

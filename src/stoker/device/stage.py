@@ -20,12 +20,11 @@ import torch
 
 from stoker.call_context import this_thread
 from stoker.device.containers import dense_tensors
-from stoker.device.pinned import PinnedPool
-from stoker.device.streams import Event, check_device, open_streams
-from stoker.device.transfer import StreamTransfer, Transfer
-from stoker.device.transform_state import state_of
+from stoker.device.streams import check_device, open_streams
+from stoker.device.transfer import PinnedPool, Transfer
+from stoker.device.transform_state import ModuleState, load, save
 from stoker.errors import mismatch
-from stoker.order.stored import Frozen
+from stoker.state.serialize import Serialized, is_stateful
 
 __all__ = ["DeviceStage", "Staged", "check_device"]
 
@@ -35,11 +34,10 @@ class Staged:
     """A batch that the side stream may still be working on. Only `DeviceStage.receive` may open it."""
 
     value: Any
-    ready: Event | None = None
+    ready: torch.Event | None = None
     tensors: tuple[torch.Tensor, ...] = ()
-    transform_state: Frozen | None = None
-    copy_seconds: float = 0.0
-    transform_seconds: float = 0.0
+    transform_state: Serialized | None = None
+    seconds: float = 0.0  # to start the copy and the transform
 
 
 class DeviceStage:
@@ -59,12 +57,10 @@ class DeviceStage:
         self._pool = PinnedPool(self._streams, depth + 1) if self._streams else None
         self.device = self._streams.device if self._streams else torch.device(checked.type)
         if isinstance(transform, torch.nn.Module):
-            if self._streams:
-                self._streams.place(transform)
-            else:
-                transform.to(self.device)
+            transform.to(self.device)
         with self._behind_caller():
-            self._state = state_of(transform)
+            stateful = ModuleState(transform) if isinstance(transform, torch.nn.Module) else transform
+            self._state = stateful if is_stateful(stateful) else None
 
     def side_stream(self) -> AbstractContextManager[None]:
         """Make the stage's device and side stream current on this thread. It may be nested."""
@@ -75,13 +71,11 @@ class DeviceStage:
         with self.side_stream(), torch.no_grad():
             started = time.perf_counter()
             with self._on_device(batch) as value:
-                copied = time.perf_counter()
                 if self._transform is not None:
                     value = self._call(self._transform, value)
-                transformed = time.perf_counter()
                 staged = self.adopt(value)
-            staged.transform_state = self._state.save() if self._state else None
-        staged.copy_seconds, staged.transform_seconds = copied - started, transformed - copied
+                staged.seconds = time.perf_counter() - started
+            staged.transform_state = None if self._state is None else save(self._state)
         return staged
 
     def adopt(self, value: Any) -> Staged:
@@ -99,51 +93,44 @@ class DeviceStage:
                 self._streams.keep(tensor)
         return staged.value
 
-    def snapshot(self) -> Frozen | None:
+    def snapshot(self) -> Serialized | None:
         """The transform's present state. No `send` may be running; state on the device is waited for."""
         if self._state is None:
             return None
         with self._behind_caller():
-            return self._state.save()
+            return save(self._state)
 
-    def restore(self, frozen: Frozen | None) -> None:
+    def restore(self, saved: Serialized | None) -> None:
         """Load a `Staged.transform_state` or a snapshot; None loads nothing. No `send` may be running."""
-        if frozen is None:
+        if saved is None:
             return
         if self._state is None:
             raise mismatch("whether the device transform has a state", True, False)
         with self._behind_caller():
-            self._state.load(frozen, self._upload)
+            load(self._state, saved, self._upload)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> bool:
         """Wait for the copies in flight and free the pool. Batches stay valid, and the stage usable."""
         if self._pool is not None:
             self._pool.close()
+        return True
 
     @contextmanager
     def _on_device(self, batch: Any) -> Iterator[Any]:
-        if self._streams is None or self._pool is None:
-            yield Transfer(self.device).move(batch)
-            return
-        source_copied = None
+        transfer = Transfer(self.device)
         try:
-            with self._pool.lease() as slot:
-                transfer = StreamTransfer(self._streams, slot)
-                try:
-                    moved = transfer.move(batch)
-                finally:
-                    source_copied = self._streams.record() if transfer.reads_source else None
+            with self._pool.lease() if self._pool else nullcontext() as transfer.slot:
+                moved = transfer.move(batch)
             yield moved
         finally:
             # Holding a pinned source would not be enough: its owner may refill it for the next batch.
             # The wait comes last, so that the transform's kernels are queued during the copy.
-            if source_copied is not None:
-                source_copied.synchronize()
+            if transfer.reads_source and transfer.slot and (copied := transfer.slot.copied) is not None:
+                copied.synchronize()
 
-    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _upload(self, tensor: torch.Tensor) -> Any:
         with self._on_device(tensor) as moved:
-            result: torch.Tensor = moved
-            return result
+            return moved
 
     def _call(self, transform: Callable[[Any], Any], batch: Any) -> Any:
         context = this_thread.context

@@ -1,11 +1,10 @@
-"""Every call that the device stage makes to an accelerator, behind one small interface."""
+"""Every call that the device stage makes to an accelerator. Tests put a simulated device in its place."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from contextlib import contextmanager
 
 import torch
 
@@ -13,45 +12,11 @@ import torch
 WITHOUT_STREAMS = ("cpu", "meta", "mps")
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
+class Streams:
+    """One device and its side stream. "Current" always means current on the calling thread.
 
-    def synchronize(self) -> None: ...
-
-
-class Streams(Protocol):
-    """One device and its side stream. "Current" always means current on the calling thread."""
-
-    device: torch.device
-
-    def side(self) -> AbstractContextManager[None]:
-        """Make the device and the side stream current."""
-
-    def record(self) -> Event:
-        """An event behind all that the current stream has been given so far."""
-
-    def wait(self, event: Event) -> None:
-        """Make the current stream, not the host, wait for the event."""
-
-    def wait_for_origin(self) -> None:
-        """Inside `side`, make the side stream wait for the stream that was current outside."""
-
-    def keep(self, tensor: torch.Tensor) -> None:
-        """Keep the tensor's memory, once freed, from reuse until the current stream has done with it."""
-
-    def allocate_pinned(self, nbytes: int) -> torch.Tensor: ...
-
-    def is_pinned(self, tensor: torch.Tensor) -> bool: ...
-
-    def upload(self, pinned: torch.Tensor) -> torch.Tensor:
-        """Start a copy to the device on the current stream."""
-
-    def place(self, module: torch.nn.Module) -> None:
-        """Move the module to the device."""
-
-
-class AcceleratorStreams:
-    """`Streams` on torch's accelerator, using only what torch 2.6 has."""
+    It uses only what torch 2.6 has.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.accelerator.current_device_index() if device.index is None else device.index
@@ -63,6 +28,7 @@ class AcceleratorStreams:
 
     @contextmanager
     def side(self) -> Iterator[None]:
+        """Make the device and the side stream current."""
         # A new thread starts on device 0. Going back there, as torch's own context managers do, would
         # make a context on another rank's device, so only the trainer's threads get their device back.
         is_trainer = threading.current_thread() in self._trainer_threads
@@ -79,20 +45,23 @@ class AcceleratorStreams:
             if previous_index != self._index:
                 torch.accelerator.set_device_index(previous_index)
 
-    def record(self) -> Event:
+    def record(self) -> torch.Event:
+        """An event behind all that the current stream has been given so far."""
         event = torch.Event(self.device, enable_timing=False)
         event.record(self._current())
         return event
 
-    def wait(self, event: Event) -> None:
-        assert isinstance(event, torch.Event)
+    def wait(self, event: torch.Event) -> None:
+        """Make the current stream, not the host, wait for the event."""
         event.wait(self._current())
 
     def wait_for_origin(self) -> None:
+        """Inside `side`, make the side stream wait for the stream that was current outside."""
         # torch hands out streams from a small pool, so the caller's own may be the side stream.
         self._side.wait_stream(getattr(self._this_thread, "origin", self._side))
 
     def keep(self, tensor: torch.Tensor) -> None:
+        """Keep the tensor's memory, once freed, from reuse until the current stream has done with it."""
         tensor.record_stream(self._current())
 
     def allocate_pinned(self, nbytes: int) -> torch.Tensor:
@@ -102,10 +71,8 @@ class AcceleratorStreams:
         return tensor.is_pinned()
 
     def upload(self, pinned: torch.Tensor) -> torch.Tensor:
+        """Start a copy to the device on the current stream."""
         return pinned.to(self.device, non_blocking=True)
-
-    def place(self, module: torch.nn.Module) -> None:
-        module.to(self.device)
 
     def _current(self) -> torch.Stream:
         return torch.accelerator.current_stream(self._index)
@@ -113,7 +80,7 @@ class AcceleratorStreams:
 
 def open_streams(device: torch.device) -> Streams | None:
     """The streams of a device, or None if it has none."""
-    return None if device.type in WITHOUT_STREAMS else AcceleratorStreams(device)
+    return None if device.type in WITHOUT_STREAMS else Streams(device)
 
 
 def check_device(device: object) -> torch.device:

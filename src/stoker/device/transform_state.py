@@ -9,36 +9,25 @@ import torch
 
 from stoker.device.containers import mapped
 from stoker.errors import mismatch
-from stoker.order import stored
+from stoker.state import serialize as stored
 
 # Stands in for a device tensor, so that a checkpoint names no device and loads on any rank.
 _ON_DEVICE = "stoker.on_device"
 
 
-class TransformState:
-    """The whole `state_dict()` of a transform."""
-
-    def __init__(self, transform: Any) -> None:
-        self._transform = transform
-
-    def save(self) -> stored.Frozen:
-        return stored.freeze(mapped(self._read(), _to_host))
-
-    def load(self, frozen: stored.Frozen, to_device: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        def from_host(value: Any) -> Any:
-            is_marked = type(value) is dict and value.keys() == {_ON_DEVICE}
-            return to_device(value[_ON_DEVICE]) if is_marked else NotImplemented
-
-        self._write(mapped(stored.thaw(frozen), from_host))
-
-    def _read(self) -> Any:
-        return self._transform.state_dict()
-
-    def _write(self, state: Any) -> None:
-        self._transform.load_state_dict(state)
+def save(stateful: Any) -> stored.Serialized:
+    return stored.serialize(mapped(stateful.state_dict(), _to_host))
 
 
-class ModuleState(TransformState):
+def load(stateful: Any, saved: stored.Serialized, to_device: Callable[[torch.Tensor], Any]) -> None:
+    def from_host(value: Any) -> Any:
+        is_marked = type(value) is dict and value.keys() == {_ON_DEVICE}
+        return to_device(value[_ON_DEVICE]) if is_marked else NotImplemented
+
+    stateful.load_state_dict(mapped(stored.deserialize(saved), from_host))
+
+
+class ModuleState:
     """What is not a weight in a module: its extra state, and the buffers that have ever changed.
 
     Buffers are compared by value with a copy made at the start, because torch's version counters miss
@@ -46,7 +35,7 @@ class ModuleState(TransformState):
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__(module)
+        self._module = module
         self._parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
         self._norms = {
             f"{prefix}.{name}".removeprefix("."): layer
@@ -61,8 +50,8 @@ class ModuleState(TransformState):
         }
         self._changed: set[str] = set()
 
-    def _read(self) -> dict[str, Any]:
-        entries = self._transform.state_dict().items()
+    def state_dict(self) -> dict[str, Any]:
+        entries = self._module.state_dict().items()
         return {name: value for name, value in entries if self._is_state(name, value)}
 
     def _is_state(self, name: str, value: Any) -> bool:
@@ -77,24 +66,18 @@ class ModuleState(TransformState):
             self._changed.add(name)
         return True
 
-    def _write(self, state: Any) -> None:
-        whole = self._transform.state_dict()
+    def load_state_dict(self, state: Any) -> None:
+        whole = self._module.state_dict()
         if not isinstance(state, dict):
             raise mismatch("the type of the device transform's state", type(state).__name__, "dict")
         whole.update({name: self._initial[name].clone() for name in self._changed & self._initial.keys()})
         whole.update(state)
         try:
-            self._transform.load_state_dict(whole)
+            self._module.load_state_dict(whole)
         except RuntimeError as error:
-            present = [name for name in self._transform.state_dict() if name not in self._parameters]
+            present = [name for name in self._module.state_dict() if name not in self._parameters]
             raise mismatch("the device transform's state", list(state), present[:8], str(error)) from error
         self._changed = set(state)
-
-
-def state_of(transform: object) -> TransformState | None:
-    if isinstance(transform, torch.nn.Module):
-        return ModuleState(transform)
-    return TransformState(transform) if stored.is_stateful(transform) else None
 
 
 def _to_host(value: Any) -> Any:

@@ -4,58 +4,65 @@ from __future__ import annotations
 
 import time
 
-from stoker.engine.protocol import Done, Plan, Task
-from stoker.fetch.failure import annotate
-from stoker.fetch.job import Job, Seat
+from stoker.engine.failure import annotate
+from stoker.engine.protocol import Job, Plan, Result, Task, WorkerEnv
+from stoker.engine.scheduler import BaseScheduler
 
 
-class InlineScheduler:
-    """The interface of `engine.scheduler.Scheduler`, with nothing read ahead."""
+class InlineScheduler(BaseScheduler):
+    """A scheduler that reads nothing ahead. Its plans must have a task whenever they are not exhausted."""
 
-    def __init__(self, job: Job) -> None:
-        self._seat = Seat()
-        self._runner = job.open(self._seat)
-        self.closed = False
-        self._plan: Plan | None = None
-        self._interrupted: Task | None = None
+    def __init__(self, job: Job, *, can_repeat: bool) -> None:
+        """`can_repeat` says that a task in which Ctrl-C landed may simply be run again."""
+        super().__init__()
+        self._can_repeat = can_repeat
+        self._env = WorkerEnv()
+        self._runner = job.open(self._env)
+        self._running: list[Task] = []
 
-    def begin(self, plan: Plan) -> None:
-        self._runner.begin(plan.setup(0))
-        self._plan, self._interrupted = plan, None
+    def start_pass(self, plan: Plan) -> None:
+        with self._lock:
+            self._is_entered = True
+            try:
+                if not self.closed:
+                    self._runner.start_pass(plan.pass_config(0))
+                    self._plan, self._running = plan, []
+            finally:
+                self._is_entered = False
+                if self.closed:
+                    self._shut_down(None)
 
-    def next(self) -> Done | None:
-        """The next result, or None at the end. The plan must have a task whenever it is not exhausted."""
-        plan = self._plan
-        task = None if plan is None else self._interrupted or plan.take()
-        if plan is None or task is None:
-            return None
-        started, self._interrupted = time.monotonic(), task  # Ctrl-C inside the task does not lose it
-        value, error, note, where = self._runner.run(task.payload, 0)
-        self._interrupted = None
-        plan.arrived(task, 0, note)
-        error = None if error is None else annotate(error, str(where))
-        return Done(task, 0, value, error, note, time.monotonic() - started)
+    def next(self) -> Result | None:
+        with self._lock:
+            plan = self._plan
+            if plan is None or self.closed:
+                return None
+            self._is_entered, self.was_waiting = True, False
+            try:
+                running = self._running = self._running or plan.take(1)
+                if not running:
+                    return None
+                started, self.was_waiting = time.monotonic(), self._can_repeat
+                result = self._runner.run(running[0].payload, 0)
+                self.was_waiting = False
+                result.task, result.worker, result.seconds = running.pop(), 0, time.monotonic() - started
+                plan.arrived([result])
+                if result.error is not None:
+                    annotate(result.error, str(result.where))
+                return result
+            finally:
+                self._is_entered = False
+                if self.closed:
+                    self._shut_down(None)
 
     def whereabouts(self) -> str:
-        """For another thread that has waited long."""
-        task, plan, board = self._interrupted, self._plan, self._seat.board
-        board.refresh()
-        return (
-            f"loading {plan.describe(task, board.read())}"
-            if task and plan
-            else "moving or transforming a batch"
-        )
+        """What it is doing, for another thread that has waited long."""
+        running, plan, status = self._running[:], self._plan, self._env.status
+        status.refresh()
+        if running and plan:
+            return f"loading {plan.describe(running[0], status.read(), 0)}"
+        return "moving or transforming a batch"
 
-    def feed(self) -> None:
-        pass
-
-    def wake(self) -> None:
-        pass
-
-    def abandon(self) -> None:
-        self._plan = None
-
-    def close(self, timeout: float | None) -> bool:
-        self._plan, self.closed = None, True
+    def _shut_down(self, timeout: float | None) -> bool:
         self._runner.close()
         return True

@@ -1,186 +1,214 @@
-"""What the scheduler, its plan and its executor say to each other.
+"""What the parts of the engine say to each other. The engine knows nothing of datasets.
 
-Plan --Task--> Scheduler --Begin, Order--> Executor --> worker (engine.worker runs a Job)
-Plan <-Result- Scheduler <--Reply, Death-- Executor <-- worker
+    Plan --Task---> Scheduler --StartPass, Request--> Executor --> WorkerLoop --payload--> Runner
+    Plan <-Result-- Scheduler <-----Reply, Death----- Executor <-- WorkerLoop <--Result--- Runner
+
+A loader or a pipeline's `map` supplies the two ends: a `Plan` in the trainer, and a `Job` for the workers.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from stoker.fetch.job import Job, Progress
-from stoker.transport.rows import Rows, from_rows, to_rows
+from stoker.engine.status import Activity, WorkerStatus
+from stoker.transport.arena import Arena
 
 
-class Task:
-    """One piece of work. With a `lane`, only that worker may do it, in the order given."""
+class Task(NamedTuple):
+    """One piece of work, such as a batch."""
 
-    __slots__ = ("deaths", "lane", "payload", "position", "ticket")
-
-    def __init__(self, payload: Any, lane: int | None = None, position: Any = None) -> None:
-        self.payload = payload  # goes to the worker
-        self.lane = lane
-        self.position = position  # stays in the trainer
-        self.ticket = -1  # the scheduler's running number
-        self.deaths: tuple[Loss, ...] = ()
+    payload: Any  # goes to the worker
+    worker: int | None = None  # the only one that may do it; such tasks run in the order given
+    position: Any = None  # stays in the trainer, for the plan
 
 
-class Begin(NamedTuple):
-    setup: Any
+class Result:
+    """What came of one task. The same type goes from the runner all the way to `__next__`.
+
+    A runner sets the first four fields, its worker the next four, and the scheduler `task` and `worker`.
+    """
+
+    __slots__ = (
+        "error",
+        "meta",
+        "nbytes",
+        "seconds",
+        "seq",
+        "started",
+        "task",
+        "timings",
+        "value",
+        "where",
+        "worker",
+    )
+    # What crosses to another process, in the order of the constructor's arguments.
+    SENT = ("value", "error", "meta", "timings", "seq", "started", "seconds", "nbytes")
+
+    task: Task
+    worker: int
+
+    def __init__(
+        self,
+        value: Any = None,
+        error: Any = None,
+        meta: Any = None,
+        timings: Any = None,
+        seq: int = -1,
+        started: float = 0.0,
+        seconds: float = 0.0,
+        nbytes: int = 0,
+        where: object = "",
+    ) -> None:
+        self.value, self.error = value, error  # both are encoded while they travel between processes
+        self.meta = meta  # for the plan: small, and None if there is nothing to say
+        self.timings = timings  # for `stats()`
+        self.seq = seq  # the task's number in its scheduler
+        self.started, self.seconds, self.nbytes = started, seconds, nbytes
+        self.where = where  # its str() says what was loaded, as in "index 7", for the message of an error
 
 
-class Order(NamedTuple):
-    """Tasks for one worker, answered by one Reply or more."""
+class StartPass(NamedTuple):
+    """Tells a worker where to go on from. It applies to the requests after it."""
 
-    round: int  # orders of an earlier round are void
-    tasks: list[tuple[int, Any]]  # ticket and payload
+    config: Any
+
+
+class Request(NamedTuple):
+    """Tasks for one worker, answered by one `Reply` or more. Cheap tasks travel several to a request."""
+
+    generation: int  # it rises whenever the scheduler takes a worker's tasks back, which voids the earlier
+    seqs: Sequence[int]
+    payloads: Any
     deaths: int  # workers that the first task has killed
-    byte_limit: float  # after a larger result, the worker hands back everything else of this round
-    seconds_limit: float  # likewise once the order has taken this long
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tickets, payloads = zip(*self.tasks, strict=True)
-        return _order, (self.round, tickets, to_rows(payloads), *self[2:])
-
-
-def _order(round_number: int, tickets: tuple[int, ...], payloads: Rows, *rest: Any) -> Order:
-    return Order(round_number, list(zip(tickets, from_rows(*payloads), strict=True)), *rest)
-
-
-class Result(NamedTuple):
-    ticket: int
-    value: Any  # a transport.codec.Packed from a worker in another process
-    error: Any  # the exception; from another process, a fetch.failure.Failure
-    note: Any
-    started: float
-    seconds: float
-    nbytes: int
+    byte_limit: float  # after a larger result, the worker hands back the rest of this generation
+    seconds_limit: float  # likewise once the request has taken this long
 
 
 class Reply(NamedTuple):
+    """Results from one worker, in the order of its requests."""
+
     worker: int
-    round: int
+    generation: int
     results: list[Result]
-    handed_back: bool = False  # nothing more of this round will be done
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        columns: list[Any] = list(zip(*self.results, strict=True))
-        for nested in _NESTED if columns else ():
-            columns[nested] = to_rows(columns[nested])
-        return _reply, (self.worker, self.round, columns, self.handed_back)
-
-
-_NESTED = (Result._fields.index("value"), Result._fields.index("note"))
-
-
-def _reply(worker: int, round_number: int, columns: list[Any], handed_back: bool) -> Reply:
-    for nested in _NESTED if columns else ():
-        columns[nested] = from_rows(*columns[nested])
-    return Reply(worker, round_number, from_rows(Result, zip(*columns, strict=True)), handed_back)
+    handed_back: bool = False  # nothing more of this generation will be done
 
 
 @dataclass(frozen=True)
 class Death:
+    """The report that a worker has ended."""
+
     worker: int
     cause: str  # a sentence, as in "DataLoader worker (pid 7) is killed by signal: Killed (SIGKILL)."
-    progress: Progress | None  # None where nothing can be known
-    hopeless: bool = False  # a replacement would fare no better
+    activity: Activity | None  # None where nothing can be known
+    is_fatal: bool = False  # a replacement would die too
     stack: str = ""  # where it crashed, if it could say
 
 
-class Loss(NamedTuple):
-    """A death that is charged to a task."""
+@dataclass
+class WorkerEnv:
+    """What the engine gives a job in one worker."""
 
-    cause: str
-    progress: Progress | None
+    worker_id: int = 0
+    num_workers: int = 1
+    own_process: bool = False  # the global generators and torch's worker info are this worker's alone
+    status: WorkerStatus = field(default_factory=WorkerStatus)
+    arena: Arena | None = None  # memory that reaches the trainer without a copy
+
+
+class Runner(Protocol):
+    """A job as it runs in one worker. Its methods are called on one thread."""
+
+    def start_pass(self, config: Any) -> None:
+        """Start a pass, or take over a dead worker's. If it raises, each task of the pass gets the error."""
+
+    def expect(self, payloads: Sequence[Any]) -> None:
+        """These tasks come next, unless they are cancelled. A runner may start on them early."""
+
+    def run(self, payload: Any, deaths: int) -> Result:
+        """Do one task, which has killed `deaths` workers so far."""
+
+    def close(self) -> None: ...
+
+
+class Job(Protocol):
+    """What workers do. Each worker process inherits or unpickles it, and worker threads share it."""
+
+    def open(self, env: WorkerEnv) -> Runner: ...
 
 
 class Executor(Protocol):
-    """A set of workers that run one job. Only `wake` may be called from a second thread."""
+    """Workers that run one job: threads, processes or Ray actors. Only `wake` is for a second thread.
+
+    Its threads and its open files must not keep the job alive, or a loader whose `collate_fn` refers back
+    to it would never be collected. The scheduler holds the job.
+    """
 
     num_workers: int
-    message_seconds: float  # what a message costs; orders are sized to dwarf it
+    message_seconds: float  # what a message costs; requests are sized to dwarf it
     can_kill: bool
-    encodes: bool  # its workers are `engine.worker.ProcessWorker`s
+    encodes: bool  # its workers are `EncodingLoop`s
+    is_waiting: bool  # see `stoker.interrupts`
 
-    def send(self, worker: int, message: Begin | Order) -> None:
+    def send(self, worker: int, message: StartPass | Request) -> None:
         """Never waits for the worker."""
 
     def primed(self) -> None:
-        """The first orders are out: finish the set-up that was not to delay them."""
+        """The first requests are out: finish the set-up that was not to delay them."""
 
-    def sleep(self, timeout: float | None) -> None:
-        """Return once `collect` may have something, or on `wake`. Safe to interrupt."""
-
-    def collect(self) -> list[Reply | Death]:
-        """What has arrived, in each worker's own order. Never blocks."""
+    def receive(self, timeout: float | None) -> list[Reply | Death]:
+        """What has arrived, in each worker's own order. With nothing, it first waits for that or `wake`."""
 
     def wake(self) -> None: ...
 
-    def cancel(self, worker: int, round_number: int) -> None:
-        """Best effort: have the worker skip orders of earlier rounds."""
+    def cancel(self, worker: int, generation: int) -> None:
+        """Best effort: have the worker skip the requests of earlier generations."""
 
-    def progress(self, worker: int) -> Progress | None: ...
+    def activity(self, worker: int) -> Activity | None:
+        """The worker's status as it stands. It also asks for a `refresh`, which a later call shows."""
 
     def stack(self, worker: int) -> str:
         """The worker's Python stack, or why there is none. Returns within about a second."""
 
     def kill(self, worker: int) -> None:
-        """Kill a stuck worker; `collect` then reports its Death."""
+        """Kill a stuck worker; `receive` then reports its death."""
 
-    def replace(self, worker: int) -> None:
-        """Start a worker with the job as it first was, in place of one that died."""
+    def start_worker(self, worker: int) -> None:
+        """Start a worker with the job as it first was, under a number that no live worker has."""
 
     def close(self, timeout: float | None) -> bool:
         """Stop the workers; True if all are gone. It may be called again."""
 
 
 class Watcher(Protocol):
-    """Told which processes and threads are workers."""
+    """A monitor, which is told which processes and threads are workers."""
 
     def watch(self, worker: int, pid: int, thread_id: int | None = None) -> None: ...
 
     def unwatch(self, worker: int, pid: int, thread_id: int | None = None) -> None: ...
 
 
-class Backend(Protocol):
-    """Where a loader's or a stage's workers run. It outlives the executors that it starts."""
-
-    def start(self, job: Job, num_workers: int) -> Executor: ...
-
-    def close(self, timeout: float | None) -> bool: ...
-
-
 class Plan(Protocol):
     """The work that one pass still owes."""
 
-    @property
-    def exhausted(self) -> bool:
-        """No more tasks will come."""
+    is_pinned: bool  # its tasks name their worker
+    exhausted: bool  # no more tasks will come
 
-    def take(self) -> Task | None:
-        """The next task, or None if there is none yet; then call the scheduler's `wake` once there is."""
+    def take(self, most: int) -> list[Task]:
+        """The next tasks. If there are none yet, call the scheduler's `wake` once there are."""
 
-    def setup(self, worker: int) -> Any:
-        """What `Runner.begin` needs to go on after the results that have arrived from this worker."""
+    def pass_config(self, worker: int) -> Any:
+        """What `Runner.start_pass` needs to go on after the results that have arrived from this worker."""
 
-    def arrived(self, task: Task, worker: int, note: Any) -> None:
-        """A worker finished a task. Called in each worker's own order, perhaps long before delivery."""
+    def arrived(self, results: list[Result]) -> None:
+        """Results of one worker, in its own order and still encoded, perhaps long before their delivery."""
 
-    def describe(self, task: Task, progress: Progress | None) -> str:
+    def describe(self, task: Task, activity: Activity | None, deaths: int) -> str:
         """Where a worker was in a task, as in "index 7"."""
 
-    def give_up(self, task: Task, error: Exception) -> bool:
-        """The task has used up its retries. True to try again, having changed its payload or deaths."""
+    def retry(self, task: Task, deaths: list[Activity | None], error: Exception) -> Task | None:
+        """The task has used up its retries. Returns None to fail it, or what to try instead.
 
-
-class Done(NamedTuple):
-    """A task as it is delivered."""
-
-    task: Task
-    worker: int
-    value: Any
-    error: BaseException | None
-    note: Any
-    seconds: float  # the worker's time on it, encoding included
+        Another task than the one given starts again with no deaths.
+        """

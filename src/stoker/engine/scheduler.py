@@ -1,10 +1,10 @@
-"""Hands a plan's tasks to workers and gives back their results.
+"""Hands a plan's tasks to workers, and gives back their results.
 
-    plan.take() -> waiting -> sent[worker] -> ready -> next()
-                      ^----------'  a worker died, or handed its work back
+    plan.take() -> waiting -> sent, by worker -> ready -> next()
+                      ^-----------'  a worker died, or handed its work back
 
-It has no thread of its own: everything happens inside the consumer's calls, and while the consumer
-is away the workers run through the orders that they hold.
+A scheduler has no thread. Everything happens inside the consumer's calls, and while the consumer is away
+the workers run through the requests that they hold. Its bookkeeping is done once a request or a reply.
 """
 
 from __future__ import annotations
@@ -14,101 +14,50 @@ import math
 import os
 import threading
 import time
-from collections import deque
-from multiprocessing.util import Finalize
+from abc import ABC, abstractmethod
+from operator import attrgetter
 
-from stoker.engine import supervisor
-from stoker.engine.protocol import Begin, Death, Done, Executor, Order, Plan, Reply, Result, Task
-from stoker.engine.window import Limits, Window
-from stoker.engine.worker import unpack
+from stoker.diagnostics.counters import WorkerCounters
+from stoker.engine.budget import Budget, Limits
+from stoker.engine.encoding import decode_result
+from stoker.engine.protocol import Death, Executor, Job, Plan, Reply, Request, Result, StartPass, Task
+from stoker.engine.supervisor import Supervisor, WaitTimedOut, WorkerRecord
 from stoker.errors import StokerError
-from stoker.observe.counters import WorkerCounters
+from stoker.resources import DROP_SECONDS
 
-DROP_SECONDS = 2.0  # how long workers get to stop when nobody called close()
-_COLLECT_SECONDS = 1e-3
+_RECEIVE_SECONDS = 1e-3  # how long ready results are given without looking for more
+_sent = attrgetter("sent")
 
 
-class Scheduler:
-    """One thread at a time calls `begin`, `next` and `feed`. Any may call `wake`, `abandon` and `close`."""
+class BaseScheduler(ABC):
+    """What `Scheduler` and `InlineScheduler` share: their interface, and being closed at any moment.
 
-    def __init__(self, executor: Executor, limits: Limits, counters: WorkerCounters) -> None:
-        self._executor, self._limits, self._counters = executor, limits, counters
-        workers = executor.num_workers
-        self._window = Window(limits, workers, executor.message_seconds)
-        self._waiting: deque[Task] = deque()  # by ticket
-        self._sent: list[dict[int, Task]] = [{} for _ in range(workers)]
-        self._ready: dict[int, tuple[Task, int, Result]] = {}  # in order of arrival
-        self._rounds = [0] * workers
-        self._supervisor = supervisor.Supervisor(executor, limits, self._sent)
-        self._plan: Plan | None = None
-        self._tickets = self._head = 0  # the next to be issued, and in order the next to be delivered
-        self._ahead = 0  # sent or ready
-        self._ready_bytes = 0
-        self._saturated = False  # no worker can take more until something arrives
-        self._collected_at = self._left_at = 0.0
-        self._lock = threading.Lock()
-        self._holder: int | None = None
-        self._midway = False  # inside a step that Ctrl-C would leave half done
-        self._sleeping = self._woken = False
+    One thread at a time calls `start_pass`, `next` and `feed`. Any may call `wake`, `abandon` and `close`,
+    and so may a signal handler or the garbage collector inside those first three. Whoever is inside then
+    does the closing on the way out.
+    """
+
+    def __init__(self) -> None:
         self.closed = False
+        self.was_waiting = False  # where the exception that `next` raised came from: see `stoker.interrupts`
+        self._plan: Plan | None = None
+        self._lock = threading.RLock()
+        self._is_entered = False
         self._pid = os.getpid()
-        self._finalize = Finalize(self, executor.close, (DROP_SECONDS,), exitpriority=10)
 
-    def begin(self, plan: Plan) -> None:
-        """Start a pass, and forget what is left of the last."""
-        with self:
-            self._waiting.clear()
-            self._ready.clear()
-            self._head, self._ahead, self._ready_bytes = self._tickets, 0, 0
-            self._plan, self._left_at = plan, 0.0
-            for worker, sent in enumerate(self._sent):
-                sent.clear()
-                self._new_round(worker)
-                self._executor.send(worker, Begin(plan.setup(worker)))
-            self._dispatch(plan)
-            self._executor.primed()
+    @abstractmethod
+    def start_pass(self, plan: Plan) -> None:
+        """Start on a plan, and forget what is left of the last."""
 
-    def next(self) -> Done | None:
+    @abstractmethod
+    def next(self) -> Result | None:
         """The next result, or None at the end of the pass, and after `abandon` or `close`."""
-        with self:
-            plan, now = self._plan, time.monotonic()
-            if plan is None:
-                return None
-            if self._left_at:
-                self._window.consumer_was_away(now - self._left_at)
-            is_stale = (
-                now - self._collected_at > _COLLECT_SECONDS and len(self._ready) <= self._window.size // 2
-            )
-            if is_stale or not self._has_next():
-                self._collect(plan)
-            if not self._has_next() and not self._wait(plan):
-                return None
-            task, worker, result = self._ready.pop(
-                self._head if self._limits.in_order else next(iter(self._ready))
-            )
-            self._head += 1
-            self._ahead -= 1
-            self._ready_bytes -= result.nbytes
-            self._counters.buffered_bytes = self._ready_bytes
-            if self._left_at:
-                self._refill(plan)
-            else:  # filling a whole window would hold up the first batch
-                self._dispatch(plan, most=len(self._sent))
-            value, error = unpack(result) if self._executor.encodes else (result.value, result.error)
-            self._left_at = time.monotonic()
-            return Done(task, worker, value, error, result.note, result.seconds)
 
-    def feed(self) -> None:
-        """Hand out tasks that the plan has got since the last call."""
-        with self:
-            if self._plan:
-                self._refill(self._plan)
+    def feed(self) -> None:  # noqa: B027
+        """Hand out the tasks that the plan has got since the last call."""
 
-    def wake(self) -> None:
+    def wake(self) -> None:  # noqa: B027
         """From another thread: the plan has more tasks, or has ended."""
-        self._woken = True
-        if self._sleeping:
-            self._executor.wake()
 
     def abandon(self) -> None:
         """End the pass and keep the workers."""
@@ -120,190 +69,261 @@ class Scheduler:
         if os.getpid() != self._pid:  # a forked child's copy: the workers are not its own
             return True
         self.abandon()
-        # A signal handler or the garbage collector may call this inside `next`, which then closes.
-        if self._holder == threading.get_ident():
-            return False
         if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
             return False
         try:
-            return self._shut_down(timeout)
+            return not self._is_entered and self._shut_down(timeout)
         finally:
             self._lock.release()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._holder, self._midway = threading.get_ident(), True
+    @abstractmethod
+    def _shut_down(self, timeout: float | None) -> bool: ...
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        try:
-            if error is not None and self._midway:
-                self.closed, self._plan = True, None
-            if self.closed and self._finalize.still_active():
-                self._shut_down(DROP_SECONDS if error is None else 0)
-        finally:
-            self._holder = None
-            self._lock.release()
+
+class Scheduler(BaseScheduler):
+    """Runs plans on an executor's workers, within a `Budget`, and redoes the work of those that die."""
+
+    def __init__(self, executor: Executor, job: Job, limits: Limits, counters: WorkerCounters) -> None:
+        super().__init__()
+        self._executor, self._limits, self._counters = executor, limits, counters
+        self._job = job  # only to keep it alive: see `Executor`
+        self._workers = {number: WorkerRecord(number) for number in range(executor.num_workers)}
+        self._supervisor = Supervisor(executor, limits, self._workers)
+        self._budget = Budget(limits, executor.message_seconds)
+        self._budget.update(len(self._workers), [])
+        self._waiting: list[tuple[int, Task]] = []  # a heap by seq, of tasks that were taken back
+        self._ready: dict[int, Result] = {}  # by seq, in order of arrival
+        self._next_seq = self._head = 0  # the next to be issued, and in order the next to be delivered
+        self._ahead = 0  # tasks that are sent or ready
+        self._ready_bytes = 0
+        self._is_saturated = False  # nothing can be sent until something arrives
+        self._is_plan_empty = False  # or until `feed` or `wake`
+        self._received_at = self._left_at = 0.0
+        self._is_asleep = self._is_woken = False
+        self._is_intact = True  # False during a step that an exception would leave half done
+
+    def start_pass(self, plan: Plan) -> None:
+        with self._lock:
+            self._is_entered, self._is_intact = True, False
+            try:
+                if not self.closed:
+                    self._forget_tasks()
+                    self._plan, self._left_at = plan, 0.0
+                    for worker in self._workers.values():
+                        self._take_back(worker)
+                        self._executor.send(worker.number, StartPass(plan.pass_config(worker.number)))
+                    self._dispatch(plan)
+                    self._executor.primed()
+                self._is_intact = True
+            finally:
+                self._is_entered = False
+                if self.closed or not self._is_intact:
+                    self._leave()
+
+    def next(self) -> Result | None:
+        with self._lock:
+            plan, ready, budget = self._plan, self._ready, self._budget
+            if plan is None or self.closed:
+                return None
+            self._is_entered, self._is_intact, self.was_waiting = True, False, False
+            try:
+                now, in_order = time.monotonic(), self._limits.in_order
+                if self._left_at:
+                    budget.away = max(now - self._left_at, budget.away * 0.8)
+                if not (self._head in ready if in_order else ready):
+                    if not self._wait(plan, now):
+                        self._is_intact = True
+                        return None
+                elif now - self._received_at > _RECEIVE_SECONDS and len(ready) <= budget.size // 2:
+                    self._receive(plan, 0)
+                result = ready.pop(self._head if in_order else next(iter(ready)))
+                self._head += 1
+                self._ahead -= 1
+                self._counters.buffered_bytes = self._ready_bytes = self._ready_bytes - result.nbytes
+                if not self._left_at:  # filling the whole budget would hold up the first result
+                    self._dispatch(plan, len(self._workers))
+                elif budget.size - self._ahead >= budget.refill and not (
+                    self._is_saturated or self._is_plan_empty
+                ):
+                    self._dispatch(plan)
+                if self._executor.encodes:
+                    decode_result(result)
+                self._left_at, self._is_intact = time.monotonic(), True
+                return result
+            except BaseException as error:
+                self.was_waiting = self._is_intact = self._executor.is_waiting or isinstance(
+                    error, WaitTimedOut
+                )
+                self._executor.is_waiting = self._is_asleep = False
+                raise
+            finally:
+                self._is_entered = False
+                if self.closed or not self._is_intact:
+                    self._leave()
+
+    def feed(self) -> None:
+        with self._lock:
+            plan, budget, self._is_plan_empty = self._plan, self._budget, False
+            if plan is None or self._is_saturated or budget.size - self._ahead < budget.refill:
+                return
+            self._is_entered, self._is_intact = True, False
+            try:
+                self._dispatch(plan)
+                self._is_intact = True
+            finally:
+                self._is_entered = False
+                if self.closed or not self._is_intact:
+                    self._leave()
+
+    def wake(self) -> None:
+        self._is_plan_empty, self._is_woken = False, True
+        if self._is_asleep:
+            self._executor.wake()
+
+    def _leave(self) -> None:
+        self.closed, self._plan = True, None
+        self._shut_down(DROP_SECONDS if self._is_intact else 0)
 
     def _shut_down(self, timeout: float | None) -> bool:
-        self._finalize.cancel()
-        self._waiting.clear()
-        self._ready.clear()
-        for sent in self._sent:
-            sent.clear()
-        self._counters.buffered_bytes = 0
+        self._forget_tasks()
         return self._executor.close(timeout)
 
-    def _has_next(self) -> bool:
-        return self._head in self._ready if self._limits.in_order else bool(self._ready)
+    def _forget_tasks(self) -> None:
+        self._waiting.clear()
+        self._ready.clear()
+        self._supervisor.deaths.clear()
+        for worker in self._workers.values():
+            worker.sent.clear()
+        self._head, self._ahead = self._next_seq, 0
+        self._counters.buffered_bytes = self._ready_bytes = 0
 
-    def _wait(self, plan: Plan) -> bool:
+    def _wait(self, plan: Plan, now: float) -> bool:
         """Block until a result can be delivered. False if none will come."""
-        limits, heard_at = self._limits, time.monotonic()
-        is_patient = limits.timeout is None and limits.sample_timeout is None
-        warn_at = heard_at + supervisor.LONG_WAIT_SECONDS if is_patient else math.inf
-        while not self._has_next():
-            self._woken = False
-            # An idle worker whose results wait behind the head is ahead, and can wait for a whole order.
-            if self._waiting or not (self._ready or all(self._sent)):
+        ready, budget, supervisor = self._ready, self._budget, self._supervisor
+        alarm_at = now + supervisor.patience
+        while not (self._head in ready if self._limits.in_order else ready):
+            self._is_woken = False
+            # An idle worker whose results wait behind the head is ahead, and can wait for a whole request.
+            is_urgent = not (ready or all(map(_sent, self._workers.values())))
+            has_room = budget.size - self._ahead >= budget.refill and not self._is_saturated
+            if self._waiting or ((is_urgent or has_room) and not self._is_plan_empty):
                 self._dispatch(plan)
-            else:
-                self._refill(plan)
             if self._plan is not plan or (plan.exhausted and not self._ahead and not self._waiting):
                 return False
-            now = time.monotonic()
-            give_up_at = math.inf if limits.timeout is None else heard_at + limits.timeout
-            if now >= give_up_at:
-                self._midway = False
-                raise self._supervisor.timed_out(plan)
-            if now >= warn_at:
-                warn_at = math.inf
-                if any(self._sent):
-                    self._supervisor.warn_of_long_wait(plan)
-            self._sleep(min(give_up_at, warn_at, self._supervisor.kill_stuck(now)) - now)
-            if self._collect(plan):
-                heard_at = time.monotonic()
+            if now >= supervisor.next_look:
+                supervisor.look(plan, now, budget.longest)
+            if now >= alarm_at:
+                supervisor.waited_too_long(plan)
+                alarm_at = math.inf
+            before, seconds = len(ready), max(0.0, min(alarm_at, supervisor.next_look) - now)
+            self._receive(plan, None if seconds == math.inf else seconds)
+            now = self._received_at
+            if len(ready) > before and alarm_at < math.inf:
+                alarm_at = now + supervisor.patience
         return True
 
-    def _sleep(self, seconds: float) -> None:
+    def _receive(self, plan: Plan, timeout: float | None) -> None:
+        """Take in what has arrived."""
         # `wake` sets its flag and then reads ours; we do the reverse, so one of us sees the other.
-        self._sleeping, self._midway = True, False
-        try:
-            if not self._woken:
-                self._executor.sleep(None if seconds == math.inf else max(0.0, seconds))
-        finally:
-            self._sleeping = False
-        self._midway = True
-
-    def _collect(self, plan: Plan) -> bool:
-        """Take in what has arrived. True if there was a result."""
-        before, events = len(self._ready), self._executor.collect()
-        self._collected_at = time.monotonic()
+        self._is_asleep = True
+        events = self._executor.receive(0 if self._is_woken else timeout)
+        self._is_asleep, self._received_at = False, time.monotonic()
+        ready, counters, deaths = self._ready, self._counters, self._supervisor.deaths
         for event in events:
-            if isinstance(event, Death):
+            self._is_saturated, self._is_plan_empty, worker = False, False, self._workers[event.worker]
+            if not isinstance(event, Reply):
                 self._recover(event, plan)
-            elif event.round == self._rounds[event.worker]:
-                self._accept(event, plan)
-        if events:
-            self._saturated = False
-            self._window.update()
-            self._counters.buffered_bytes = self._ready_bytes
-        return len(self._ready) > before
-
-    def _accept(self, reply: Reply, plan: Plan) -> None:
-        worker = reply.worker
-        for result in reply.results:
-            task = self._sent[worker].pop(result.ticket)
-            self._ready[task.ticket] = (task, worker, result)
-            self._ready_bytes += result.nbytes
-            self._window.measured(result.seconds, result.nbytes)
-            self._counters.worked(worker, result.started, result.seconds)
-            plan.arrived(task, worker, result.note)
-        self._supervisor.fruitless[worker] = 0
-        if reply.handed_back:
-            self._take_back(worker)
+                continue
+            if event.generation != worker.generation:
+                continue
+            busy = 0.0
+            for result in event.results:
+                result.task, result.worker = worker.sent.pop(result.seq), worker.number
+                ready[result.seq] = result
+                self._ready_bytes += result.nbytes
+                busy += result.seconds
+                if deaths:
+                    deaths.pop(result.seq, None)
+                if counters.span:
+                    counters.span(f"worker {worker.number}", "load", result.started, result.seconds)
+            counters.busy_seconds[worker.number] += busy
+            counters.buffered_bytes, worker.failed_starts = self._ready_bytes, 0
+            self._budget.update(len(self._workers), event.results)
+            plan.arrived(event.results)
+            if event.handed_back:
+                self._take_back(worker)
 
     def _recover(self, death: Death, plan: Plan) -> None:
-        worker = death.worker
+        worker = self._workers[death.worker]
         if failed := self._supervisor.judge(death, plan):
-            task, error = failed
-            del self._sent[worker][task.ticket]
-            self._ready[task.ticket] = (task, worker, Result(task.ticket, None, error, None, 0.0, 0.0, 0))
+            seq, error = failed
+            result = self._ready[seq] = Result(error=error, seq=seq)
+            result.task, result.worker = worker.sent.pop(seq), worker.number
         self._counters.restarts += 1
         try:
-            self._executor.replace(worker)
+            self._executor.start_worker(worker.number)
         except OSError as error:
             raise StokerError(f"{death.cause} No replacement could be started: {error}") from error
         self._take_back(worker)
-        self._executor.send(worker, Begin(plan.setup(worker)))
+        self._executor.send(worker.number, StartPass(plan.pass_config(worker.number)))
 
-    def _take_back(self, worker: int) -> None:
-        sent = self._sent[worker]
-        self._ahead -= len(sent)
-        self._waiting = deque(sorted([*sent.values(), *self._waiting], key=lambda task: task.ticket))
-        sent.clear()
-        self._new_round(worker)
+    def _take_back(self, worker: WorkerRecord) -> None:
+        self._ahead -= len(worker.sent)
+        for entry in worker.sent.items():
+            heapq.heappush(self._waiting, entry)
+        worker.sent.clear()
+        worker.generation += 1
+        self._executor.cancel(worker.number, worker.generation)
+        self._is_saturated = self._is_plan_empty = False
 
-    def _new_round(self, worker: int) -> None:
-        self._rounds[worker] += 1
-        self._executor.cancel(worker, self._rounds[worker])
-        self._saturated = False
+    def _dispatch(self, plan: Plan, most: int = 1 << 62) -> None:
+        """Send as many tasks as the budget has room for, those that were taken back first."""
+        budget, waiting, workers = self._budget, self._waiting, self._workers
+        room = min(most, budget.size - self._ahead)
+        if self._ready_bytes >= budget.max_bytes:
+            room = min(room, len(workers) - self._ahead)
+        if waiting and waiting[0][0] == self._head and self._limits.in_order:
+            room = max(room, 1)  # nothing can be delivered before this one
+        free: list[tuple[int, int]] = []  # a heap of each worker's load and number
+        if not plan.is_pinned:
+            capacity = 0
+            for worker in workers.values():
+                if len(worker.sent) <= max(0, budget.depth - budget.request_size):
+                    heapq.heappush(free, (len(worker.sent), worker.number))
+                    capacity += budget.depth - len(worker.sent)
+            self._is_saturated, room = capacity < room, min(room, capacity)
 
-    def _refill(self, plan: Plan) -> None:
-        if not self._saturated and self._window.size - self._ahead >= self._window.refill:
-            self._dispatch(plan)
-
-    def _dispatch(self, plan: Plan, most: float = math.inf) -> None:
-        window, waiting = self._window, self._waiting
-        room = min(most, window.size - self._ahead)
-        if self._ready_bytes >= window.max_bytes:
-            room = min(room, len(self._sent) - self._ahead)
-        if waiting and waiting[0].ticket == self._head and self._limits.in_order:
-            room = max(room, 1)  # nothing can leave the window before this one
-        if room <= 0:
-            return
-        hungry = window.depth - window.order_size
-        free = [(len(sent), worker) for worker, sent in enumerate(self._sent) if len(sent) <= max(0, hungry)]
-        heapq.heapify(free)
-        handed: dict[int, list[Task]] = {}
-        while room > 0 and (waiting or self._take(plan)):
-            worker = waiting[0].lane
-            if worker is None:
-                if not free:
-                    self._saturated = True
-                    break
-                load, worker = heapq.heappop(free)
-                if load + 1 < window.depth:
-                    heapq.heappush(free, (load + 1, worker))
-            handed.setdefault(worker, []).append(waiting.popleft())
-            room -= 1
-        for worker, tasks in handed.items():
-            self._send(worker, tasks)
-
-    def _take(self, plan: Plan) -> bool:
-        task = plan.take()
-        if task is None:
-            return False
-        task.ticket = self._tickets
-        self._tickets += 1
-        self._waiting.append(task)
-        return True
-
-    def _send(self, worker: int, tasks: list[Task]) -> None:
-        window, sent = self._window, self._sent[worker]
-        if not sent:
-            self._supervisor.busy_since[worker] = time.monotonic()
-        self._ahead += len(tasks)
-        # An even split, so that a remainder does not travel alone.
-        most = math.ceil(len(tasks) / max(1, len(tasks) // window.order_size))
-        orders: list[list[Task]] = []
-        for task in tasks:
-            sent[task.ticket] = task
-            if orders and len(orders[-1]) < most and not task.deaths and not orders[-1][0].deaths:
-                orders[-1].append(task)
+        entries: list[tuple[int, Task]] = []
+        while waiting and len(entries) < room:
+            entries.append(heapq.heappop(waiting))
+        if len(entries) < room and not plan.exhausted:
+            self._is_plan_empty = True  # first, since a `wake` during `take` has to clear it
+            tasks = plan.take(room - len(entries))
+            entries += enumerate(tasks, self._next_seq)
+            self._next_seq += len(tasks)
+            if len(entries) == room:
+                self._is_plan_empty = False
             else:
-                orders.append([task])
-        for order in orders:
-            first, payloads = order[0], [(task.ticket, task.payload) for task in order]
-            seconds = window.seconds_limit if first.lane is None else math.inf
-            message = Order(self._rounds[worker], payloads, len(first.deaths), window.byte_limit, seconds)
-            self._executor.send(worker, message)
+                self._is_saturated = False
+        self._ahead += len(entries)
+
+        handed: dict[int, dict[int, Task]] = {}
+        for seq, task in entries:
+            number = task.worker
+            if number is None:
+                load, number = free[0]
+                heapq.heapreplace(free, (load + 1, number))
+            handed.setdefault(number, {})[seq] = task
+        seconds_limit, deaths = math.inf if plan.is_pinned else budget.seconds_limit, self._supervisor.deaths
+        for number, given in handed.items():
+            worker, seqs = workers[number], list(given)
+            worker.sent.update(given)
+            payloads = list(map(attrgetter("payload"), given.values()))
+            # An even split, so that a remainder does not travel alone. While work is redone, each task does.
+            size = 1 if deaths else -(-len(seqs) // max(1, len(seqs) // budget.request_size))
+            for start in range(0, len(seqs), size):
+                part, lost = slice(start, start + size), len(deaths.get(seqs[start], ()))
+                request = Request(
+                    worker.generation, seqs[part], payloads[part], lost, budget.byte_limit, seconds_limit
+                )
+                self._executor.send(number, request)

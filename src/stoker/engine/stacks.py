@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
+from stoker.engine import worker
+from stoker.engine.process import child
+
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+|\?\?\?)(,?) in (.*)$', re.MULTILINE)
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_PACKAGE = os.path.join(*sys.modules["stoker"].__path__, "")
 # Frames beyond these are the engine's, and in a forked worker the trainer's at the time of the fork.
-_ENTRIES = ("engine/worker.py", "engine/inline.py", "engine/process/child.py", "fetch/concurrent.py")
+_ENTRIES = (worker.__file__, child.__file__)
 _MOST_FRAMES, _MOST_OWN_FRAMES, _MOST_THREADS = 25, 3, 8
 
 
 class _Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: str
     function: str
@@ -49,9 +54,7 @@ def _parse(text: str) -> tuple[_Frame, ...]:
 
 
 def _users_part(frames: tuple[_Frame, ...]) -> tuple[_Frame, ...]:
-    entry = next(
-        (n for n, frame in enumerate(frames) if frame.is_own and frame.file.endswith(_ENTRIES)), None
-    )
+    entry = next((n for n, frame in enumerate(frames) if frame.file in _ENTRIES), None)
     kept = [frame for frame in frames[:entry] if not frame.is_own]
     while kept and kept[-1].file == threading.__file__:
         kept.pop()

@@ -2,194 +2,175 @@
 
 from __future__ import annotations
 
-import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from stoker.engine.protocol import Begin, Order, Result
-from stoker.fetch.failure import Failure, annotate
-from stoker.fetch.job import Job, Outcome, Phase, Runner, Seat
-from stoker.transport.codec import Packed, Place, decode, encode
-from stoker.transport.names import Peer
-from stoker.transport.rows import are_simple
+from stoker.engine.failure import annotate
+from stoker.engine.protocol import Job, Request, Result, Runner, StartPass, WorkerEnv
+from stoker.engine.status import Phase
+from stoker.interrupts import Bell
+from stoker.resources import start_thread
 from stoker.transport.size import estimate_bytes
 
-_ENCODED = (Packed, Failure)
 
+class WorkerLoop:
+    """Runs a job's tasks in the trainer's own process, so values and exceptions pass as they are."""
 
-class Worker:
-    """Runs orders in the trainer's own process, so values and exceptions pass as they are."""
-
-    def __init__(self, load_job: Callable[[], Job], seat: Seat) -> None:
-        self._load_job = load_job
-        self._seat = seat
+    def __init__(self, load_job: Callable[[], Job], env: WorkerEnv) -> None:
+        self._load_job, self.env = load_job, env
         self._runner: Runner | None = None
-        self._start_error: BaseException | None = None
-        self._begin_error: BaseException | None = None
-        self._handed_back = -1  # the latest round that is void for that reason
+        self._open_error: BaseException | None = None  # it lasts for good
+        self._pass_error: BaseException | None = None  # it lasts until the next pass
+        self._handed_back = -1  # the latest generation that is void for that reason
 
-    def begin(self, message: Begin) -> None:
-        board = self._seat.board
-        board.begin(-1, Phase.STARTING, time.monotonic())
-        self._begin_error = self._start_error
+    def start_pass(self, message: StartPass) -> None:
+        self.env.status.start(-1, Phase.STARTING)
+        self._pass_error = self._open_error
         try:
-            if self._start_error is None:
-                self._runner = self._runner or self._load_job().open(self._seat)
-                self._runner.begin(self._unpack(message.setup))
+            if self._open_error is None:
+                self._runner = self._runner or self._load_job().open(self.env)
+                self._runner.start_pass(self.config_of(message))
         except BaseException as error:
-            self._let_through(error)
-            self._begin_error = error
-            self._start_error = None if self._runner else error
-        board.begin(-1, Phase.IDLE, time.monotonic())
+            self.let_through(error)
+            self._pass_error = error
+            self._open_error = None if self._runner else error
+        self.rest()
 
     def serve(
-        self, order: Order, emit: Callable[[Result], None], following: Begin | Order | None = None
+        self, request: Request, emit: Callable[[Result], None], following: StartPass | Request | None = None
     ) -> bool:
-        """Run an order, emitting each result. True if the rest of its round is handed back.
+        """Run a request, and emit each result. True if the rest of its generation is handed back.
 
-        The caller marks the board idle once it has sent the results. `following` is the message
-        after this one, if that has arrived.
+        `following` is the message after this one, if that has arrived. Call `rest` once all is sent.
         """
-        board = self._seat.board
-        if order.round <= self._handed_back or board.is_cancelled(order.round):
+        generation, seqs, _, deaths, byte_limit, seconds_limit = request
+        status, runner = self.env.status, None if self._pass_error is not None else self._runner
+        if generation <= self._handed_back or status.is_cancelled(generation):
             return False
-        clock, runner = time.monotonic, None if self._begin_error else self._runner
-        opened, tasks = clock(), self._opened(order)
-        if runner and not order.deaths:
-            expected = [payload for _, payload in tasks if type(payload) is not _Raised]
-            if isinstance(following, Order) and following.round == order.round and not following.deaths:
-                expected += [payload for _, payload in following.tasks if type(payload) not in _ENCODED]
-            self._attempt(runner.expect, expected)
-        round_number, _, deaths, byte_limit, seconds_limit = order
-        last, fetching = tasks[-1][0], Phase.FETCHING
-        for ticket, payload in tasks:
-            if board.is_cancelled(round_number):
+        late_at = time.monotonic() + seconds_limit
+        payloads, failed = self.payloads_of(request)
+        if runner and not deaths and not failed:
+            self._announce(runner, request, payloads, following)
+        for seq, payload in zip(seqs, payloads, strict=True):
+            if not (started := status.start(seq, Phase.FETCHING, generation)):
                 break
-            started = clock()
-            board.begin(ticket, fetching, started)
-            if runner is None:
-                outcome = Outcome(error=self._begin_error, where="start-up")
-            elif type(payload) is _Raised:
-                outcome = Outcome(error=payload.error)
-            else:
-                try:
-                    outcome = runner.run(payload, deaths)
-                except BaseException as error:
-                    self._let_through(error)
-                    outcome = Outcome(error=error)
-            result = self._result(ticket, outcome, started)
-            del outcome
+            try:
+                if runner is None:
+                    result = Result(error=self._pass_error, where="start-up")
+                elif seq in failed:
+                    result = Result(error=failed[seq])
+                else:
+                    result = runner.run(payload, deaths)
+            except BaseException as error:
+                self.let_through(error)
+                result = Result(error=error)
+            self.prepare(result)
+            now, nbytes = time.monotonic(), result.nbytes
+            result.seq, result.started, result.seconds = seq, started, now - started
             emit(result)
-            is_late = started + result.seconds - opened > seconds_limit and ticket != last
-            if is_late or result.nbytes > byte_limit:
-                self._handed_back = round_number
+            del result
+            if nbytes > byte_limit or (now > late_at and seq != seqs[-1]):
+                self._handed_back = generation
                 return True
         return False
 
     def rest(self) -> None:
-        self._seat.board.begin(-1, Phase.IDLE, time.monotonic())
+        self.env.status.start(-1, Phase.IDLE)
 
     def close(self) -> None:
         runner, self._runner = self._runner, None
         if runner:
             runner.close()
 
-    def _opened(self, order: Order) -> list[tuple[int, Any]]:
-        """The order's tasks, with each payload or what unpacking it raised."""
-        return order.tasks
+    def config_of(self, message: StartPass) -> Any:
+        return message.config
 
-    def _attempt(self, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return function(*args)
-        except BaseException as error:
-            self._let_through(error)
-            return _Raised(error)
+    def payloads_of(self, request: Request) -> tuple[Sequence[Any], dict[int, BaseException]]:
+        """The payloads, and by `seq` the error of each that could not be unpickled."""
+        return request.payloads, {}
 
-    def _let_through(self, error: BaseException) -> None:
+    def preview(self, request: Request) -> Sequence[Any]:
+        """The payloads of a later request, where getting them runs no code of the user's."""
+        return self.payloads_of(request)[0]
+
+    def prepare(self, result: Result) -> None:
+        """Make a result ready to send, and measure it."""
+        if result.error is not None:
+            annotate(result.error, str(result.where))
+        result.nbytes = estimate_bytes(result.value)
+
+    def let_through(self, error: BaseException) -> None:
         """Raise what should end this worker instead of being a task's error."""
 
-    def _unpack(self, payload: Any) -> Any:
-        return payload
-
-    def _result(self, ticket: int, outcome: Outcome, started: float) -> Result:
-        error = None if outcome.error is None else annotate(outcome.error, str(outcome.where))
-        nbytes = estimate_bytes(outcome.value)
-        return Result(ticket, outcome.value, error, outcome.note, started, time.monotonic() - started, nbytes)
-
-
-class ProcessWorker(Worker):
-    """Runs orders made by `pack`, and encodes what comes of them."""
-
-    def __init__(
-        self, load_job: Callable[[], Job], seat: Seat, place: Place, peer: Peer = Peer.FORKED
-    ) -> None:
-        super().__init__(load_job, seat)
-        self._place, self._peer = place, peer
-        self._name = f"DataLoader worker process {seat.worker_id}"
-        self._pid = os.getpid()
-
-    def _let_through(self, error: BaseException) -> None:
-        # Raised in the trainer, sys.exit() would end the run without a word. As a death it is reported.
-        if isinstance(error, SystemExit) or os.getpid() != self._pid:
-            raise error
-
-    def _opened(self, order: Order) -> list[tuple[int, Any]]:
-        tasks = list(order.tasks)
-        for place, (ticket, payload) in enumerate(tasks):
-            if type(payload) in _ENCODED:
-                self._seat.board.begin(ticket, Phase.SENDING, time.monotonic())
-                tasks[place] = (ticket, self._attempt(self._unpack, payload))
-        return tasks
-
-    def _unpack(self, payload: Any) -> Any:
-        if isinstance(payload, Failure):
-            raise payload.rebuild()
-        return decode(payload) if type(payload) is Packed else payload
-
-    def _result(self, ticket: int, outcome: Outcome, started: float) -> Result:
-        value, error, note, where = outcome
-        packed: Any = None
-        failure = None
-        if type(value) is Packed:
-            packed = value
-        elif error is None:
-            self._seat.board.enter(Phase.SENDING)
-            packed = self._attempt(encode, value, self._place, self._peer)
-            if type(packed) is _Raised:
-                packed, error, where = None, packed.error, f"pickling the result for {where or 'a task'}"
-        if error is not None:
-            failure = Failure.of(error, self._name, str(where))
-        nbytes = packed.nbytes if packed else 0
-        return Result(ticket, packed, failure, note, started, time.monotonic() - started, nbytes)
-
-
-class _Raised:
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
-def pack(message: Begin | Order, place: Place, peer: Peer) -> Begin | Order:
-    """Encode each payload apart, so that one that cannot travel fails only its own task."""
-
-    def pack_one(payload: Any) -> Any:
+    def _announce(self, runner: Runner, request: Request, payloads: Sequence[Any], following: object) -> None:
+        if isinstance(following, Request) and following.generation == request.generation:
+            payloads = payloads if following.deaths else [*payloads, *self.preview(following)]
         try:
-            return payload if are_simple([payload]) else encode(payload, place, peer)
-        except Exception as error:
-            return Failure.of(error, "the trainer", "pickling a task for a worker")
-
-    if isinstance(message, Begin):
-        return Begin(pack_one(message.setup))
-    if are_simple([payload for _, payload in message.tasks]):
-        return message
-    return message._replace(tasks=[(ticket, pack_one(payload)) for ticket, payload in message.tasks])
+            runner.expect(payloads)
+        except BaseException as error:  # the task itself will meet it again
+            self.let_through(error)
 
 
-def unpack(result: Result) -> tuple[Any, BaseException | None]:
-    """The value and the error of a ProcessWorker's result."""
-    if result.error is not None:
-        return None, result.error.rebuild() if isinstance(result.error, Failure) else result.error
-    try:
-        return decode(result.value), None
-    except Exception as error:
-        return None, annotate(error, "a worker's result, which could not be unpickled")
+class ReplyBatcher:
+    """Gathers a request's results into one reply, but does not let a slow task hold back those before it.
+
+    A thread sends what has been held for `hold_seconds`. Where no thread can be started, nothing is held.
+    `send` takes the results and `handed_back`. If it raises on that thread, the results stay held.
+    """
+
+    def __init__(self, send: Callable[[list[Result], bool], None], hold_seconds: float) -> None:
+        self._send, self._hold_seconds = send, hold_seconds
+        self._lock = threading.Lock()
+        self._held: list[Result] = []
+        self._expected = self._replies = 0
+        self._bell, self._is_timing = Bell(), False
+        self._has_thread: bool | None = None
+
+    def open(self, request: Request) -> None:
+        self._expected = len(request.seqs)
+
+    def hold(self, result: Result) -> None:
+        with self._lock:
+            self._held.append(result)
+        self._expected -= 1
+        if self._expected and not self._is_timing:
+            self._start_timer()
+
+    def flush(self, *, handed_back: bool = False) -> None:
+        with self._lock:
+            if self._held or handed_back:
+                self._send(self._held, handed_back)
+                self._held, self._replies = [], self._replies + 1
+
+    def take(self) -> list[Result]:
+        """What is held, for a worker whose last reply is a return value."""
+        with self._lock:
+            held, self._held, self._replies = self._held, [], self._replies + 1
+        return held
+
+    def _start_timer(self) -> None:
+        if self._has_thread is None:
+            try:
+                self._has_thread = bool(start_thread("replies", self._flush_overdue))
+            except RuntimeError:
+                self._has_thread = False
+        if self._has_thread:
+            self._is_timing = True
+            self._bell.ring()
+        else:
+            self.flush()
+
+    def _flush_overdue(self) -> None:
+        while True:
+            self._bell.wait()
+            while self._is_timing:
+                replies = self._replies
+                time.sleep(self._hold_seconds)
+                if replies == self._replies:
+                    self._is_timing = False
+                    try:
+                        self.flush()
+                    except OSError:  # the worker's own thread sends them later, or reports the error
+                        continue

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
+from stoker import global_rng
 from stoker.call_context import this_thread
-from stoker.order import generators
-from stoker.order.stored import is_stateful
+from stoker.state.serialize import is_stateful
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -21,7 +21,16 @@ class LazyDataset(Dataset[T_co]):
     """The map-style dataset `factory(*args, **kwargs)`, built inside each worker.
 
     For datasets that hold what cannot be forked or pickled: open files, connections, decoders.
-    Without `length`, the trainer builds one to ask for it, and drops it again.
+
+    Args:
+        factory: A class or function that returns a map-style dataset.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        length: The dataset's length. Without it, the trainer builds one to ask, and drops it again.
+
+    Example:
+        >>> dataset = stoker.LazyDataset(Records, args=("records.lmdb",), length=1_000_000)
+        >>> loader = stoker.DataLoader(dataset, batch_size=32, num_workers=4)
     """
 
     def __init__(
@@ -67,7 +76,7 @@ class LazyDataset(Dataset[T_co]):
 
     def __len__(self) -> int:
         if self.length is None:
-            with nullcontext() if this_thread.background else generators.preserved():
+            with nullcontext() if this_thread.background else global_rng.preserved():
                 dataset = self.instance() if self._built else self.build()
             self.length, self.keeps_state = len(dataset), is_stateful(dataset)
         return self.length

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.observe.contents import walk
+from stoker.diagnostics.contents import walk
 
 _OBJECTS = 200
 _MOST = 8
@@ -43,18 +43,19 @@ def checksum(state: Any) -> int:
 
 
 class StoredGenerators:
+    """The private generators found in one worker's objects, watched for draws."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
         found = [(path, value) for path, value in walk(roots, _OBJECTS) if is_private_generator(value)]
         self._watched = {path: (generator, state_of(generator)) for path, generator in found[:_MOST]}
-        self._resting: dict[str, int] = {}
         self.overlook_draws()
 
     def overlook_draws(self) -> None:
-        """What was drawn so far does not count as noise."""
+        """What was drawn so far does not count as random augmentation."""
         self._resting = {path: checksum(state_of(pair[0])) for path, pair in self._watched.items()}
 
     def drawn(self) -> tuple[tuple[str, int], ...]:
-        """Marks of the generators drawn from since. Workers with a mark in common draw the same noise."""
+        """Marks of the generators drawn from since. Workers with a mark in common draw the same numbers."""
         marks = []
         for path, (generator, first) in list(self._watched.items()):
             state = state_of(generator)

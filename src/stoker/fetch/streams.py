@@ -3,275 +3,273 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
+from stoker import global_rng
+from stoker._compat import datasets as hugging_face
 from stoker.call_context import Context, this_thread
-from stoker.errors import StateMismatch, StokerError, WorkerDied, mismatch
-from stoker.fetch import digest, hugging_face
-from stoker.fetch.job import Outcome, Phase, Seat
-from stoker.fetch.recipe import Note, Recipe
+from stoker.engine.protocol import Result, WorkerEnv
+from stoker.engine.status import Phase
+from stoker.errors import StateMismatch, WorkerDied
+from stoker.fetch.batch import is_for_trainer
+from stoker.fetch.messages import STOP, BatchMeta, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
-from stoker.order import generators, spent
-from stoker.order.dataset_epoch import put_at, shown_epoch
-from stoker.order.generators import GeneratorStates
-from stoker.order.lanes import NO_DIGEST, Lane, Snapshot
-from stoker.order.stored import Frozen, freeze, is_stateful, thaw
+from stoker.global_rng import RngStates
+from stoker.state import digest as digests
+from stoker.state.progress import Snapshot, WorkerState
+from stoker.state.resumable import END, Resumable
+from stoker.state.serialize import Serialized, deserialize, serialize
+from stoker.state.user_states import restore_epoch, shown_epoch, state_if_opened
 
-NEXT, SETTLE = 0, 1  # a stream's tasks: load a batch, or end the pass where it stands
 _CHEAP_SNAPSHOT_SECONDS = 5e-4
 _WORK_A_SNAPSHOT = 20
-_END = object()
+
+
+class _Stream(Resumable):
+    """One worker's pass over an iterable dataset. An item is a batch, or None with `error` set."""
+
+    unit = "batches"
+    advice = (
+        "Make it repeatable, drawing only from stoker.context().rng or, in worker processes or with seed=, "
+        "from the global generators. Or give it state_dict and load_state_dict."
+    )
+
+    def __init__(self, runner: LoaderRunner, opening: Snapshot) -> None:
+        name = f"worker {runner.env.worker_id}'s stream" if runner.env.num_workers > 1 else "the stream"
+        super().__init__(runner.dataset, "dataset", name, strict=runner.epoch.strict)
+        self._runner, self._opening = runner, opening
+        self._size = (runner.config.batch_size or 1) if runner.config.is_batched else 1
+        self.follows_cut_pass = opening.is_cut
+        self.samples: list[Any] = []  # of the latest batch
+        self.error: Exception | None = None
+        self.is_fetching = self.is_suspect = False
+        self.warning = ""
+        self.trainers: RngStates | None = None  # its generators, while the saved ones stand in for them
+        self.is_between_passes = False  # a state that is loaded is from the end of the pass before
+        self.draws: dict[int, Serialized] = {}  # for a replay: see `WorkerState.draws`
+        self._draws_after_iter: RngStates = {}
+
+    def read(self) -> Any:
+        runner, self.error = self._runner, None
+        if self.draws and self.count in self.draws:
+            self.set_generators(deserialize(self.draws[self.count]))
+        context = runner.context(self.count, "stream", runner.env.worker_id)
+        try:
+            return runner.call(context, self._load_batch, context)
+        except Exception as error:
+            if not runner.env.own_process and is_for_trainer(error):
+                raise
+            runner.collator.discard()
+            self.error = error
+            if isinstance(error, StopIteration):  # as in `iterate`
+                self.error = RuntimeError("collate_fn or batch_transform raised StopIteration.")
+                self.error.__cause__ = error
+            return None
+
+    def iterate(self) -> Any:
+        runner = self._runner
+        if self.is_between_passes and not self._draws_after_iter:
+            runner.pass_on_epoch()
+        try:
+            iterator = runner.call(runner.context(-1, "stream", runner.env.worker_id), iter, self.source)
+        except StopIteration:  # in the trainer it would end the loop, and lose the other workers' batches
+            iterator, self.warning = iter(()), f"iter(dataset) raised StopIteration, so {self.name} is empty."
+        global_rng.restore(self._draws_after_iter)
+        return iterator
+
+    def load(self, target: Any, state: Any) -> None:
+        if self.trainers is None:
+            target.load_state_dict(state)
+            return
+        # A state may hold one of the global generators. What its own code does to those has to last.
+        saved = global_rng.capture()
+        global_rng.restore(self.trainers)
+        target.load_state_dict(state)
+        loaded = global_rng.capture()
+        self.trainers = {name: before for name, before in self.trainers.items() if loaded[name] == before}
+        global_rng.restore({name: saved[name] for name in self.trainers})
+
+    def extend_digest(self, item: Any) -> digests.Digest:
+        if self._runner.encodes:
+            item = self._runner.collator.peek(item)
+        return digests.extend(self.digest, item if self.error is None else type(self.error).__name__)
+
+    def confirm(self, count: int, digest: digests.Digest) -> None:
+        # Version 1 recorded no draws, so a stream on the trainer's generators may give other floats.
+        is_old = isinstance(digest, tuple) and not self._runner.env.own_process
+        if is_old and self.digest != digest and self.digest[0] == digest[0] != 0:  # type: ignore[index]
+            self.warning = "This state of format version 1 was replayed with other floating-point values."
+            self.digest = digest
+        super().confirm(count, digest)
+
+    def refuse(self, problem: StateMismatch) -> None:
+        epoch = self._runner.epoch
+        if epoch.is_rewind:
+            return
+        if epoch.is_replacement:
+            raise WorkerDied(f"A worker died, and its stream cannot be replayed exactly. {problem}")
+        if self.strict:
+            raise problem
+        self.warning = f"{problem} The resume is not exact."
+
+    def prepare_to_reopen(self) -> Callable[[], None]:
+        runner, draws, epoch = self._runner, global_rng.capture(), shown_epoch(self.source)
+
+        def undo() -> None:
+            is_shown = epoch is not None and not runner.env.own_process
+            restore_epoch(self.source, epoch if is_shown else runner.epoch.dataset_epoch)
+            self.set_generators(self._opening.generators)
+            self.is_between_passes = False
+            if runner.env.own_process or not this_thread.background:
+                self._draws_after_iter = draws
+
+        return undo
+
+    def set_generators(self, states: RngStates) -> None:
+        if not self._runner.randomness.is_trainers:
+            self._runner.randomness.restore(states)
+        else:
+            global_rng.restore({name: states[name] for name in states if name in (self.trainers or states)})
+
+    def _load_batch(self, context: Context) -> Any:
+        runner, size = self._runner, self._size
+        started, probe = runner.status.enter(Phase.FETCHING), runner.probe
+        samples = self.samples = []
+        self.is_fetching, runner.status.find_slot = True, samples.__len__
+        context.slot = samples.__len__
+        is_marked = self.is_suspect or probe.times_samples
+        remaining = islice(self._marked() if is_marked else self.iterator, size)
+        for first in remaining:
+            writer = runner.collator.writer(first, size) if runner.has_stock_collate and size > 1 else None
+            samples.append(writer.write(first) if writer else first)
+            for sample in remaining:
+                samples.append(writer.write(sample) if writer else sample)
+            self.maybe_exhausted = ()
+        self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
+        if probe.first_values is not None:
+            probe.read(samples, is_last=self.ended)
+        if not samples or (self.ended and runner.config.drop_last):
+            runner.collator.discard()
+            runner.fetch_seconds = time.monotonic() - started
+            return END
+        return runner.finish(samples if runner.config.is_batched else samples[0], context, started)
+
+    def _marked(self) -> Any:
+        status, probe = self._runner.status, self._runner.probe
+        while True:
+            started = status.sample(len(self.samples))
+            if (sample := next(self.iterator, END)) is END:
+                return
+            probe.timed(len(self.samples), time.monotonic() - started)
+            yield sample
 
 
 class StreamRunner(LoaderRunner):
-    def __init__(self, recipe: Recipe, seat: Seat) -> None:
-        super().__init__(recipe, seat)
-        self._iterator: Iterator[Any] = iter(())
-        self._count, self._digest, self._drained = 0, NO_DIGEST, False
-        self._samples: list[Any] = []
-        self._is_fetching = False
-        self._snapshot_seconds = self._seconds_since_snapshot = 0.0
-        self._warning = ""
-        self._holds_loaded_state = False
-        self._has_reported_end = False
-        self._is_mid_step = False
-        self._loaded_start: Frozen | None = None  # a state from between passes, until it is iterated
+    """Reads one worker's copy of an iterable dataset, and decides when to take a snapshot of it."""
 
-    def resume(self, *, load: bool) -> None:
-        lane = self.setup.lane
-        start = lane.snapshot
-        self._count, self._digest, self._drained = start.count, start.digest, start.drained
-        self._has_reported_end = self._is_mid_step = False
-        if not (load and self._borrows_generators) or self._is_unopened(lane):
-            self._go_to(lane, load=load)
-            return
-        with generators.preserved():
-            self._go_to(lane, load=True)
+    def __init__(self, config: WorkerConfig, env: WorkerEnv) -> None:
+        super().__init__(config, env)
+        self._stream: _Stream | None = None
+        self._unused_load: Serialized | None = None  # the dataset was given it, and has not been read since
+        self._snapshot_seconds = self._seconds_since_snapshot = 0.0
+        self._has_reported_end = self._has_state = False
+
+    def go_to(self, state: WorkerState, *, load: bool) -> None:
+        self.close()
+        start, stream = state.snapshot, _Stream(self, state.opening)
+        self._stream, self._has_reported_end = stream, False
+        stream.count, stream.digest, stream.ended = start.count, start.digest, start.ended
+        saved = (start.state or state.opening.state) if load else None
+        is_midway = start.count > 0 and not start.ended
+        stream.is_between_passes = saved is not None and start.count == 0
+        self._unused_load = None if is_midway else saved or self._unused_load
+        # A pass that was left on its last batch, and rewound, has not met its end either.
+        was_rewound = self.config.rewinds and state.opening.is_cut and start.count == 0
+        earlier = self._unused_load or (state.opening.state if was_rewound else None)
+        stream.maybe_exhausted = (earlier,) if earlier else ()
+        is_trainers = self.randomness.is_trainers
+        # A pass that has not begun has yet to draw for `iter(dataset)` from the trainer's generators.
+        if is_trainers and load and (state.batches or state.opening.generators != global_rng.capture()):
+            stream.trainers = global_rng.capture()
+        try:
+            if load or not is_trainers:
+                stream.set_generators(state.opening.generators)
+            stream.open(saved, is_midway=is_midway)
+            if state.latest:  # otherwise what `iter` drew stays drawn
+                stream.set_generators(start.generators)
+            if state.batches > stream.count:
+                stream.draws = dict(state.draws or ())
+                for _ in stream.replay(state.batches, state.digest):
+                    self._unused_load = None
+            elif (
+                self.epoch.is_rewind
+                and not state.batches
+                and saved
+                and state_if_opened(self.dataset) != saved
+            ):
+                stream.next()  # it applies a load only when read, and this one is not for the next pass
+                self._unused_load = None
+        finally:
+            global_rng.restore(stream.trainers or {})
+            stream.trainers, stream.samples, stream.draws = None, [], {}
+        self.probe.forget_slow()
+        self._has_state = self.config.snapshot_every is not None and stream.has_state
 
     def close(self) -> None:
-        self._iterator = iter(())
-        self._forget_loaded_state()
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()
 
-    def run(self, payload: int, deaths: int) -> Outcome:
-        self.timings = [0.0, 0.0, 0.0]
-        if payload == SETTLE:
-            self._drained = True
-            return Outcome(note=Note(snapshot=self._snapshot(), digest=self._digest, is_empty=True))
-        if self._is_mid_step:
-            raise StokerError(
-                "The stream was interrupted inside a batch, and has lost its place. "
-                "Use loader.load_state_dict(loader.state_dict()) and a new iterator to go on."
-            )
-        snapshot = None
-        if self._count == 0 and self._borrows_generators:
-            snapshot = Snapshot(generators.capture())
-        number, started = self._count, time.monotonic()
-        self._is_mid_step = True  # stays so after Ctrl-C
-        value, error = self._step(marked=deaths > 0)
-        self._is_mid_step = False
-        self._seconds_since_snapshot += time.monotonic() - started
-        if self._is_snapshot_due(ended=value is _END):
-            snapshot = self._snapshot()
-        samples, self._samples = len(self._samples), []
-        warning, self._warning = self._warning, ""
-        fetching, collating, transforming = self.timings
-        note = Note(
-            samples,
-            fetching,
-            collating,
-            transforming,
-            slow=self.take_slow(),
-            snapshot=snapshot,
-            is_empty=value is _END,
-            digest=self._digest,
-            warning=warning,
-            clues=self.lookout.take(),
-        )
-        where = f"batch {number} of the stream" if self.seat.own_process else ""
-        if error is not None and self._is_fetching:
-            where = f"index {number * (self.recipe.batch_size or 1) + samples} of the stream (batch {number})"
-        return Outcome(None if value is _END else value, error, note, where)
+    def run(self, payload: int, deaths: int) -> Result:
+        stream = self._stream
+        assert stream is not None
+        if payload == STOP:
+            stream.ended = True
+            return Result(meta=BatchMeta(stream.digest, True, self._snapshot(stream)))
+        number, snapshot, started = stream.count, None, time.monotonic()
+        self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
+        stream.is_suspect = deaths > 0
+        if not stream.ended:
+            self._unused_load = None
+        value, found = self.randomness.found_by(stream.next)
+        error, samples = stream.error, len(stream.samples)
+        stream.error, stream.samples = None, []
+        if (value is END or self._has_state) and self._is_snapshot_due(stream, value is END, started):
+            snapshot = self._snapshot(stream)
+        slow, readings = self.probe.finish_batch(self.fetch_seconds, samples)
+        draws = serialize(found) if found and not snapshot else None
+        meta = BatchMeta(stream.digest, value is END, snapshot, slow, readings, stream.warning, draws)
+        timings = (samples, self.fetch_seconds, self.collate_seconds, self.transform_seconds)
+        result, stream.warning = Result(None if value is END else value, error, meta, timings), ""
+        if error is not None and stream.is_fetching:
+            index = number * (self.config.batch_size or 1) + samples
+            result.where = f"index {index} of the stream (batch {number})"
+        elif self.env.own_process:
+            result.where = f"batch {number} of the stream"
+        return result
 
-    @property
-    def _borrows_generators(self) -> bool:
-        """The stream draws from the trainer's generators, so a replay needs them as they were."""
-        return self.recipe.seed is None and not self.seat.own_process and not this_thread.background
-
-    @staticmethod
-    def _is_unopened(lane: Lane) -> bool:
-        """What `iter(dataset)` draws has yet to be drawn from the trainer's generators."""
-        return lane.count == 0 and lane.opening.generators == generators.capture()
-
-    def _go_to(self, lane: Lane, *, load: bool) -> None:
-        start = lane.snapshot
-        saved = (start.state or lane.opening.state) if load else None
-        states = thaw(saved) if saved else {}
-        is_midway = start.count > 0 and not start.drained
-        self._set_generators(lane.opening.generators, load=load)
-        # A dataset that is its own iterator may rewind in __iter__, so it is loaded after that.
-        if "dataset" in states and not (is_midway and states.get("is_iterator")):
-            self.dataset.load_state_dict(states["dataset"])
-            self._holds_loaded_state = True
-            self._loaded_start = saved if start.count == 0 or start.drained else None
-            if start.count == 0:
-                self.pass_on_epoch()  # the state is from the end of the epoch before
-        self._iterator = iter(()) if start.drained else self.call(self._context(-1), iter, self.dataset)
-        name = "dataset" if states.get("is_iterator") else "iterator"
-        if is_midway and name in states:
-            cast(Any, self._iterator).load_state_dict(states[name])
-        if lane.latest:  # otherwise what `iter` drew stays drawn
-            self._set_generators(start.generators, load=load)
-        if lane.count > self._count:
-            self._replay(lane)
-
-    def _set_generators(self, states: GeneratorStates, *, load: bool) -> None:
-        if not self._borrows_generators:
-            self.restore_generators(states)
-        elif load:
-            generators.restore(states)
-
-    def _replay(self, lane: Lane) -> None:
-        watch = generators.Watch() if self._borrows_generators else None
-        while self._count < lane.count and self._step(marked=False)[0] is not _END:
-            pass
-        self._samples, self.slow = [], []
-        if (self._count, self._digest) == (lane.count, lane.digest):
-            return
-        # Where the trainer drew between batches, a replay cannot repeat the noise, only the samples.
-        shares_noise = bool(watch.changes()) if watch else this_thread.background
-        if not (shares_noise and self._count == lane.count and self._digest[0] == lane.digest[0] != 0):
-            self._refuse_replay(lane)
-        self._count, self._digest = lane.count, lane.digest
-
-    def _refuse_replay(self, lane: Lane) -> None:
-        advice = (
-            "The dataset did not give the same batches again. Make it repeatable, drawing only from "
-            "the global generators or stoker.context().rng, or give it state_dict and load_state_dict."
-        )
-        stream = f"worker {self.seat.worker_id}'s stream"
-        if self._count < lane.count:
-            error = mismatch(
-                f"the number of batches in the replay of {stream}", lane.count, self._count, advice
-            )
-        else:
-            error = mismatch(f"the digest of the replay of {stream}", lane.digest, self._digest, advice)
-        self._refuse(error)
-
-    def _refuse(self, error: StateMismatch) -> None:
-        if self.setup.is_replacement:
-            raise WorkerDied(f"A worker died, and its stream cannot be replayed exactly. {error}")
-        if self.setup.strict:
-            raise error
-        self._warning = str(error)
-
-    def _step(self, *, marked: bool) -> tuple[Any, Exception | None]:
-        """The next batch or error, which both count, or _END."""
-        if self._drained:
-            return _END, None
-        loaded, self._loaded_start = self._loaded_start, None
-        value, error = self._first_after_load(loaded, marked) if loaded else self._attempt(marked)
-        self._forget_loaded_state()
-        if value is not _END:
-            self._count += 1
-            self._digest = digest.extend(self._digest, value if error is None else type(error).__name__)
-        return value, error
-
-    def _attempt(self, marked: bool) -> tuple[Any, Exception | None]:
-        context = self._context(self._count)
-        try:
-            return self.call(context, self._load, context, marked), None
-        except Exception as raised:
-            self.collator.written.clear()
-            return None, raised
-
-    def _first_after_load(self, loaded: Frozen, marked: bool) -> tuple[Any, Exception | None]:
-        """The state may stand at the end of the pass before: see `spent`."""
-        opening = self.setup.lane.opening
-        before, draws, epoch = self._state(), generators.capture(), shown_epoch(self.dataset)
-        outcome = self._attempt(marked)
-        if outcome[0] is not _END or self._samples:
-            return outcome
-        if self.seat.own_process or epoch is None:
-            epoch = self.setup.dataset_epoch
-        put_at(self.dataset, epoch)  # the dataset may have taken the loaded one only now
-        problem = spent.trace_of_empty_pass("the dataset", [loaded, before], self._state())
-        self._set_generators(opening.generators, load=True)
-        self._iterator = self.call(self._context(-1), iter, self.dataset)
-        if self.seat.own_process or not this_thread.background:
-            generators.restore(draws)
-        outcome = self._attempt(marked)
-        if problem and outcome[0] is not _END and not opening.is_cut:
-            self._refuse(problem)
-        return outcome
-
-    def _load(self, context: Context, marked: bool) -> Any:
-        recipe, started = self.recipe, self.board.enter(Phase.FETCHING)
-        size = (recipe.batch_size or 1) if recipe.is_batched else 1
-        samples = self._samples = []
-        self._is_fetching = True
-        context.at("sample", samples.__len__)
-        if marked or self.is_timing or recipe.sample_timeout:
-            self._read_marked(samples, size)
-        else:
-            samples.extend(islice(self._iterator, size))
-        self._is_fetching, self._drained = False, len(samples) < size
-        started = self.fetched(started, len(samples))
-        if not samples or (self._drained and recipe.drop_last):
-            self.collator.written.clear()
-            return _END
-        return self.finish(samples if recipe.is_batched else samples[0], context, started)
-
-    def _read_marked(self, samples: list[Any], size: int) -> None:
-        columns = None
-        for slot in range(size):
-            started = self.board.sample(slot)
-            sample = next(self._iterator, _END)
-            if sample is _END:
-                return
-            self.timed(slot, time.monotonic() - started)
-            if slot == 0:
-                columns = self.columns(sample, size)
-            samples.append(columns.write(sample) if columns else sample)
-
-    def _context(self, number: int) -> Context:
-        return self.context(number, "stream", self.seat.worker_id)
-
-    def _forget_loaded_state(self) -> None:
-        if self._holds_loaded_state:
-            self._holds_loaded_state = False
-            hugging_face.forget_loaded_state(self.dataset)
-
-    def _is_snapshot_due(self, *, ended: bool) -> bool:
-        every = self.recipe.snapshot_every
-        if ended:
+    def _is_snapshot_due(self, stream: _Stream, is_end: bool, started: float) -> bool:
+        every, cost = self.config.snapshot_every, self._snapshot_seconds
+        if is_end:
             is_first, self._has_reported_end = not self._has_reported_end, True
             return is_first
-        if every is None or not (is_stateful(self.dataset) or is_stateful(self._iterator)):
-            return False
-        if isinstance(every, int):
-            return self._count % every == 0
-        if self._drained:
+        if stream.count == 1 and stream.follows_cut_pass:  # the opening snapshot may be from further back
             return True
-        cost = self._snapshot_seconds
-        return cost < _CHEAP_SNAPSHOT_SECONDS or self._seconds_since_snapshot > _WORK_A_SNAPSHOT * cost
+        if every != "auto":
+            return bool(stream.count % every == 0)
+        self._seconds_since_snapshot += time.monotonic() - started
+        is_affordable = (
+            cost < _CHEAP_SNAPSHOT_SECONDS or self._seconds_since_snapshot > _WORK_A_SNAPSHOT * cost
+        )
+        return stream.ended or is_affordable
 
-    def _snapshot(self) -> Snapshot:
-        started = time.monotonic()
-        moved = generators.capture() if self._borrows_generators else self.moved_generators()
-        snapshot = Snapshot(moved, self._state(), self._count, self._digest, self._drained)
+    def _snapshot(self, stream: _Stream) -> Snapshot:
+        started, generators = time.monotonic(), self.randomness.capture()
+        if self.config.snapshot_every is None or (stream.ended and hugging_face.is_stream(self.dataset)):
+            state = None  # each pass of a Hugging Face stream starts anew
+        else:
+            state = self._unused_load or stream.snapshot()  # until it is read, it may not show a loaded one
         self._snapshot_seconds, self._seconds_since_snapshot = time.monotonic() - started, 0.0
-        return snapshot
-
-    def _state(self) -> Frozen | None:
-        if self.recipe.snapshot_every is None or (self._drained and hugging_face.is_stream(self.dataset)):
-            return None  # each pass of a Hugging Face stream starts anew
-        if self._drained and self._loaded_start:
-            return self._loaded_start  # the dataset has not been iterated since, and may not show it
-        states: dict[str, Any] = {}
-        if is_stateful(self.dataset):
-            states = {"dataset": self.dataset.state_dict(), "is_iterator": self._iterator is self.dataset}
-        if self._iterator is not self.dataset and is_stateful(self._iterator):
-            states["iterator"] = self._iterator.state_dict()  # type: ignore[attr-defined]
-        return freeze(states) if states else None
+        return Snapshot(generators, state, stream.count, stream.digest, stream.ended)

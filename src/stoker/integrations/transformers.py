@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from stoker.integrations.versions import require
+from stoker.integrations import require
 
 require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import IterableDataset, RandomSampler
 from transformers import Trainer, TrainerCallback
 
-from stoker.fetch import hugging_face
+from stoker._compat import datasets as hugging_face
+from stoker._compat import transformers as compat
+from stoker.checks import warn_user
+from stoker.global_rng import RngStates
 from stoker.integrations import accelerate, checkpoints, loaders
 from stoker.integrations.accelerate_loader import PreparedLoader
 from stoker.loader.data_loader import DataLoader
-from stoker.order.samplers import SeededShuffle
-
-if TYPE_CHECKING:
-    _Base = Trainer
-else:
-    _Base = object
+from stoker.sampling.samplers import SeededShuffle
 
 __all__ = ["StokerTrainerMixin"]
 
@@ -44,16 +42,9 @@ _FROM_TRAINER = (
 _ALLOWED = (*loaders.OPTIONS, "generator", "timeout")
 
 
-class _StepStart(NamedTuple):
-    step: int
-    state: dict[str, Any]
-    generators: dict[str, Any]
-
-
 class _EpochWatch(TrainerCallback):
-    """Whether a checkpoint comes before or after what the Trainer does at an epoch's end."""
+    """A callback that tells whether a checkpoint comes after what the Trainer does at an epoch's end."""
 
-    epoch = 0
     has_ended = False
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -63,14 +54,28 @@ class _EpochWatch(TrainerCallback):
         self.has_ended = True
 
 
-class StokerTrainerMixin(_Base):
-    """Loads the training data with Stoker, and resumes it exactly: `class My(StokerTrainerMixin, Trainer)`.
+class StokerTrainerMixin(compat.TrainerHooks):
+    """A base to put before `Trainer`, which loads the training data with Stoker and resumes it exactly.
 
-    `stoker_options`, as an argument or a class attribute, holds keyword arguments for `stoker.DataLoader`.
+    The batch size, workers, sampler and collator still come from the Trainer.
+
+    Args:
+        stoker_options: Keyword arguments for `stoker.DataLoader`: Stoker's own, `generator` and `timeout`.
+            It may be a class attribute instead. All other arguments go to the Trainer.
+
+    Attributes:
+        stoker_loader: The loader of the latest `train()`, for its `stats()` and `errors`.
+
+    Example:
+        class MyTrainer(StokerTrainerMixin, Trainer):
+            pass
+
+        trainer = MyTrainer(model, arguments, train_dataset=dataset, stoker_options={"seed": 0})
+        trainer.train(resume_from_checkpoint="run/checkpoint-500")
     """
 
     stoker_options: Mapping[str, Any] = MappingProxyType({})
-    stoker_loader: PreparedLoader | None = None  # of the latest train()
+    stoker_loader: PreparedLoader | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,8 +94,8 @@ class StokerTrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         self._epoch_watch = _EpochWatch()
         self._stoker_state: dict[str, Any] | None = None  # from reading a checkpoint until its epoch starts
-        self._has_restored_generators = False
-        self._step_start: _StepStart | None = None
+        # A training step's number, with the loader's state and the RNG state from before its fetch.
+        self._step_start: tuple[int, dict[str, Any], RngStates] | None = None
         self.add_callback(self._epoch_watch)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,10 +115,9 @@ class StokerTrainerMixin(_Base):
             options |= {"batch_size": wrapper.batch_size, "drop_last": wrapper.drop_last}
             if "snapshot_every_n_steps" not in options and hugging_face.has_shuffle_buffer(wrapper.dataset):
                 options["snapshot_every_n_steps"] = None  # the loader would say so too, but not where it goes
-                warnings.warn(
+                warn_user(
                     "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so a resume "
-                    'replays the epoch. Pass stoker_options={"snapshot_every_n_steps": None} to say so.',
-                    stacklevel=2,
+                    'replays the epoch. Pass stoker_options={"snapshot_every_n_steps": None} to say so.'
                 )
         else:
             if options.get("seed") is not None:
@@ -127,10 +131,9 @@ class StokerTrainerMixin(_Base):
             self.stoker_loader.base_dataloader.close()
         self.stoker_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
         if self.stoker_loader is None:
-            warnings.warn(
+            warn_user(
                 "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
-                "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it.",
-                stacklevel=2,
+                "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
             )
         return super().set_initial_training_values(args, dataloader)
 
@@ -138,60 +141,52 @@ class StokerTrainerMixin(_Base):
         """`enable_jit_checkpoint` may save in the middle of the step, which a resume then does again."""
         if not self.args.enable_jit_checkpoint or self.stoker_loader is None:
             return super().get_batch_samples(*args, **kwargs)
-        state, noise = self._position(self.stoker_loader), checkpoints.capture_generators(self.args.device)
+        state, rng_states = self._loader_state(self.stoker_loader), checkpoints.capture_rng(self.args.device)
         batches, items = super().get_batch_samples(*args, **kwargs)
-        self._step_start = _StepStart(self.state.global_step, state, noise) if batches else None
+        self._step_start = (self.state.global_step, state, rng_states) if batches else None
         return batches, items
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Every rank calls this for each checkpoint that can be resumed, before older ones are deleted."""
-        start, device = self._step_start, self.args.device
-        if start is not None and start.step == self.state.global_step:
-            present = checkpoints.capture_generators(device)
-            checkpoints.set_generators(start.generators, device)
-            super()._save_rng_state(output_dir)
-            checkpoints.set_generators(present, device)
-            accelerate.save(start.state, output_dir, 0, self.args.process_index)
+    @contextmanager
+    def _stoker_saving(self, folder: str) -> Iterator[None]:
+        device, rank = self.args.device, self.args.process_index
+        step, state, rng_states = self._step_start or (None, {}, {})
+        if step == self.state.global_step:
+            present = checkpoints.capture_rng(device)
+            checkpoints.restore_rng(rng_states, device)
+            yield
+            checkpoints.restore_rng(present, device)
+            accelerate.save(state, folder, 0, rank)
             return
-        super()._save_rng_state(output_dir)
+        yield
         if self.stoker_loader is not None:
-            accelerate.save(self._position(self.stoker_loader), output_dir, 0, self.args.process_index)
+            accelerate.save(self._loader_state(self.stoker_loader), folder, 0, rank)
 
-    def _position(self, loader: PreparedLoader) -> dict[str, Any]:
-        watch, progress = self._epoch_watch, loader.progress
+    def _loader_state(self, loader: PreparedLoader) -> dict[str, Any]:
         # Filling a step can take the Trainer past the end of a stream, and a callback can end an epoch.
-        is_over = progress.is_at_end or loader.epoch > watch.epoch
-        is_over |= watch.has_ended and not self.control.should_training_stop
-        state = loader.state_after(watch.epoch) if is_over else loader.state_dict()
+        is_past_end, has_ended = loader.last_event == "end", self._epoch_watch.has_ended
+        epoch = loader.epoch - is_past_end
+        is_over = is_past_end or loader.position.is_at_end
+        is_over |= has_ended and not self.control.should_training_stop
+        state = loader.state_after(epoch) if is_over else loader.state_dict()
         state[_KEY] = {
-            "epoch": watch.epoch,
-            "steps": progress.steps,
+            "epoch": epoch,
+            "steps": loader.batches_done,
             "is_over": is_over,
-            "epoch_has_ended": is_over and watch.has_ended,
+            "epoch_has_ended": is_over and has_ended,
             "samples_a_step": self._samples_a_step(),
-            "evaluations": list(getattr(self, "_eval_dataloaders", ())),
+            "evaluations": compat.kept_evaluations(self),
         }
         return state
 
-    def _init_training_state(
-        self,
-        max_steps: int,
-        num_update_steps_per_epoch: int,
-        num_train_epochs: int,
-        resume_from_checkpoint: str | None,
-        trial: Any,
-    ) -> tuple[int, int]:
-        """The epoch and its batches so far. The Trainer guesses epoch 0 for all data without a length."""
-        guess = super()._init_training_state(
-            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
-        )
-        self._stoker_state, self._has_restored_generators, self._step_start = None, False, None
-        if resume_from_checkpoint is None or self.stoker_loader is None:
+    def _stoker_start(self, guess: tuple[int, int], checkpoint: str | None) -> tuple[int, int]:
+        """The Trainer guesses epoch 0 for all data without a length."""
+        self._stoker_state, self._step_start = None, None
+        if checkpoint is None or self.stoker_loader is None:
             return guess
         if self.args.ignore_data_skip:
             checkpoints.warn_inexact("ignore_data_skip=True starts the epoch again. Stoker does not need it.")
             return guess
-        state = self._stoker_state = accelerate.read(resume_from_checkpoint, 0, self.args.process_index)
+        state = self._stoker_state = accelerate.read(checkpoint, 0, self.args.process_index)
         if state is None:
             checkpoints.warn_of_no_state("StokerTrainerMixin")
             return guess
@@ -203,23 +198,15 @@ class StokerTrainerMixin(_Base):
             return saved["epoch"], max(steps, 1)  # the Trainer would take 0 for an epoch without data
         return saved["epoch"], steps - steps % self.args.gradient_accumulation_steps
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        self._epoch_watch.epoch = kwargs["epoch"]
+    def _stoker_before_epoch(self) -> bool:
         state, self._stoker_state = self._stoker_state, None
-        if state is not None and self.stoker_loader is not None:
-            self.stoker_loader.load_state_dict(state)
-            for key in state[_KEY]["evaluations"]:
-                # Persistent workers draw their seed from the trainer's generator only when they start.
-                evaluation: Any = self.get_eval_dataloader(None if key == "eval" else key)
-                iter(evaluation.base_dataloader)
-            # The Trainer does this after it has fetched the first batches, which may draw from them.
-            self._load_rng_state(kwargs["resume_from_checkpoint"])
-            self._has_restored_generators = True
-        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not self._has_restored_generators:
-            super()._load_rng_state(checkpoint)
+        if state is None or self.stoker_loader is None:
+            return False
+        self.stoker_loader.load_state_dict(state)
+        # Persistent workers draw their seed from the trainer's RNG only when they start.
+        for name in state[_KEY]["evaluations"]:
+            compat.start_evaluation_workers(self, name)
+        return True  # the first batches may draw from the RNG state
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The Trainer's own skips batches with a loader of torch's."""
@@ -228,7 +215,7 @@ class StokerTrainerMixin(_Base):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _samples_a_step(self) -> int:
-        return int(self._train_batch_size * self.args.world_size)
+        return compat.train_batch_size(self) * int(self.args.world_size)
 
 
 def _shuffle_by_seed(batch_sampler: Any, seed: int) -> None:

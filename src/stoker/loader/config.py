@@ -1,32 +1,43 @@
-"""A loader's attributes at the moment an iterator is built, and what follows from them.
-
-It does not refer to the loader, so an iterator keeps no loader alive.
-"""
+"""A loader's options at the moment an iterator is made, and what follows from them."""
 
 from __future__ import annotations
 
 import math
 import operator
 import threading
+from dataclasses import fields
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from stoker import torch_private
-from stoker.engine.backends import executor_kind
-from stoker.engine.window import Limits
-from stoker.fetch import hugging_face
+from stoker._compat import datasets as hugging_face
+from stoker._compat import torch as torch_private
+from stoker.checks import group_rank
+from stoker.engine.backend import executor_kind
+from stoker.engine.budget import Limits
+from stoker.engine.protocol import Runner, WorkerEnv
 from stoker.fetch.lazy import LazyDataset
-from stoker.fetch.recipe import Recipe
+from stoker.fetch.map_style import MapStyleRunner
+from stoker.fetch.messages import WorkerConfig
+from stoker.fetch.streams import StreamRunner
 from stoker.loader.options import DefaultPrefetch, keeps_state
-from stoker.order.index_source import IndexSource
-from stoker.order.samplers import SeededShuffle
-from stoker.order.stored import is_stateful
+from stoker.loader.pass_kinds import SeededPass, TorchPass
+from stoker.sampling.samplers import SeededShuffle
+from stoker.sampling.source import IndexSource
+from stoker.state.serialize import is_stateful
+
+
+class LoaderJob(WorkerConfig):
+    """The job that a loader gives the engine."""
+
+    def open(self, env: WorkerEnv) -> Runner:
+        return (StreamRunner if self.is_stream else MapStyleRunner)(self, env)
 
 
 class Config:
+    """A copy of a loader's options. So an iterator sees no later change, and keeps no loader alive."""
+
     def __init__(self, loader: Any) -> None:
         self.dataset = loader.dataset
         self.batch_size: int | None = loader.batch_size
@@ -34,11 +45,9 @@ class Config:
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self.batch_transform = loader.batch_transform
         self.workers = operator.index(loader.num_workers)
-        self.executor, self.context = loader.executor, loader.multiprocessing_context
+        self.executor, self.multiprocessing_context = loader.executor, loader.multiprocessing_context
         self.persistent = bool(loader.persistent_workers and self.workers)
-        self.prefetch_factor: int = (
-            DefaultPrefetch(2) if loader.prefetch_factor is None else loader.prefetch_factor
-        )
+        self.prefetch_factor: int = loader.prefetch_factor or DefaultPrefetch(2)
         self.allows_gaps = not loader.in_order  # also with no workers: a loaded state may have some
         self.in_order = bool(loader.in_order or not self.workers)
         self.timeout: float = loader.timeout
@@ -54,52 +63,67 @@ class Config:
         self.device, self.device_transform = loader.device, loader.device_transform
         self.device_prefetch: int = loader.device_prefetch
         self.monitor = loader.monitor
+
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.uses_threads = self.workers > 0 and executor_kind(self.executor) == "thread"
+        self.uses_processes = self.workers > 0 and not self.uses_threads
         every = loader.snapshot_every_n_steps
         self.avoids_own_state = every == "auto" and hugging_face.has_shuffle_buffer(self.dataset)
-        self.snapshot_every = (
-            None if self.avoids_own_state or not every else every if every == "auto" else int(every)
-        )
+        self.snapshot_every = None if self.avoids_own_state else every or None
+        self.kind = TorchPass(self) if self.seed is None else SeededPass(self)  # the one place that chooses
         self.refresh(loader)
 
     def refresh(self, loader: Any) -> None:
-        """What even persistent workers take afresh for each pass."""
+        """Take what even persistent workers get afresh for each pass."""
         self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator)
         self.reported_length = torch_private.reported_length(loader)
-        is_grouped = dist.is_available() and dist.is_initialized()
-        self.process_rank, self.world = (dist.get_rank(), dist.get_world_size()) if is_grouped else (0, 1)
-        self.shard = self.source.shard or (0, 1)
-        self.rank = self.process_rank if is_grouped else self.shard[0]
+        group = group_rank()
+        self.process_rank, self.world = group or (0, 1)
+        self.sampler_rank, self.replicas = self.source.rank_and_replicas or (0, 1)
+        self.rank = self.process_rank if group else self.sampler_rank
 
     @property
     def is_stateful(self) -> bool:
         return keeps_state(self.dataset)
 
     @property
-    def lanes(self) -> int:
-        return max(1, self.workers)
-
-    @property
-    def has_own_generators(self) -> bool:
-        return self.workers > 0 and not self.uses_threads
-
-    @property
     def shared_dataset(self) -> Any:
         """The dataset that loading reads, if that is the trainer's own object."""
         if isinstance(self.dataset, LazyDataset):
             return None if self.workers else self.dataset.instance()
-        return None if self.has_own_generators else self.dataset
+        return None if self.uses_processes else self.dataset
 
     @property
-    def is_bound(self) -> bool:
+    def pins_batches(self) -> bool:
         """Batch i of a map-style dataset has to go to worker i % n."""
-        return self.in_order and (self.is_stateful or (self.seed is None and self.has_own_generators))
+        return self.in_order and (self.is_stateful or (self.kind.carries_generators and self.uses_processes))
 
     @property
     def is_paced(self) -> bool:
-        """What is read ahead leaves a trace in a dataset that lives on, so it is just what torch reads."""
+        """What is read ahead changes a dataset that outlives the pass, so it is just what torch reads."""
         return (self.persistent or self.uses_threads) and (self.is_stream or self.is_stateful)
+
+    @property
+    def saves_dataset(self) -> bool:
+        """The dataset has a state that lasts from one pass to the next, and snapshots hold it."""
+        is_unsaved = self.is_stream and self.snapshot_every is None
+        return self.is_stateful and not is_unsaved and not hugging_face.is_stream(self.dataset)
+
+    @property
+    def rewinds(self) -> bool:
+        """When a pass is left, the dataset is put back to where the trainer was.
+
+        Without `seed`, persistent workers instead finish what torch's would have had in flight.
+        """
+        if self.persistent:
+            return self.saves_dataset and not self.kind.carries_generators
+        reads_ahead = self.uses_threads or (self.device is not None and not self.workers)
+        return reads_ahead and self.saves_dataset and self.shared_dataset is not None
+
+    @property
+    def rewinds_here(self) -> bool:
+        """And the dataset is the trainer's own object, which a thread reads."""
+        return self.rewinds and self.shared_dataset is not None
 
     @property
     def is_portable(self) -> bool:
@@ -107,11 +131,12 @@ class Config:
         source = self.source
         if self.is_stream or self.is_stateful or self.allows_gaps or not source.is_indexed:
             return False
-        is_dealt = source.shard is not None and not isinstance(source.iterable, SeededShuffle)
-        return (is_dealt or self.seed is not None) and not _differs_by_rank(self.device_transform)
+        is_sharded = source.rank_and_replicas is not None and not isinstance(source.iterable, SeededShuffle)
+        has_one_order = is_sharded or not self.kind.carries_generators
+        return has_one_order and not _differs_by_rank(self.device_transform)
 
-    def data(self) -> dict[str, Any]:
-        """What must be equal wherever a state is loaded."""
+    def identity(self) -> dict[str, Any]:
+        """See `Checkpoint.identity`."""
         common = {
             "dataset kind": "iterable" if self.is_stream else "map-style",
             "seed": self.seed,
@@ -126,59 +151,49 @@ class Config:
             length = None
         return {**common, "dataset length": length, **self.source.identity()}
 
-    def dealt(self) -> dict[str, Any]:
+    def batching(self) -> dict[str, Any]:
         source = self.source
-        size = (
-            source.batch_size or getattr(source.iterable, "batch_size", None) if source.is_batched else None
-        )
-        size = size if isinstance(size, int) else None
-        return {"batch size": size, "drop_last": source.drop_last, "number of replicas": self.shard[1]}
-
-    def place(self) -> dict[str, Any] | None:
-        """`location`, unless the state holds nothing that is one rank's or one worker's own."""
-        is_shared = self.is_portable and self.seed is not None and self.on_error == "raise"
-        return None if is_shared else self.location()
+        size = source.batch_size or getattr(source.iterable, "batch_size", None)
+        size = size if source.is_batched and isinstance(size, int) else None
+        return {"batch size": size, "drop_last": source.drop_last, "number of replicas": self.replicas}
 
     def location(self) -> dict[str, Any]:
         return {
             "rank": self.rank,
-            "world size": max(self.world, self.shard[1]),
-            "sampler rank": self.shard[0],
+            "world size": max(self.world, self.replicas),
+            "sampler rank": self.sampler_rank,
             "num_workers": self.workers,
             "persistent_workers": self.persistent,
         }
 
-    def recipe(self, dataset_epoch: int | None) -> Recipe:
-        return Recipe(
-            self.dataset,
-            self.collate_fn,
-            self.batch_transform,
-            self.worker_init_fn if self.workers else None,
-            is_stream=self.is_stream,
-            is_batched=self.source.is_batched,
-            batch_size=self.batch_size,
-            drop_last=self.drop_last,
-            is_stateful=self.is_stateful,
-            seed=self.seed,
-            concurrency=self.concurrency,
-            on_error=self.on_error,
-            sample_timeout=self.sample_timeout,
-            snapshot_every=self.snapshot_every,
-            rank=self.process_rank,
-            world=self.world,
-            is_only_rank=self.world == 1 and self.shard[1] == 1,
-            dataset_epoch=dataset_epoch,
-            thread_started=threading.Semaphore(0) if self.uses_threads else None,
-        )
+    def checkpoint_fields(self) -> dict[str, Any]:
+        """The fields of a `Checkpoint` that the options decide."""
+        is_portable = self.is_portable
+        has_own = not is_portable or self.kind.carries_generators or self.on_error != "raise"
+        return {
+            "identity": self.identity(),
+            "batching": self.batching(),
+            "location": self.location() if has_own else None,
+            "is_portable": is_portable,
+        }
+
+    def job(self, dataset_epoch: int | None, *, inline: bool) -> LoaderJob:
+        own: dict[str, Any] = {
+            "worker_init_fn": None if inline else self.worker_init_fn,
+            "is_batched": self.source.is_batched,
+            "dataset_epoch": dataset_epoch,
+            "thread_started": threading.Semaphore(0) if self.uses_threads and not inline else None,
+        }
+        same = {field.name: getattr(self, field.name) for field in fields(LoaderJob) if field.name not in own}
+        return LoaderJob(**own, **same)
 
     def limits(self) -> Limits:
-        is_capped = not isinstance(self.prefetch_factor, DefaultPrefetch)
-        batch_size = self.dealt()["batch size"] or (self.concurrency if self.source.is_batched else 1)
+        batch_size = self.batching()["batch size"] or (self.concurrency if self.source.is_batched else 1)
         return Limits(
             in_order=self.in_order,
             max_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
-            per_worker=self.prefetch_factor if is_capped else None,
-            least_order=math.ceil(self.concurrency / batch_size),
+            per_worker=None if isinstance(self.prefetch_factor, DefaultPrefetch) else self.prefetch_factor,
+            least_request=math.ceil(self.concurrency / batch_size),
             overlaps=self.concurrency > 1,
             timeout=self.timeout or None,
             sample_timeout=self.sample_timeout,

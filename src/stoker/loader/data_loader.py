@@ -2,54 +2,88 @@
 
 from __future__ import annotations
 
-import operator
 import os
-import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, RandomSampler, Sampler
 
-from stoker.engine.background import Deadline
-from stoker.engine.scheduler import DROP_SECONDS
-from stoker.loader import options
+from stoker._compat import torch as torch_private
+from stoker.checks import checked_int, warn_user
+from stoker.diagnostics.monitor import Monitor
+from stoker.engine.failure import with_message
+from stoker.errors import StateMismatch, StokerError
+from stoker.loader import options, reshard
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
-from stoker.loader.session import Session
-from stoker.observe.monitor import Monitor
-from stoker.order.ledger import SampleError
-from stoker.order.samplers import SeededShuffle, checked_int
+from stoker.loader.shared import LoaderState
+from stoker.resources import DROP_SECONDS, Deadline
+from stoker.sampling.samplers import SeededShuffle
+from stoker.state import loader_format
+from stoker.state.progress import Checkpoint, SampleError
+from stoker.state.resumable import StokerSource
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from stoker.engine.remote.cluster import RayCluster
-    from stoker.observe.stats import Stats
+    from stoker.diagnostics.stats import Stats
+    from stoker.fetch.ray_cluster import RayCluster
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _WarnsOfAccelerate:
-    """Accelerate asks for this attribute just before it replaces a loader."""
+class _Computed:
+    """A read-only integer property, which a subclass's own attribute of the same name may still hide."""
 
-    def __get__(self, loader: object, kind: type | None = None) -> bool:
-        if loader is not None and sys._getframe(1).f_globals.get("__package__") == "accelerate":
-            warnings.warn(
-                "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its "
-                "options. Use stoker.integrations.accelerate.prepare(accelerator, loader).",
-                stacklevel=2,
-            )
-        return False
+    def __init__(self, compute: Callable[[Any], int]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, loader: object, kind: type | None = None) -> int:
+        return self if loader is None else self._compute(loader)  # type: ignore[return-value]
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+def state_of(loader: DataLoader[Any]) -> LoaderState:
+    """A forked child gets one of its own, since the workers and threads of the inherited one are not."""
+    attributes = vars(loader)
+    if attributes["_shared"].pid != os.getpid():
+        attributes["_shared"] = attributes["_shared"].copy()
+        torch_private.keep_iterator(loader, None)
+    shared: LoaderState = attributes["_shared"]
+    return shared
+
+
+def epoch_of(loader: DataLoader[Any]) -> int:
+    """The epoch under way, or else the next. It holds after `load_state_dict` too.
+
+    Example:
+        >>> for epoch in range(loader.epoch, 10):
+        ...     loader.set_epoch(epoch)
+        ...     train(loader)
+    """
+    position = state_of(loader).position
+    inside = position.inside(partial(Config, loader))
+    return inside[0] if inside else position.epochs.upcoming(Config(loader).source)
+
+
+def _batches_done(loader: DataLoader[Any]) -> int:
+    """The batches of `loader.epoch` that the trainer has received. It holds after `load_state_dict` too.
+
+    Example:
+        >>> loader.load_state_dict(state)
+        >>> print(f"Resuming epoch {loader.epoch} after {loader.batches_done} batches")
+    """
+    inside = state_of(loader).position.inside(partial(Config, loader))
+    return inside[1].batches if inside else 0
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAccelerate, StokerSource):
     """torch's DataLoader, with the same arguments and the same batches, on a faster engine.
 
     Args beyond torch's:
-        seed: Makes the order and the noise depend only on this and the position, with any number of workers.
+        seed: Makes the order and the random augmentation depend only on this and the position.
         executor: "process", "thread", "ray" or a `RayCluster`.
         concurrency: Samples fetched at once inside each worker, for map-style data that waits on I/O.
         max_buffer_bytes: The most that is loaded ahead. One batch a worker is always allowed.
@@ -63,10 +97,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         device_prefetch: Batches held ready on that device.
         monitor: A folder, or a `Monitor`, for logs of each worker's resources.
         snapshot_every_n_steps: How often a stream's own state is saved; None: never, so a resume replays it.
+
+    Example:
+        >>> loader = stoker.DataLoader(range(100), batch_size=10, shuffle=True, num_workers=2, seed=0)
+        >>> for batch in loader:
+        ...     checkpoint = loader.state_dict()
     """
 
-    _iterator: Any
-    _is_accelerate_prepared = _WarnsOfAccelerate()
+    epoch = _Computed(epoch_of)
+    batches_done = _Computed(_batches_done)
 
     def __init__(
         self,
@@ -118,7 +157,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.device_prefetch = device_prefetch
         self.monitor = monitor
         self.snapshot_every_n_steps = snapshot_every_n_steps
-        self._session = Session()
+        self._shared = LoaderState()
         super().__init__(
             dataset,
             batch_size,
@@ -151,20 +190,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and self.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter")
-        started = time.monotonic()
-        iterator: LoaderIterator | None = self._iterator
+        started, shared = time.monotonic(), state_of(self)
+        iterator: LoaderIterator | None = torch_private.persistent_iterator(self)
+        shared.take_back_dataset()
         if iterator is None:
             options.check(self)
             self.check_worker_number_rationality()
             if self.persistent_workers:
-                self._session.history.forget_workers()
+                shared.position.forget_workers()
             index_source = self.sampler if self.batch_sampler is None else self.batch_sampler
-            iterator = LoaderIterator(self._session, Config(self), index_source)
-            vars(self)["_iterator"] = iterator if iterator.config.persistent else None
+            iterator = LoaderIterator(shared, Config(self), index_source)
+            torch_private.keep_iterator(self, iterator if iterator.config.persistent else None)
         else:
             iterator.config.refresh(self)
         iterator.restart()
-        self._session.consumer.opened(time.monotonic() - started)
+        shared.stats.opened(time.monotonic() - started)
         return iterator
 
     def check_worker_number_rationality(self) -> None:
@@ -172,42 +212,115 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.executor == "process":
             super().check_worker_number_rationality()
 
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the order, of the noise and of the dataset, inside persistent workers too."""
+    def on_accelerate_prepare(self) -> None:
+        warn_user(
+            "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its "
+            "options. Use stoker.integrations.accelerate.prepare(accelerator, loader)."
+        )
+
+    def shard_layout(self) -> dict[str, Any]:
         config = Config(self)
-        self._session.history.epochs.set(checked_int("epoch", epoch), config.source, config.dataset)
+        return {"sampler rank": config.sampler_rank, "number of replicas": config.replicas}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch of the order, the random augmentation and the dataset, in persistent workers too.
+
+        Args:
+            epoch: The number of the next pass.
+
+        Example:
+            >>> for epoch in range(10):
+            ...     loader.set_epoch(epoch)
+            ...     train(loader)
+        """
+        epoch, shared = checked_int("epoch", epoch), state_of(self)
+        shared.take_back_dataset()
+        shared.position.set_epoch(epoch, Config(self))
 
     def state_dict(self, lag: int = 0) -> dict[str, Any]:
-        """What the trainer has received, or had `lag` batches ago. It waits for no worker."""
-        if operator.index(lag) < 0:
+        """A checkpoint of what the trainer has received. It waits for no worker.
+
+        Args:
+            lag: Describe the moment this many batches ago, for a framework that reads ahead.
+
+        Example:
+            >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
+        if checked_int("lag", lag) < 0:
             raise ValueError(f"lag must not be negative, got {lag}")
-        return self._session.history.state(lambda: Config(self), lag)
+        shared = state_of(self)
+        if shared.stats.has_unsaved_state:
+            raise StokerError(
+                "The dataset that LazyDataset builds has a state, which the trainer could not know. "
+                "Use its class as the factory, or leave out length=."
+            )
+        checkpoint, config = shared.position.checkpoint(partial(Config, self), lag)
+        if config.is_stream and not shared.has_warned_of_replay and (text := _doubt(checkpoint, config)):
+            shared.has_warned_of_replay = True
+            warn_user(text)
+        return loader_format.to_state(checkpoint, config.rank)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Have the next pass go on from a state. One that does not fit raises `StateMismatch`.
+        """Have the next pass go on from a checkpoint.
 
-        With `strict=False` that is a warning, and the loader goes on as well as it can.
+        Args:
+            state: What `state_dict()` returned. An empty dict loads nothing.
+            strict: A state that is damaged or does not fit raises `StateMismatch`, and changes nothing.
+                With False that is a warning, and the loader goes on as well as it can.
+
+        Example:
+            >>> loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
         """
         if isinstance(state, Mapping) and not state:
             return
-        history, config = self._session.history, Config(self)
-        if saved := history.read(state, config, strict=strict):
+        shared, config = state_of(self), Config(self)
+        try:
+            saved = loader_format.from_state(
+                state, config.rank, lambda kind, text: with_message(kind, text, {})
+            )
+            fitted, problems = reshard.fit(saved, config)
+        except StateMismatch as problem:
+            fitted, problems = None, [problem]
+        if problems and strict:
+            raise StateMismatch("\n".join(map(str, problems)))
+        if problems:
+            outcome = "The resume will not be exact." if fitted else "Nothing was loaded."
+            warn_user("\n".join([*map(str, problems), outcome]))
+        if fitted:
             reason = "A state was loaded after this iterator was opened. Call iter(loader) again."
-            self._session.stop_iterators(Deadline(DROP_SECONDS), reason)
-            history.load(saved, config, strict=strict)
+            deadline = Deadline(DROP_SECONDS)
+            for iterator in list(shared.iterators):
+                iterator.stop(deadline.left(), reason, rewind=False)
+            shared.position.load(fitted, config, strict=strict)
 
     def stats(self) -> Stats:
-        """Throughput, waiting and where the time goes, over all passes so far."""
-        return self._session.stats()
+        """Throughput, waiting and where the time goes, over all passes so far.
+
+        Example:
+            >>> print(loader.stats())
+        """
+        return state_of(self).stats.stats()
 
     @property
     def errors(self) -> list[SampleError]:
-        """The samples that `on_error` skipped or replaced in the latest epoch."""
-        return list(self._session.history.mark.errors)
+        """The samples that `on_error` skipped or replaced in the latest epoch.
+
+        Example:
+            >>> bad_indices = [bad.index for bad in loader.errors]
+        """
+        return list(state_of(self).position.progress.errors)
 
     def close(self, timeout: float | None = 5.0) -> bool:
-        """Stop all workers and threads; True if they have. The loader can be iterated again."""
-        return self._session.close(timeout)
+        """Stop all workers and threads, and return True if they have. The loader can be iterated again.
+
+        Args:
+            timeout: The most seconds to wait; None for no limit.
+
+        Example:
+            >>> with stoker.DataLoader(dataset, num_workers=2, persistent_workers=True) as loader:
+            ...     train(loader)  # the block calls close()
+        """
+        return state_of(self).close(timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -216,4 +329,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_session": self._session.copy()}
+        return {**torch_private.without_iterator(vars(self)), "_shared": state_of(self).copy()}
+
+
+def _doubt(checkpoint: Checkpoint, config: Config) -> str:
+    """What the user should know about a stream's replay while there is still time to change the set-up."""
+    if config.avoids_own_state:
+        return (
+            "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so Stoker does "
+            "not use it: a resume replays the epoch so far. Pass snapshot_every_n_steps=None to say so."
+        )
+    if any(worker.draws is None for worker in checkpoint.progress.workers):
+        return (
+            "The iterable dataset and the training loop draw from the same global generators, too often to "
+            "record, so a resume from this state will raise StateMismatch. Pass seed=, or use workers."
+        )
+    return ""

@@ -1,4 +1,4 @@
-"""Which epoch a loader is in: its sampler's where that has one, otherwise a count of passes."""
+"""The one epoch counter."""
 
 from __future__ import annotations
 
@@ -7,57 +7,35 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.fetch import hugging_face
+from stoker._compat import datasets as hugging_face
+from stoker.checks import warn_user
 from stoker.fetch.lazy import LazyDataset
-from stoker.order.checkpoint import Checkpoint
-from stoker.order.dataset_epoch import put_at, shown_epoch, takes_epoch
-from stoker.order.index_source import IndexSource
-from stoker.order.warn import warn_user
+from stoker.sampling.source import IndexSource
+from stoker.state.progress import EpochState
+from stoker.state.user_states import restore_epoch, shown_epoch, takes_epoch
 
 
 @dataclass
-class Epochs:
-    counted: int = 0  # the next pass's epoch, unless a sampler says otherwise
+class EpochCounter:
+    """Which epoch a loader is in: its sampler's where that shows one, and otherwise a count of passes."""
+
+    following: int = 0  # the one after the latest pass's, or what loader.set_epoch has said since
     asked: int | None = None  # the latest argument of loader.set_epoch
     last: int | None = None  # the latest pass's
     has_warned: bool = False
 
-    def upcoming(self, source: IndexSource) -> int:
+    def of_new_pass(self, source: IndexSource) -> int:
         shown = source.epoch
-        return self.counted if shown is None else shown
+        return self.following if shown is None else shown
 
-    def named(self, source: IndexSource) -> int | None:
-        """The next pass's epoch where someone has said which it is, and it is not just counted."""
-        return self.upcoming(source) if source.epoch is not None or self.asked == self.counted else None
+    def upcoming(self, source: IndexSource) -> int:
+        """As `of_new_pass`, but past an epoch that has ended although its sampler still shows it."""
+        epoch = self.of_new_pass(source)
+        return self.following if epoch == self.last else epoch
 
-    def for_workers(self, dataset: Any) -> int | None:
-        """What a worker's copy of the dataset is to be set to."""
-        shown = shown_epoch(dataset)
-        # These two pass their own epoch on to persistent workers, which remote ones would miss.
-        is_followed = hugging_face.is_stream(dataset) or isinstance(dataset, LazyDataset)
-        return shown if shown is not None and (is_followed or self.asked is not None) else self.asked
-
-    def set(self, epoch: int, source: IndexSource, dataset: Any) -> None:
-        for holder in source.epoch_holders:
-            holder.set_epoch(epoch)
-        if takes_epoch(dataset):
-            dataset.set_epoch(epoch)
-        self.counted = self.asked = epoch
-
-    def open(self, epoch: int, source: IndexSource) -> None:
-        for shuffle in source.seeded_shuffles:
-            if not shuffle.pinned:
-                shuffle.epoch = epoch
-
-    def claim(self, epoch: int, source: IndexSource) -> None:
-        """A pass has been asked for its first batch. An iterator that is never used counts for nothing."""
-        if epoch == self.last == source.epoch and source.shuffles_by_epoch and not self.has_warned:
-            self.has_warned = True
-            warn_user(
-                f"This is a second pass with the sampler still at epoch {epoch}, so it repeats the same "
-                "order. Call loader.set_epoch(epoch) before each epoch."
-            )
-        self.counted, self.last = epoch + 1, epoch
+    def chosen(self, source: IndexSource) -> int | None:
+        """The epoch of a new pass where someone has said which it is, and it is not just counted."""
+        return self.of_new_pass(source) if source.epoch is not None or self.asked == self.following else None
 
     def of_samplers(self, source: IndexSource) -> int | None:
         return self.asked if source.epoch is None else source.epoch
@@ -66,36 +44,57 @@ class Epochs:
         shown = shown_epoch(dataset)
         return self.asked if shown is None else shown
 
+    def for_workers(self, dataset: Any) -> int | None:
+        """What a worker's copy of the dataset is to be set to."""
+        # These two pass their own epoch on to persistent workers, which remote ones would miss.
+        is_followed = hugging_face.is_stream(dataset) or isinstance(dataset, LazyDataset)
+        return self.of_dataset(dataset) if is_followed or self.asked is not None else None
+
+    def set(self, epoch: int, source: IndexSource, dataset: Any) -> None:
+        for holder in source.epoch_holders:
+            holder.set_epoch(epoch)
+        if takes_epoch(dataset):
+            dataset.set_epoch(epoch)
+        self.following = self.asked = epoch
+
+    def count(self, epoch: int, source: IndexSource) -> None:
+        """A pass has been asked for its first batch. An iterator that is never used counts for nothing."""
+        if epoch == self.last == source.epoch and source.shuffles_by_epoch and not self.has_warned:
+            self.has_warned = True
+            warn_user(
+                f"This is a second pass with the sampler still at epoch {epoch}, so it repeats the same "
+                "order. Call loader.set_epoch(epoch) before each epoch."
+            )
+        self.following, self.last = epoch + 1, epoch
+
+    def state(self, source: IndexSource, dataset: Any) -> EpochState:
+        is_set = any(shuffle.is_set for shuffle in source.seeded_shuffles)
+        return EpochState(
+            self.of_new_pass(source), self.following, self.last, self.asked, shown_epoch(dataset), is_set
+        )
+
     @contextmanager
-    def kept_ahead(self, saved: Checkpoint, source: IndexSource, dataset: Any) -> Iterator[None]:
-        """The states that the block loads may hold an epoch. If the trainer has set the next, that stays."""
+    def restoring(self, saved: EpochState, source: IndexSource, dataset: Any) -> Iterator[None]:
+        """Around the load of users' states, which may hold epochs too: then puts each epoch where it was.
+
+        The exception is the one after a finished epoch, if the trainer has set it already.
+        """
         of_samplers, of_dataset = self.of_samplers(source), self.of_dataset(dataset)
         yield
-        if saved.last_epoch is None:
+        self.last = saved.last
+        after = None if saved.last is None else saved.last + 1
+        source.restore_epoch(after if of_samplers == after else None)
+        restore_epoch(dataset, after if of_dataset == after else None)
+        is_ahead = after is not None and saved.epoch in (saved.last, after) and self.chosen(source) == after
+        if is_ahead and self.asked == self.following:
             return
-        if of_samplers == saved.last_epoch + 1:
-            source.put_at(of_samplers)
-        if of_dataset == saved.last_epoch + 1:
-            put_at(dataset, of_dataset)
-
-    def restore(self, saved: Checkpoint, source: IndexSource, dataset: Any) -> None:
-        """Put every epoch where it was, unless the trainer has set the one after a finished epoch already."""
-        last = self.last = saved.last_epoch  # None inside an epoch
-        is_ahead = last is not None and saved.epoch in (last, last + 1) and self.named(source) == last + 1
-        if is_ahead and self.asked == self.counted:
-            return
-        self.counted, self.asked = saved.epoch + saved.is_open, saved.asked_epoch
         if not is_ahead:
-            _restore_samplers(saved, source)
-        wanted = saved.asked_epoch if saved.dataset_epoch is None else saved.dataset_epoch
-        if takes_epoch(dataset) and wanted is not None:
-            kept = (wanted,) if last is None else (wanted, wanted + 1)
-            if shown_epoch(dataset) not in kept:
-                dataset.set_epoch(wanted)
-
-
-def _restore_samplers(saved: Checkpoint, source: IndexSource) -> None:
-    for shuffle in source.seeded_shuffles:
-        shuffle.epoch, shuffle.pinned = saved.epoch, saved.pinned
-    # Of a sampler that does not show its epoch, only what the loader passed on is known.
-    source.put_at(saved.asked_epoch if source.epoch is None else saved.epoch)
+            for shuffle in source.seeded_shuffles:
+                shuffle.epoch, shuffle.is_set = saved.epoch, saved.shuffle_is_set
+            # Of a sampler that does not show its epoch, only what the loader passed on is known.
+            source.restore_epoch(saved.asked if source.epoch is None else saved.epoch)
+        guess = saved.epoch + (source.epoch == saved.last is not None)
+        self.following, self.asked = guess if saved.following is None else saved.following, saved.asked
+        wanted = saved.asked if saved.of_dataset is None else saved.of_dataset
+        if wanted is not None and (after is None or shown_epoch(dataset) != wanted + 1):
+            restore_epoch(dataset, wanted)

@@ -1,69 +1,64 @@
-"""The loader's iterator: the outermost `__next__`, which alone commits to the ledger."""
+"""The loader's iterator: one state machine, and the only place where a batch counts as received."""
 
 from __future__ import annotations
 
 import logging
 import time
-import warnings
-from multiprocessing.util import Finalize
+from enum import Enum, auto
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
-from stoker import torch_private
-from stoker.engine.scheduler import DROP_SECONDS
+from stoker._compat import torch as torch_private
+from stoker.checks import warn_user
+from stoker.engine.failure import text_of
+from stoker.engine.protocol import Result
+from stoker.engine.supervisor import WaitTimedOut
 from stoker.errors import StokerError
-from stoker.fetch.bad_samples import refusal
-from stoker.fetch.batch import name_indices
-from stoker.fetch.failure import text_of
-from stoker.loader import opening
+from stoker.fetch.batch import name_indices, refusal
+from stoker.interrupts import is_interrupt
 from stoker.loader.config import Config
-from stoker.loader.crew import Crew
-from stoker.loader.history import Record
-from stoker.loader.opening import Prepared
-from stoker.loader.plans import Delivery, IndexPlan, StreamPlan
-from stoker.loader.session import Session
-from stoker.loader.supply import can_pin
+from stoker.loader.opening import Opening
+from stoker.loader.pool import WorkerPool
+from stoker.loader.prefetcher import has_batch
+from stoker.loader.runs import EpochRun, MapStyleRun
+from stoker.loader.shared import LoaderState
+from stoker.resources import DROP_SECONDS, Finalizer, this_process
+from stoker.state.progress import Progress
 
 logger = logging.getLogger("stoker")
 
+_PROFILER_RANGE = "enumerate(DataLoader)#LoaderIterator.__next__"
+_INTERRUPTED = (
+    "This pass was interrupted half-way through a step. "
+    "Use loader.load_state_dict(loader.state_dict()) and a new iterator to go on."
+)
+
+
+class State(Enum):
+    """The life of an iterator. docs/architecture.md has the diagram."""
+
+    IDLE = auto()  # no pass: it is new, or the last has ended or been stopped
+    PREPARED = auto()  # `iter()` has drawn the seeds, and the pass opens at the first `next()`
+    OPEN = auto()  # the pass is open, and nothing has been asked of it
+    RUNNING = auto()
+
 
 class LoaderIterator:
-    def __init__(self, session: Session, config: Config, index_source: Any) -> None:
-        self._session, self.config, self._index_source = session, config, index_source
-        session.start(config)
-        session.iterators.add(self)
-        self._crew = Crew(session, config, pins=can_pin(config))
-        Finalize(self, self._crew.close, (DROP_SECONDS,), exitpriority=12)
-        self._prepared: Prepared | None = None  # until the first next()
-        self._pass: tuple[Record, IndexPlan | StreamPlan] | None = None
-        self._refusal: str | None = None
-        self._yielded = 0
+    """What `iter(loader)` returns. With persistent workers, one serves every pass."""
 
-    def restart(self) -> None:
-        """What `iter(loader)` does."""
-        history, config = self._session.history, self.config
-        self._pass = self._prepared = self._refusal = history.drawn = None
-        self._session.start(config)
-        self._crew.settle()
-        is_late = opening.opens_late(config, history)
-        prepared = opening.prepare(config, history, is_late=is_late)
-        self._yielded = 0
-        if is_late:
-            history.drawn = None if history.pending else prepared.seeds
-        else:
-            self._open(prepared)
-            if not opening.can_reopen(config):
-                self._claim()
-                return
-        self._prepared = prepared
-
-    def stop(self, timeout: float | None, reason: str | None = None) -> None:
-        """End the pass and stop the workers. With a reason, `next()` raises it once."""
-        if self._pass or self._prepared:
-            self._refusal = reason
-        self._pass = self._prepared = None
-        self._crew.close(timeout)
+    def __init__(self, shared: LoaderState, config: Config, index_source: Any) -> None:
+        self._shared, self.config, self._index_source = shared, config, index_source
+        self._pool = WorkerPool(shared, config)
+        self._finalizer = Finalizer(partial(self._pool.close, DROP_SECONDS))
+        self._state = State.IDLE
+        self._opening: Opening | None = None  # while PREPARED or OPEN
+        self._run: EpochRun | None = None  # while OPEN or RUNNING
+        self._refusal: str | None = None  # what the next `next()` raises while IDLE, in place of the end
+        self._stops = 0  # calls of `stop`, which may come from another thread
+        self._is_midway = False  # inside a step of `__next__` that cannot be taken up again
+        shared.iterators.add(self)
 
     def __iter__(self) -> LoaderIterator:
         return self
@@ -74,141 +69,206 @@ class LoaderIterator:
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A loader's iterator cannot be pickled: save loader.state_dict() instead")
 
+    @property
+    def is_running(self) -> bool:
+        return self._state is State.RUNNING
+
+    def restart(self) -> None:
+        """What `iter(loader)` does."""
+        shared, stops = self._shared, self._stops
+        self.end_pass()
+        self._refusal = None
+        shared.start_monitor(self.config)
+        shared.stats.configure(self.config)
+        opening = self._opening = Opening(self.config, shared.position)
+        opening.draw()
+        self._state = State.PREPARED
+        if not opening.is_late:
+            self._open(opening, stops)
+            if self._run and not opening.can_reopen:
+                shared.position.epochs.count(self._run.epoch, self.config.source)
+
+    def end_pass(self) -> None:
+        """Leave the present pass, and keep the workers."""
+        self._state, self._run, self._opening = State.IDLE, None, None
+        if self._is_midway:
+            self._is_midway = False
+            self._pool.close(DROP_SECONDS)
+        self._pool.end_pass()
+
+    def stop(self, timeout: float | None, refusal: str | None = None, *, rewind: bool = True) -> None:
+        """End the pass and stop the workers, from any thread. `next()` raises the refusal once."""
+        self._stops += 1
+        if self._state is not State.IDLE:
+            self._refusal = refusal
+        self._state, self._run, self._opening = State.IDLE, None, None
+        self._pool.close(timeout, rewind=rewind)
+
     def __next__(self) -> Any:
-        started = self._session.consumer.waiting_since = time.monotonic()
+        shared, pool = self._shared, self._pool
+        position, stats = shared.position, shared.stats
+        started = stats.waiting_since = time.monotonic()
         try:
-            if torch_private.is_profiling():
-                with torch.profiler.record_function("enumerate(DataLoader)#LoaderIterator.__next__"):
-                    return self._next()
-            return self._next()
-        finally:
-            self._session.waited(started)
-
-    def _next(self) -> Any:
-        if self._prepared:
-            self._first_next(self._prepared)
-        while True:
-            if self._pass is None:
-                reason, self._refusal = self._refusal, None
-                raise StokerError(reason) if reason else StopIteration
-            record, plan = self._pass
-            delivery = self._get(record, plan)
-            if delivery.position is not None:
-                self._commit(delivery, record, plan)
-            if delivery.error is not None:
+            while True:
+                run = self._run
+                if (
+                    run is None
+                    or self._state is not State.RUNNING
+                    or self._is_midway
+                    or run.failed
+                    or run.live_batch_size() != run.batch_size
+                    or this_process.pid != shared.pid
+                ):
+                    run = self._get_ready()
+                prefetcher = pool.prefetcher
+                source = prefetcher or pool.scheduler
+                self._is_midway = True
                 try:
-                    raise delivery.error
-                finally:
-                    del delivery  # or the error's traceback would hold the error, and the workers with it
-            if delivery.is_batch:
-                return self._hand_over(delivery)
+                    if source is None:
+                        result = None
+                    elif torch_private.is_profiling():
+                        with torch.profiler.record_function(_PROFILER_RANGE):
+                            result = source.next()
+                    else:
+                        result = source.next()
+                except BaseException as error:
+                    self._is_midway = not (source and source.was_waiting)
+                    self._failed_to_get(error)
+                    raise
+                if result is None or source is None:
+                    self._reached_end(run)
+                if pool.inline_step and has_batch(result):
+                    pool.inline_step(result)
+                if result.meta is None and run.needs_meta:
+                    self.stop(DROP_SECONDS)  # the stream could not start or be found again
+                    raise result.error
 
-    def _first_next(self, prepared: Prepared) -> None:
-        self._prepared = None
-        history, config = self._session.history, self.config
-        if self._pass:
-            record = self._pass[0]
-            is_counted = config.source.epoch is None
-            if record.seen_epoch != history.epoch_as_set(config) or (
-                is_counted and record.opening.epoch != history.epochs.counted
-            ):
-                self._end(keep_workers=config.persistent)
-        if self._pass is None:
-            self._open(Prepared(prepared.seeds))
-        self._claim()
+                progress = run.after(result, prefetcher.transform_state if prefetcher else None)
+                if run.allows_more:
+                    source.feed()
+                if position.followed is not run or run.config.source.raw_epoch() != position.raw_epoch:
+                    position.follow(run)
+                meta = result.meta
+                if meta and (meta.bad or meta.warning):
+                    self._report(result, progress)
+                is_batch = result.error is None and not (meta and meta.is_empty)
+                if is_batch and (pool.stage or self.config.reported_length is not None):
+                    self._hand_over(result, progress)
+                stats.add(result, run, started if is_batch else None)
 
-    def _open(self, prepared: Prepared) -> None:
-        history, config, stage = self._session.history, self.config, self._crew.stage
-        record, plan = opening.open_pass(config, history, prepared)
-        if stage and history.pending:
-            stage.restore(record.ledger.mark.transform)
-        if stage:
-            record.ledger.start_transform(stage.snapshot())
-        try:
-            self._crew.begin(record, plan)
+                # From here on nothing is called, so no signal handler can run: see `stoker.interrupts`.
+                if result.error is not None:
+                    run.failed, self._is_midway = progress, False
+                    raise result.error
+                run.progress, self._is_midway = progress, False
+                if is_batch:
+                    return result.value
         except BaseException:
-            self._crew.close(0)
+            result = None  # or the error's traceback would hold the error, and the workers with it
+            stats.waited(started, time.monotonic())
             raise
-        record.seen_epoch = history.epoch_as_set(config)
-        history.record, history.pending, history.drawn = record, None, None
-        self._pass = (record, plan)
 
-    def _claim(self) -> None:
-        assert self._pass is not None
-        history = self._session.history
-        history.record, history.drawn = self._pass[0], None
-        history.epochs.claim(self._pass[0].opening.epoch, self.config.source)
-        self._session.consumer.pass_started()
+    def _get_ready(self) -> EpochRun:
+        """All that `__next__` may have to do before it asks for a result."""
+        position, config = self._shared.position, self.config
+        if this_process.pid != self._shared.pid:
+            raise StokerError("This iterator belongs to the process that made it. Call iter(loader) here.")
+        if self._is_midway and self._state is not State.IDLE:
+            self.stop(DROP_SECONDS, _INTERRUPTED)
+        stops, opening, run = self._stops, self._opening, self._run
+        self._is_midway = True
+        if opening and run and opening.can_reopen and position.is_outdated(run):
+            self._state, self._run = State.PREPARED, None
+            self._end_workers_pass()
+        if opening and self._state is State.PREPARED:
+            self._open(opening, stops)
+        if opening and (run := self._run) and self._state is State.OPEN:
+            if opening.is_late or opening.can_reopen:
+                position.epochs.count(run.epoch, config.source)
+            if not config.workers:
+                self._pool.start_reading(run)
+            self._state, self._opening = State.RUNNING, None
+            self._shared.stats.pass_started()
+        if (run := self._run) is None or self._stops != stops:
+            if self._stops != stops:  # another thread stopped it while it was opening
+                self.stop(DROP_SECONDS, self._refusal)
+            reason, self._refusal, self._is_midway = self._refusal, None, False
+            raise StokerError(reason) if reason else StopIteration
+        if run.failed:
+            run.progress, run.failed = run.failed, None
+        if isinstance(run, MapStyleRun) and run.live_batch_size() != run.batch_size:
+            self._pool.recut(run)
+        self._is_midway = False
+        return run
 
-    def _get(self, record: Record, plan: IndexPlan | StreamPlan) -> Delivery:
-        crew = self._crew
-        scheduler = crew.scheduler
+    def _open(self, opening: Opening, stops: int) -> None:
+        position, stage = self._shared.position, self._pool.stage
         try:
-            return (crew.supply or crew.start_supply()).get()
-        except StopIteration:
-            was_stopped = self._pass is None
-        except Exception:
-            self._end(keep_workers=False)
+            saved = opening.start()
+            with position.holding(saved):
+                if stage and position.loaded:
+                    stage.restore(saved.progress.transform)
+                run = opening.run(saved, stage.snapshot() if stage else saved.progress.transform)
+                self._pool.start(run)
+                position.follow(run)
+        except BaseException as error:
+            self.stop(0, _INTERRUPTED if is_interrupt(error) else None, rewind=False)
             raise
-        if was_stopped:
-            return Delivery(None, None, is_batch=False)
-        if scheduler is None or scheduler.closed or not plan.exhausted:
-            self._end(keep_workers=False)
-            raise StokerError(
-                "This pass was interrupted half-way through a step. "
-                "Use loader.load_state_dict(loader.state_dict()) and a new iterator to go on."
-            )
-        self._session.history.follow(record)
-        record.ledger.finished = True
-        self._end(keep_workers=self.config.persistent)
-        raise StopIteration
+        self._state, self._run = State.OPEN, run
+        if self._stops != stops:
+            self.stop(DROP_SECONDS, self._refusal)
 
-    def _end(self, *, keep_workers: bool) -> None:
-        self._pass = None
-        if keep_workers:
-            self._crew.end_pass(None)
+    def _end_workers_pass(self) -> None:
+        if self.config.persistent:
+            self._pool.end_pass()
         else:
-            self._crew.close(DROP_SECONDS)
+            self._pool.close(DROP_SECONDS)
 
-    def _commit(self, delivery: Delivery, record: Record, plan: IndexPlan | StreamPlan) -> None:
-        position, session, config = delivery.position, self._session, self.config
-        assert position is not None
-        record.ledger.commit(position, is_batch=delivery.is_batch)
-        session.history.follow(record)
-        plan.received(record.ledger.mark)
-        if plan.waits_for_trainer and self._crew.supply:
-            self._crew.supply.more_is_allowed()
-        if config.source.epoch_holders or session.history.epochs.asked is not None:
-            record.seen_epoch = session.history.epoch_as_set(config)
-        session.received(delivery)
-        if position.errors and delivery.error is None:
-            self._report_bad_samples(record, len(position.errors))
+    def _failed_to_get(self, error: BaseException) -> None:
+        if isinstance(error, WaitTimedOut):
+            raise RuntimeError(*error.args) from None
+        if not is_interrupt(error):
+            self.stop(DROP_SECONDS)
 
-    def _report_bad_samples(self, record: Record, new: int) -> None:
-        errors, config = record.ledger.mark.errors, self.config
+    def _reached_end(self, run: EpochRun) -> NoReturn:
+        if self._run is run and (run.error is not None or not run.exhausted):
+            self.stop(DROP_SECONDS)
+            raise StokerError(_INTERRUPTED) if run.error is None else run.error
+        if self._run is run:
+            self._shared.position.follow(run)
+            run.is_finished, self._state, self._run, self._is_midway = True, State.IDLE, None, False
+            self._end_workers_pass()
+        reason, self._refusal = self._refusal, None
+        raise StokerError(reason) if reason else StopIteration
+
+    def _report(self, result: Result, progress: Progress) -> None:
+        """Warn of what a worker found. Past `max_errors`, a batch with a bad sample becomes an error."""
+        config, meta, errors = self.config, result.meta, progress.errors
+        if meta.warning:
+            warn_user(meta.warning)
+        if not meta.bad or result.error is not None:
+            return
         verb = "Skipped" if config.on_error == "skip" else "Replaced"
-        for bad in errors[-new:]:
-            logger.warning(
-                "%s %s: %s: %s", verb, name_indices([bad.index]), type(bad.error).__name__, text_of(bad.error)
-            )
+        for bad in errors[-len(meta.bad) :]:
+            place, kind = name_indices([bad.index]), type(bad.error).__name__
+            logger.warning("%s %s: %s: %s", verb, place, kind, text_of(bad.error))
         if config.max_errors is not None and len(errors) > config.max_errors:
-            last = errors[-1]
             reason = (
-                f"{name_indices([last.index])} makes {len(errors)} bad samples in this epoch, more than "
-                f"max_errors={config.max_errors}; loader.errors lists them"
+                f"{name_indices([errors[-1].index])} makes {len(errors)} bad samples in this epoch, "
+                f"more than max_errors={config.max_errors}; loader.errors lists them"
             )
-            raise refusal(last.error, reason) from last.error
+            result.error = refusal(errors[-1].error, reason)
+            BaseException.__setattr__(result.error, "__cause__", errors[-1].error)  # its class may be frozen
 
-    def _hand_over(self, delivery: Delivery) -> Any:
-        self._yielded += 1
-        reported = self.config.reported_length
-        if reported is not None and self._yielded > reported:
+    def _hand_over(self, result: Result, progress: Progress) -> None:
+        config, stage = self.config, self._pool.stage
+        if config.reported_length is not None and progress.batches > config.reported_length:
             advice = " Each worker may be reading all of it: shard it with get_worker_info()."
-            warnings.warn(
-                f"Length of IterableDataset {self.config.dataset} was reported to be {reported}"
-                f"(when accessing len(dataloader)), but {self._yielded} samples have been fetched."
-                + (advice if self.config.workers else ""),
-                stacklevel=4,
+            warn_user(
+                f"Length of IterableDataset {config.dataset} was reported to be {config.reported_length}"
+                f"(when accessing len(dataloader)), but {progress.batches} samples have been fetched."
+                + (advice if config.workers else "")
             )
-        stage = self._crew.stage
-        return stage.receive(delivery.value) if stage else delivery.value
+        if stage:
+            self._shared.stats.device_seconds += result.value.seconds
+            result.value = stage.receive(result.value)

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stoker.engine.backends import executor_kind
-from stoker.fetch import hugging_face
+from stoker._compat import datasets as hugging_face
+from stoker.checks import check_callable, checked_int
+from stoker.diagnostics.monitor import Monitor
+from stoker.engine.backend import executor_kind
 from stoker.fetch.lazy import LazyDataset
-from stoker.observe.monitor import Monitor
-from stoker.order.stored import is_stateful
+from stoker.state.serialize import is_stateful
 
 
 class DefaultPrefetch(int):
@@ -29,7 +30,9 @@ def check(loader: Any) -> None:
     _check_values(loader)
     _check_workers(loader, executor_kind(loader.executor))
     if loader.seed is not None and loader.generator is not None:
-        raise ValueError("seed and generator both decide the order and the noise: use only one of them")
+        raise ValueError(
+            "seed and generator both decide the order and the random augmentation: use only one of them"
+        )
     if loader.device is not None:
         from stoker.device.stage import check_device
 
@@ -43,35 +46,27 @@ def check(loader: Any) -> None:
 
 
 def _check_values(loader: Any) -> None:
-    _check_int("seed", loader.seed, optional=True)
-    _check_int("concurrency", loader.concurrency, 1)
-    _check_int("max_buffer_bytes", loader.max_buffer_bytes, 1, optional=True, allow_float=True)
-    _check_int("max_errors", loader.max_errors, 0, optional=True)
-    _check_int("max_retries", loader.max_retries, 0)
-    _check_int("device_prefetch", loader.device_prefetch, 1)
-    if loader.snapshot_every_n_steps != "auto":
-        _check_int('snapshot_every_n_steps, if not "auto",', loader.snapshot_every_n_steps, 0, optional=True)
+    checked_int("concurrency", loader.concurrency, 1)
+    checked_int("max_retries", loader.max_retries, 0)
+    checked_int("device_prefetch", loader.device_prefetch, 1)
+    if loader.seed is not None:
+        checked_int("seed", loader.seed)
+    if loader.max_errors is not None:
+        checked_int("max_errors", loader.max_errors, 0)
+    if (size := loader.max_buffer_bytes) is not None:
+        checked_int("max_buffer_bytes", int(size) if type(size) is float and math.isfinite(size) else size, 1)
+    if loader.snapshot_every_n_steps not in ("auto", None):
+        checked_int('snapshot_every_n_steps, if not "auto",', loader.snapshot_every_n_steps, 0)
     if loader.on_error not in ("raise", "skip", "replace"):
         raise ValueError(f'on_error must be "raise", "skip" or "replace", got {loader.on_error!r}')
     seconds = loader.sample_timeout
     if seconds is not None and not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
         raise ValueError(f"sample_timeout must be a positive number of seconds, or None, got {seconds!r}")
     for name in ("batch_transform", "device_transform"):
-        if not (getattr(loader, name) is None or callable(getattr(loader, name))):
-            raise TypeError(f"{name} must be callable, got {getattr(loader, name)!r}")
+        if getattr(loader, name) is not None:
+            check_callable(name, getattr(loader, name))
     if loader.monitor is not None:
         Monitor.of(loader.monitor)
-
-
-def _check_int(
-    name: str, value: Any, least: float = -math.inf, *, optional: bool = False, allow_float: bool = False
-) -> None:
-    if optional and value is None:
-        return
-    is_number = hasattr(value, "__index__") or (allow_float and type(value) is float and math.isfinite(value))
-    if not is_number or isinstance(value, bool) or value < least:
-        wanted = "an integer" + (f" of at least {least}" if least > -math.inf else "")
-        raise ValueError(f"{name} must be {wanted}{', or None' if optional else ''}, got {value!r}")
 
 
 def _check_workers(loader: Any, executor: str) -> None:

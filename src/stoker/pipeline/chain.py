@@ -1,120 +1,161 @@
-"""A pipeline's steps as they run, and what can be done to all of them at once."""
+"""A source with its stages, and what is done to all of them at once."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from stoker.engine.background import Deadline
-from stoker.pipeline.equipment import Equipment
-from stoker.pipeline.readers import Reader, fresh_position, open_reader
+from stoker.diagnostics.bottleneck import explained
+from stoker.diagnostics.counters import SLOWEST, ConsumerCounters
+from stoker.diagnostics.stats import StageStats, Stats, share, stage_name
 from stoker.pipeline.source import Source
-from stoker.pipeline.stage import Position, Site, Stage, StageCounters, Step
-from stoker.pipeline.state import layers
-from stoker.pipeline.window import Gaps, Window
+from stoker.pipeline.source_stage import SourceStage
+from stoker.pipeline.stage import Items, PassContext, StageContext, StageSpec
+from stoker.pipeline.stages import Batch
+from stoker.pipeline.threaded import Prefetcher, ToDevice
+from stoker.resources import Closable, Deadline
+from stoker.state.pipeline_format import Position, SourcePosition, layers
 
-Key = tuple[int, int]  # the seed and the epoch
-
-
-def with_window(steps: Sequence[Step], window: Window, skip_gaps: bool) -> tuple[Step, ...]:
-    if window.step <= window.size:
-        return (*steps, window)
-    place = len(steps)
-    while skip_gaps and place and steps[place - 1].is_one_to_one:
-        place -= 1
-    return (*steps[:place], Gaps(window), *steps[place:], window)
+_SOURCE_NUMBER = -1  # in the key of the noise
 
 
-class Run:
-    """The stages of one pass."""
+class OpenChain:
+    """The stages of one pass, as they run."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self.last: Stage = reader
+    def __init__(self, source_stage: SourceStage, current: PassContext) -> None:
+        self.source_stage = source_stage
+        self.items: Items = source_stage  # the last stage
+        self.parts = current.parts  # the source's first
+        self.parts.append(source_stage)
+        self._pid = os.getpid()
         self.is_stopped = False
 
-    def interrupt(self) -> None:
-        self.is_stopped = True
-        for stage in self._stages():
-            stage.interrupt()
+    def is_usable(self) -> bool:
+        """Not once it is stopped, nor in a forked child, which lacks its threads."""
+        return not self.is_stopped and (len(self.parts) == 1 or self._pid == os.getpid())
 
-    def join(self, deadline: Deadline) -> bool:
-        stopped = [stage.join(deadline) for stage in self._stages()]
-        return all(stopped)
+    @property
+    def was_waiting(self) -> bool:
+        """After an interrupt: whether it came while nothing was under way on the consumer's thread."""
+        return isinstance(self.items, Prefetcher) and bool(self.items.reader and self.items.reader.is_waiting)
 
-    def _stages(self) -> Iterator[Stage]:
-        stage: Stage | None = self.last
-        while stage is not None:
-            yield stage
-            stage = stage.upstream
+    def close(self, timeout: float | None) -> bool:
+        self.is_stopped, self.items = True, iter(())
+        for part in reversed(self.parts):
+            part.interrupt()
+        return _close_all(self.parts[::-1], timeout)
 
 
 class Chain:
-    def __init__(self, source: Source, steps: Sequence[Step]) -> None:
-        self.source, self.steps = source, steps
-        self.counters = [StageCounters(name) for name in ("source", *(step.name for step in steps))]
-        self.equipment = [Equipment() for _ in steps]
-        self.signature = [step.signature for step in steps if step.is_keyed or step.width]
+    """A source and the stages after it, with all that they keep from one pass to the next."""
+
+    def __init__(self, source: Source, specs: Sequence[StageSpec]) -> None:
+        self.source, self.specs = source, specs
+        self.signature = [spec.signature for spec in specs if spec.is_keyed or spec.position_type]
+        self.source_context = StageContext("source", _SOURCE_NUMBER, any(spec.replays for spec in specs))
+        self.contexts: list[StageContext] = []
+        for index, spec in enumerate(specs):
+            number = sum(earlier.is_keyed for earlier in specs[:index])
+            is_replayed = spec.replays_itself or any(later.replays for later in specs[index + 1 :])
+            self.contexts.append(StageContext(spec.name, number, is_replayed))
+        self.all_contexts = [self.source_context, *self.contexts]
 
     @property
     def obstacle(self) -> str | None:
-        for step in self.steps:
-            if step.replays and self.source.is_unordered:
-                return f"{step.signature} must read some items again, but the source has in_order=False"
-            if step.obstacle:
-                return step.obstacle
+        """Why it cannot resume exactly."""
+        for spec in self.specs:
+            if spec.replays and self.source.is_unordered:
+                return f"{spec.signature} must read some items again, but the source has in_order=False"
+            if spec.obstacle:
+                return spec.obstacle
         return None
 
     def length(self) -> int:
         length = len(self.source.value)
-        for step in self.steps:
-            length = step.length(length)
+        for spec in self.specs:
+            length = spec.length(length)
         return length
 
-    def fresh(self, key: Key, source: Position | None = None) -> Position:
-        position = source or fresh_position(self.source)
-        for step, site in self._sites(key):
-            if step.width:
-                position = (position, *step.fresh(site))
+    def first_position(self, at_source: SourcePosition | None = None) -> Position:
+        """Where a pass would start, with the user's objects as they are now."""
+        position: Position = at_source or self.source.first_position()
+        for spec, context in zip(self.specs, self.contexts, strict=True):
+            position = spec.first_position(position, context)
         return position
 
-    def restore(self, key: Key, position: Position, *, abandon: bool = False) -> None:
-        """Put back the objects of the steps, but not the source."""
-        placed = [(step, site) for step, site in self._sites(key) if step.width]
-        for (step, site), layer in zip(placed, layers(position)[1:], strict=True):
-            step.restore(layer, site)
-            if abandon:
-                step.abandon(site)
+    def fits(self, position: Position) -> bool:
+        kinds = [SourcePosition, *(spec.position_type for spec in self.specs if spec.position_type)]
+        return list(map(type, layers(position))) == kinds
 
-    def open(self, key: Key, saved: Position | None, strict: bool) -> tuple[Run, Position]:
-        """Start a pass, and say where it starts. Processes are forked first, then come the threads."""
-        run = None
-        try:
-            for step, site in self._sites(key):
-                step.prepare(site)
-            run = Run(open_reader(self.source, layers(saved)[0] if saved else None, strict, self.counters[0]))
-            if saved:
-                self.restore(key, saved)
-            start = saved or self.fresh(key, run.reader.start)
-            position, *later = layers(start)
-            for step, site in self._sites(key):
-                position = later.pop(0) if step.width else position
-                run.last = step.open(run.last, position, site)
-        except BaseException:
-            if run:
-                run.interrupt()
-                run.join(Deadline(0))
-            self.close(Deadline(0))
-            raise
-        return run, start
+    def restore(self, position: Position, *, abandon: bool = False) -> None:
+        """Put back the objects of the stages, but not the source."""
+        for spec, context, own in self._at(position):
+            spec.restore(own, context, abandon)
 
-    def close(self, deadline: Deadline) -> bool:
-        closed = [equipment.close(deadline) for equipment in self.equipment]
-        return all(closed)
+    def build(self, running: OpenChain, start: Position) -> None:
+        """Connect the stages. Processes are forked here, before any thread of the pass is started."""
+        items, device = running.items, None
+        for spec, context, own in self._at(start):
+            context.upstream_device = device
+            items = spec.run(items, own, context)
+            device = context.device or device
+        running.items = items
 
-    def _sites(self, key: Key) -> Iterator[tuple[Step, Site]]:
-        number, device = 0, None
-        for place, (step, equipment) in enumerate(zip(self.steps, self.equipment, strict=True), 1):
-            is_replayed = any(later.replays for later in self.steps[place:])
-            yield step, Site((*key, number), self.counters[place], equipment, is_replayed, device)
-            number += step.is_keyed
-            device = equipment.device or device
+    def close(self, timeout: float | None) -> bool:
+        """Stop what was kept from pass to pass."""
+        has_stopped = _close_all([context.kept for context in self.contexts[::-1] if context.kept], timeout)
+        for context in self.contexts:
+            if has_stopped and context.device:
+                context.device.close()
+        return has_stopped
+
+    def stats(self, consumer: ConsumerCounters) -> Stats:
+        loop, counters = consumer.loop_seconds, [context.counters for context in self.all_contexts]
+        pools = [each.workers for each in counters]
+        stages = tuple(
+            StageStats(
+                each.name,
+                each.items,
+                each.num_workers,
+                each.busy_seconds,
+                share(each.busy_seconds, loop * max(1, each.num_workers)),
+                each.put_seconds,
+                each.get_seconds,
+            )
+            for each in counters
+        )
+        slow = [
+            replace(entry, place=stage_name(number, each.name))
+            for number, each in enumerate(counters)
+            for entry in each.slowest.entries
+        ]
+        stats = Stats.of(
+            consumer,
+            consumer.batches,
+            restarts=sum(pool.restarts for pool in pools),
+            buffered_bytes=sum(pool.buffered_bytes for pool in pools),
+            fetch_seconds=stages[0].busy_seconds,
+            collate_seconds=sum(stage.busy_seconds for stage in stages if stage.name == Batch.name),
+            device_seconds=sum(stage.busy_seconds for stage in stages if stage.name == ToDevice.name),
+            worker_busy=tuple(
+                share(pool.busy_seconds.get(worker, 0.0), loop)
+                for pool, stage in zip(pools, stages, strict=True)
+                for worker in range(stage.workers)
+            ),
+            stages=stages,
+            slowest=tuple(sorted(slow, key=lambda entry: -entry.seconds)[:SLOWEST]),
+        )
+        return explained(stats)
+
+    def _at(self, position: Position) -> Iterator[tuple[StageSpec, StageContext, Position]]:
+        own, *later = layers(position)
+        for spec, context in zip(self.specs, self.contexts, strict=True):
+            own = later.pop(0) if spec.position_type else own
+            yield spec, context, own
+
+
+def _close_all(parts: Sequence[Closable], timeout: float | None) -> bool:
+    deadline = Deadline(timeout)
+    stopped = [part.close(deadline.left()) for part in parts]
+    return all(stopped)

@@ -1,55 +1,57 @@
-"""A pipeline's source: what kind it is, and its state from one pass to the next."""
+"""A pipeline's source: what kind it is, how it is read, and how it is rewound."""
 
 from __future__ import annotations
 
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
-from stoker.engine.background import Deadline
-from stoker.errors import StokerError
-from stoker.fetch import hugging_face
-from stoker.order.stored import Frozen, freeze, is_stateful, thaw
+from stoker import global_rng
+from stoker._compat import datasets as hugging_face
+from stoker.call_context import this_thread
+from stoker.errors import mismatch
+from stoker.pipeline.snapshots import try_snapshot
+from stoker.pipeline.stage import StageContext, attempt
+from stoker.resources import DROP_SECONDS
+from stoker.state import digest as digests
+from stoker.state import user_states
+from stoker.state.pipeline_format import SourcePosition, SourceSnapshot, UserState, as_serialized
+from stoker.state.resumable import END, Resumable, StokerSource
+from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
+from stoker.state.user_states import LoadedState
 
-_FRONT_DOORS = ("stoker.loader.data_loader", "stoker.pipeline.api")
-
-
-class Unsaved(NamedTuple):
-    """Stands where a state would, had saving it not raised. Only `state_dict()` has to fail for that."""
-
-    reason: str
-
-
-def snapshot(owner: Any) -> Frozen | Unsaved:
-    try:
-        return freeze(owner.state_dict())
-    except Exception as error:
-        return Unsaved(f"saving the state of {type(owner).__name__} raised {type(error).__name__}: {error}")
-
-
-def is_front_door(value: object) -> bool:
-    """A Stoker loader or pipeline, which take `strict` and `timeout` and may be closed from any thread."""
-    return any(kind.__module__.startswith(_FRONT_DOORS) for kind in type(value).__mro__)
+_KEY = "source"  # of its own state in a snapshot
 
 
 class Source:
-    """Shared by all pipelines that are built on one `Pipeline(source)`."""
+    """The user's iterable, shared by all pipelines that are built on one `Pipeline(source)`."""
 
     def __init__(self, value: Any) -> None:
         if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
             advice = " Call it to get its items." if callable(value) else ""
             raise TypeError(f"A pipeline's source must be iterable, got {value!r:.80}.{advice}")
         self.value = value
+        self.is_stokers = isinstance(value, StokerSource)
+        # A loader's state is exact before its first batch too, but its batches may not bear a replay.
+        self.is_loader = self.is_stokers or (hasattr(value, "dataset") and hasattr(value, "num_workers"))
         self.is_sequence = _is_sequence(value)
         # A shuffle buffer is missing from such a dataset's state, so only a replay is exact.
         self.is_stateful = is_stateful(value) and not hugging_face.has_shuffle_buffer(value)
-        self.may_be_own_iterator = isinstance(value, Iterator) and not is_front_door(value)
+        self.may_be_own_iterator = isinstance(value, Iterator) and not self.is_stokers
+        self.is_one_shot = self.may_be_own_iterator and not self.is_stateful
         self.is_touched = False  # read or closed since it was new, or since a state was loaded
         self.has_ended = False  # the latest pass read it to its end
         self.needs_closing = False  # when the last pipeline on it is dropped
-        self.close_when_idle: Callable[[], bool] = bool  # True if a reader has taken that on
-        self.epoch: int | None = None  # what it was last told through a pipeline
+        self.close_after_pass: Callable[[float], object] | None = None  # while a pass may be inside it
+        # Until an item is received: what each read of a one-shot iterator gave or raised, to be given again.
+        self.unread: list[tuple[Any, Exception | None]] | None = None
+        self.loaded: LoadedState | None = None  # what it was given for a pass that has not begun
+        self.left: SourcePosition | None = None  # where the latest pass was left early
+        self._state_when_left: object = None
+        self._epoch: int | None = None  # what it was last told through a pipeline
 
     @property
     def kind(self) -> str:
@@ -57,56 +59,186 @@ class Source:
 
     @property
     def is_unordered(self) -> bool:
-        value = self.value
-        return getattr(value, "in_order", True) is False and getattr(value, "num_workers", 1) > 0
+        return getattr(self.value, "in_order", True) is False and getattr(self.value, "num_workers", 1) > 0
 
     @property
-    def is_one_shot(self) -> bool:
-        return self.may_be_own_iterator and not self.is_stateful
+    def may_keep_place(self) -> bool:
+        """Whether a new pass over it may go on from where the last was left, and not from the top."""
+        if not self.is_stateful or hugging_face.is_stream(self.value):
+            return False
+        if self.is_loader and hasattr(self.value, "dataset"):
+            parts = [getattr(self.value, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+            return any(is_stateful(part) and not hugging_face.is_stream(part) for part in parts)
+        return bool(getattr(self.value, "_may_keep_place", True)) if self.is_stokers else True
+
+    def shard_layout(self) -> dict[str, Any]:
+        if self.is_stokers:
+            return dict(self.value.shard_layout())
+        found = {name: getattr(self.value, name, None) for name in ("rank", "num_replicas")}  # a sampler's
+        return found if all(type(number) is int for number in found.values()) else {}
 
     def present_epoch(self) -> int | None:
-        return int(self.value.epoch) if hugging_face.is_stream(self.value) else self.epoch
+        return int(self.value.epoch) if hugging_face.is_stream(self.value) else self._epoch
 
-    def set_epoch(self, epoch: int) -> None:
-        if callable(getattr(self.value, "set_epoch", None)):
+    def set_epoch(self, epoch: int | None) -> None:
+        if epoch is not None and user_states.takes_epoch(self.value):
             self.value.set_epoch(epoch)
-            self.epoch = epoch
+            self._epoch = epoch
 
-    def snapshot_at_start(self) -> Frozen | Unsaved | None:
-        # Until its first item, a Hugging Face stream reports the state of the pass before.
-        return snapshot(self.value) if self.is_stateful and not hugging_face.is_stream(self.value) else None
+    def first_position(self) -> SourcePosition:
+        """Where a pass would start now."""
+        state = self._shown_state()
+        if self.loaded and isinstance(state, Serialized):
+            state = self.loaded.updated(state)
+        is_as_left = self.left is not None and self._state_when_left == self._comparable(state)
+        return SourcePosition(0, SourceSnapshot(0, state), previous_pass=self.left if is_as_left else None)
 
-    def load(self, state: Frozen | Unsaved | None, strict: bool) -> None:
-        if isinstance(state, Unsaved):
-            raise StokerError(f"The source cannot be restarted: {state.reason}")
-        if state is not None and self.is_stateful:
-            options = {} if strict or not is_front_door(self.value) else {"strict": False}
-            self.value.load_state_dict(thaw(state), **options)
-            self.is_touched = False
+    def rewind(self, position: SourcePosition, strict: bool = True) -> None:
+        """Leave it as a pass would that had read up to `position` and no further.
 
-    def may_rewind(self) -> bool:
-        """Whether an iterator has an `__iter__` of its own, which could start it again."""
-        method = type(self.value).__iter__
-        return inspect.isfunction(method) and method is not Iterator.__iter__
+        Many sources start from the top unless a state was just loaded. So it gets its state from before the
+        last item, and that item is read again.
+        """
+        if position.previous_pass:
+            self.rewind(position.previous_pass, strict)
+        elif position.earlier:
+            epoch = user_states.shown_epoch(self.value)
+            self._reread(position.earlier, position.count, strict)
+            user_states.restore_epoch(self.value, epoch)
+            self.note_left(position)
+        elif not position.count and self.is_stateful and (state := as_serialized(position.snapshot.state)):
+            SourceReader(self, strict).load(self.value, deserialize(state)[_KEY])
+            shown = self._shown_state()
+            self.loaded = LoadedState(state, shown if isinstance(shown, Serialized) else None)
 
-    def close(self, deadline: Deadline) -> bool:
-        self.needs_closing, self.is_touched = False, True
-        if is_front_door(self.value):
-            return bool(self.value.close(deadline.left()))
+    def undo_pass(self, start: SourcePosition, first: SourcePosition | None) -> None:
+        """Rewind a pass of which nothing was used. `first` is the position after its first item."""
+        is_exact = self.is_loader or start.previous_pass is not None
+        if not is_exact and first and start.snapshot.state is not None:
+            # If the pass did not go on from the state that the source showed, loading that would mislead it.
+            is_exact = self._reread(start.snapshot, 1, strict=True) == first.snapshot.state
+        if is_exact:
+            self.rewind(start)
+
+    def note_left(self, position: SourcePosition) -> None:
+        if position.earlier and not self.is_loader:
+            self.left, self._state_when_left = position, self._comparable(self._shown_state())
+
+    def close(self, timeout: float | None) -> bool:
+        self.needs_closing, self.is_touched, self.unread = False, True, None
+        if self.is_stokers:
+            return bool(self.value.close(timeout))
         if callable(getattr(self.value, "close", None)):
             self.value.close()
         return True
 
     def dropped(self, timeout: float) -> None:
-        if self.needs_closing and (is_front_door(self.value) or not self.close_when_idle()):
-            self.close(Deadline(timeout))
+        if self.needs_closing:
+            (self.close_after_pass or self.close)(timeout)
+
+    def _shown_state(self) -> UserState:
+        # Until its first item, a Hugging Face stream reports the state of the pass before.
+        if not self.is_stateful or hugging_face.is_stream(self.value):
+            return None
+        return try_snapshot(self.value, SourceReader(self).state)
+
+    def _comparable(self, state: UserState) -> object:
+        return user_states.without_epoch(state, self.value) if isinstance(state, Serialized) else state
+
+    def _reread(self, snapshot: SourceSnapshot, count: int, strict: bool) -> UserState:
+        """Read from a snapshot up to `count` items and leave that pass. Returns the state at that point."""
+        reader = SourceReader(self, strict)
+        with nullcontext() if this_thread.background else global_rng.preserved():
+            try:
+                reader.open_at(snapshot)
+                deque(reader.replay(count, None), 0)
+                return reader.state()
+            finally:
+                reader.close_iterator(DROP_SECONDS)
 
 
-def second_pass_error(source: object) -> StokerError:
-    return StokerError(
-        f"The source ({type(source).__name__}) is a one-shot iterator that has already been read, so there "
-        "can be no second pass over it. Build a new pipeline, or use a source whose __iter__ starts afresh."
-    )
+class SourceReader(Resumable):
+    """One iteration over a source. A sequence is indexed, so that it can be sought."""
+
+    advice = "A source that is replayed must be repeatable, or have state_dict and load_state_dict."
+
+    def __init__(self, owner: Source, strict: bool = True, context: StageContext | None = None) -> None:
+        super().__init__(owner.value, _KEY, "the source", strict=strict)
+        self.owner = owner
+        self.is_digested = not owner.is_sequence or owner.is_stateful
+        self.length = 0  # of a sequence
+        self._pending = deque(owner.unread or ())
+        # A dataset's __getitem__ is a user's function like a stage's, and a list's is not.
+        self._context = context if inspect.isfunction(getattr(type(self.source), "__getitem__", 0)) else None
+
+    def open_at(self, snapshot: SourceSnapshot) -> None:
+        self.count = snapshot.count
+        self.open(as_serialized(snapshot.state), is_midway=snapshot.count > 0)
+
+    def iterate(self) -> Any:
+        if not self.owner.is_sequence:
+            return iter(self.source)
+        self.length = len(self.source)
+        return None
+
+    def load(self, target: Any, state: Any) -> None:
+        if not is_stateful(target):
+            self.refuse(mismatch("whether the source's iterator has a state", True, False))
+        elif self.owner.is_stokers and not self.strict:
+            target.load_state_dict(state, strict=False)
+        else:
+            target.load_state_dict(state)
+        self.owner.is_touched = self.owner.has_ended = False
+
+    def read(self) -> Any:
+        owner, index = self.owner, self.count
+        owner.is_touched = True
+        if self._pending or owner.unread is not None:
+            item, error = self._pending.popleft() if self._pending else self._record()
+            if error is not None:
+                raise error
+        elif not owner.is_sequence:
+            item = next(self.iterator, END)
+        elif index >= self.length:
+            item = END
+        elif self._context:
+            item = self._context.call(index, self.source.__getitem__, index, is_timed=False)
+        else:
+            item = self.source[index]
+        self.ended = item is END
+        return item
+
+    def _record(self) -> tuple[Any, Exception | None]:
+        outcome = attempt(next, self.iterator, END)
+        if (unread := self.owner.unread) is not None:
+            unread.append(outcome)
+        return outcome
+
+    def extend_digest(self, item: Any) -> digests.Digest:
+        return digests.extend(self.digest, item) if self.is_digested else 0
+
+    @property
+    def has_state(self) -> bool:
+        return self.owner.is_stateful or (self.iterator is not self.source and is_stateful(self.iterator))
+
+    def state(self) -> UserState:
+        """Like `snapshot`, but a state of Stoker's own is immutable, so it is kept as it is."""
+        if self.owner.is_stokers:
+            return {_KEY: self.source.state_dict()}
+        if self.iterator is None and self.owner.is_stateful:
+            return serialize({_KEY: self.source.state_dict(), "is_iterator": self.owner.may_be_own_iterator})
+        return self.snapshot()
+
+    def close_iterator(self, timeout: float | None) -> bool:
+        """False if it is a pipeline's, and has not stopped in time."""
+        close = None if self.iterator is self.source else getattr(self.iterator, "close", None)
+        if close and self.owner.is_stokers and not close(timeout):
+            return False
+        self.iterator, self._pending = None, deque()
+        self.close()
+        if close and not self.owner.is_stokers:
+            close()
+        return True
 
 
 def _is_sequence(value: Any) -> bool:

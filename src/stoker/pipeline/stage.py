@@ -1,32 +1,49 @@
 """What all stages share.
 
-A `Step` is a stage as the user described it, and a `Stage` is that step running in one pass. Each item
-carries a position: where a new pass must start to go on just after that item. A position is the tuple
-`(the position upstream, *the stage's own fields)`; a stage with nothing to remember passes it on as it is.
+A `StageSpec` is a stage as the user described it. For each pass, its `run` turns the iterator of the items
+upstream into the iterator of its own. Each item carries its position: see `state/pipeline_format.py`.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from stoker.call_context import Context, this_thread
-from stoker.engine.background import Deadline
-from stoker.observe.counters import Slow, Slowest
+from stoker import global_rng
+from stoker.call_context import Context, derive, this_thread
+from stoker.checks import raise_or_warn
+from stoker.diagnostics.counters import Slow, Slowest, WorkerCounters
+from stoker.errors import mismatch
+from stoker.interrupts import is_interrupt
+from stoker.resources import Closable
+from stoker.state import digest as digests
+from stoker.state.pipeline_format import Position
+from stoker.state.serialize import Serialized, deserialize, serialize
 
 if TYPE_CHECKING:
     from stoker.device.stage import DeviceStage
-    from stoker.pipeline.equipment import Equipment
 
-Position = tuple[Any, ...]
 Item = tuple[Any, int, Position]  # the value, the number that keys its noise, and its position
+Items = Iterator[Item]  # read by one thread at a time, and not again once it has raised
+add_to_digest = cast(Callable[[int, Any], int], digests.extend)
 
 
 class Stopped(Exception):
-    """The pass was closed. Unlike the end of the items, this flushes nothing."""
+    """What a stage raises once its pass is closed. Unlike the end of the items, it flushes nothing."""
+
+
+class RunningPart(Closable, Protocol):
+    """A stage's thread or workers, in one pass."""
+
+    def start(self) -> None:
+        """Start its threads. Whatever has to fork has done so by now."""
+
+    def interrupt(self) -> None:
+        """From any thread: stop working and drop what is buffered, without waiting."""
 
 
 @dataclass
@@ -38,7 +55,8 @@ class StageCounters:
     busy_seconds: float = 0.0  # inside the source or the user's function, summed over workers
     put_seconds: float = 0.0  # its thread waited for room
     get_seconds: float = 0.0  # the next stage waited for its thread or workers
-    workers: int = 0
+    num_workers: int = 0
+    workers: WorkerCounters = field(default_factory=WorkerCounters)
     slowest: Slowest = field(default_factory=Slowest)
 
     def worked(self, number: int, seconds: float) -> None:
@@ -48,26 +66,98 @@ class StageCounters:
 
 
 @dataclass
-class Site:
-    """Where a step runs in one pass."""
+class PassContext:
+    """What the stages of one pass have in common."""
 
-    key: tuple[int, int, int]  # seed, epoch, and the step's number among those that count for noise
-    counters: StageCounters
-    equipment: Equipment
-    is_replayed: bool  # a resume may read its items a second time
-    device: DeviceStage | None  # the latest device stage before it
+    noise: int  # the seed, or the random number that stands in for one
+    epoch: int
+    strict: bool
+    rng_seeds: tuple[int, ...]  # without a seed, what stands in for it in `random`, numpy and torch
+    first_draws: dict[str, Serialized]  # by stage: that item's number, and the RNG states that it began with
+    parts: list[RunningPart] = field(default_factory=list)
 
-    def call(self, number: int, function: Callable[..., Any], *args: Any) -> Any:
-        started = perf_counter()
+
+class StageContext:
+    """One stage's place in one pipeline: it calls the user's functions, and keeps what outlasts a pass.
+
+    A resume may run a stage again on a few items, which must give the same values even if it draws from the
+    global generators. So on the consumer's thread such a stage gets them seeded for each item, and the
+    consumer gets its own back. That is slow, so after one trial call it starts only at the first draw.
+    """
+
+    current: PassContext
+
+    def __init__(self, name: str, number: int, is_replayed: bool) -> None:
+        self.counters = StageCounters(name)
+        self.number = number  # among the stages that count for noise
+        self.is_replayed = is_replayed
+        self.device: DeviceStage | None = None  # its own
+        self.upstream_device: DeviceStage | None = None
+        self.kept: Any = None  # a `Closable` that lasts from pass to pass, and can start again once closed
+
+    def begin(self, current: PassContext) -> None:
+        saved = current.first_draws.get(str(self.number))
+        self.current, self._first_draw = current, deserialize(saved) if saved else None
+        self._watch: global_rng.Watch | None = None  # from the trial call on
+
+    def call(self, number: int, function: Callable[..., Any], *args: Any, is_timed: bool = True) -> Any:
+        """Call the user's function for an item."""
+        current, started, had_drawn = self.current, perf_counter(), self._first_draw
+        context = Context((current.noise, current.epoch, self.number, number), current.epoch, number)
         try:
-            return call_in(Context((*self.key, number), self.key[1], number), function, args)
+            if not self.is_replayed or this_thread.background:
+                return call_in(context, function, args)
+            if self._watch and not self._first_draw:
+                return self._call_watched(context, function, args)
+            return self._call_seeded(context, function, args)
         finally:
-            self.counters.worked(number, perf_counter() - started)
+            if self._first_draw and not had_drawn and current.rng_seeds:
+                global_rng.advance(
+                    self._first_draw["states"]
+                )  # or the next pipeline would get the same seeds
+            if is_timed:
+                self.counters.worked(number, perf_counter() - started)
+
+    def _call_seeded(self, context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        seeds = self.current.rng_seeds or (self.current.noise,) * 3
+        python, numpy, torch = (derive(seed, *context.key[1:]) for seed in seeds)
+        with global_rng.preserved():
+            global_rng.seed_all(python[:12] + numpy[12:24] + torch[24:])
+            if not self._first_draw:
+                return self._call_watched(context, function, args)
+            if context.batch == self._first_draw["number"]:
+                global_rng.restore(self._first_draw["states"])
+            return call_in(context, function, args)
+
+    def _call_watched(self, context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        watch = self._watch = self._watch or global_rng.Watch()
+        watch.changes()
+        try:
+            return call_in(context, function, args)
+        finally:
+            if states := watch.used():
+                global_rng.restore(states)
+                self._first_draw = {"number": context.batch, "states": states}
+                self.current.first_draws[str(self.number)] = serialize(self._first_draw)
+
+    def confirm(self, saved: int | None, present: int) -> None:
+        """Compare the digests of the items that a resume has made again."""
+        if saved is not None and saved != present:
+            what = f"the digest of the items that {self.counters.name} made again"
+            advice = "It and the stages before it must be repeatable: draw noise from stoker.context().rng."
+            raise_or_warn(mismatch(what, saved, present, advice), self.current.strict)
+
+    def device_stage(self, device: Any, transform: Callable[[Any], Any] | None = None) -> DeviceStage:
+        from stoker.device.stage import DeviceStage
+
+        self.device = self.device or DeviceStage(device, transform)
+        return self.device
 
 
 def call_in(context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    outer, this_thread.context = this_thread.context, context
+    outer = this_thread.context
     try:
+        this_thread.context = context
         return function(*args)
     except StopIteration as error:
         raise RuntimeError("A function in a pipeline raised StopIteration.") from error
@@ -75,83 +165,50 @@ def call_in(context: Context, function: Callable[..., Any], args: tuple[Any, ...
         this_thread.context = outer
 
 
-class Stage:
-    """`next` is called by one thread at a time, and not again once it has raised."""
-
-    upstream: Stage | None = None
-
-    def next(self) -> Item:
-        """Raises StopIteration at the end."""
-        raise NotImplementedError
-
-    def skip(self, count: int) -> None:
-        for _ in range(count):
-            self.next()
-
-    def interrupt(self) -> None:
-        """From any thread: stop working and drop what is buffered, without waiting."""
-
-    def join(self, deadline: Deadline) -> bool:
-        """After `interrupt`: True once nothing of this stage runs. It may be called again."""
-        return True
+def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:
+    """The result of a call into the user's code, or its error. An interrupt is raised."""
+    try:
+        return function(*args), None
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        return None, error
 
 
-class Step:
-    name = ""
+def holds_items(value: object) -> bool:
+    """Whether a function's result is an iterable of items, and not one item that happens to be iterable."""
+    return isinstance(value, Iterable) and not isinstance(value, (Mapping, str, bytes))
+
+
+class StageSpec(ABC):
+    """A stage as the user described it. It has no state, so pipelines may share it."""
+
+    name: str
+    position_type: Any = None  # with None, it passes on the positions from upstream
     is_one_to_one = False
-    is_keyed = True  # it has a number in the key of the noise and a place in the saved chain
+    is_keyed = True  # it has a number in the key of the noise
+    in_order = True
+    replays = False  # a resume may start upstream before items that it has already read
+    replays_itself = False  # and may then run its own part in them again
+    obstacle: str | None = None  # why it cannot resume exactly
 
-    @property
+    @abstractmethod
+    def run(self, upstream: Items, start: Any, context: StageContext) -> Items:
+        """Its items from the position `start` on. It may fork, and must not read upstream yet."""
+
+    @cached_property
     def signature(self) -> str:
         """What a saved position depends on."""
         return self.name
-
-    @property
-    def replays(self) -> bool:
-        """Whether a resume may start upstream before items that this step has already read."""
-        return False
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why this step cannot resume exactly."""
-        return None
-
-    @property
-    def width(self) -> int:
-        """The number of its fields in a position; with none, it adds no layer."""
-        return 0
 
     def length(self, upstream: int) -> int:
         if not self.is_one_to_one:
             raise TypeError(f"A pipeline with {self.name} has no len(): it depends on the items.")
         return upstream
 
-    def fresh(self, site: Site) -> tuple[Any, ...]:
-        """Its fields at the start of a pass."""
-        return (0,) * self.width
+    def first_position(self, upstream: Position, context: StageContext) -> Position:
+        """Its position at the start of a pass."""
+        return self.position_type(upstream) if self.position_type else upstream
 
-    def restore(self, position: Position, site: Site) -> None:
-        """Put the user's objects back as they were at this position."""
-
-    def abandon(self, site: Site) -> None:
-        """After `restore`: the pass ends here, and a new one follows."""
-
-    def prepare(self, site: Site) -> None:
-        """Called before the source is opened and any thread is started, so it may fork."""
-
-    def open(self, upstream: Stage, start: Position, site: Site) -> Stage:
-        raise NotImplementedError
-
-
-def checked_int(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {value!r:.80}")
-    number: int = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, got {number}")
-    return number
-
-
-def check_callable(name: str, value: object) -> None:
-    if not callable(value):
-        raise TypeError(f"{name} must be callable, got {value!r:.80}")
+    def restore(self, position: Any, context: StageContext, abandon: bool) -> None:  # noqa: B027
+        """Put the user's objects back as they were at this position. With `abandon`, the pass ends there."""

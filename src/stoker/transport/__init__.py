@@ -1,1 +1,5 @@
-"""Shared blocks and the codec. Knows nothing of datasets."""
+"""Moving values between processes. It knows nothing of datasets.
+
+value --encode--> Packed --Channel.send--> socket --Channel.receive--> Packed --decode--> value
+                    '-- large buffers: Arena ==== shared memory ====> ArenaReader --'
+"""

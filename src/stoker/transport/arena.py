@@ -1,55 +1,37 @@
 """The writing side of shared memory: blocks that are filled, lent to the peer and used again.
 
-A block is free once no view of it lives here and the peer has returned every loan of it. Blocks
-are independent, so a batch that is held for ever stalls nothing.
+    idle --take--> filled here --lend--> the peer's --take_back--> idle
+                        '--------- dropped unsent ---------------'
+
+A block has one user at a time, so nothing that either process writes can reach the other's values.
+Blocks are independent, so a batch that is held for ever stalls nothing.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import mmap
 import os
+import resource
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+from pickle import PickleBuffer
+from typing import Any
 
-from stoker.transport.segments import Bytes, Segment, create_file
+import numpy as np
+
+from stoker.transport.segments import UINT8, Bytes, Segment, TensorBytes, create_file
 
 _SMALLEST_SEGMENT = 16 << 20
 _LARGEST_SEGMENT = 1 << 30
 _IDLE_BYTES = 128 << 20
-_IDLE_MESSAGES = 6
+_IDLE_MESSAGES = 6  # this many recent messages' worth may stay idle, if that is more
 
-
-Loan = tuple[int, int, int]  # segment, offset and size
-
-
-class _View(weakref.ref):  # type: ignore[type-arg]
-    """Refers to the array that this process was given for a block."""
-
-    __slots__ = ("block", "identity")
-    block: _Block
-    identity: int
-
-
-class _Block:
-    __slots__ = ("address", "capacity", "holders", "loans", "offset", "segment")
-
-    def __init__(self, segment: int, offset: int, capacity: int, address: int) -> None:
-        self.segment, self.offset, self.capacity, self.address = segment, offset, capacity, address
-        self.holders = 0
-        self.loans = 0  # since it was allocated
-
-
-_allocated: dict[int, _View] = {}  # by address, over all arenas
-
-
-def block_at(address: int, size: int) -> Bytes | None:
-    """The array that `allocate` gave for just this memory, if it did."""
-    view = _allocated.get(address)
-    data: Bytes | None = view and view()  # type: ignore[assignment]
-    return data if data is not None and data.size == size else None
+BlockRef = tuple[int, int, int]  # segment, offset and size
 
 
 @functools.lru_cache(maxsize=64)
@@ -59,152 +41,174 @@ def capacity_for(size: int) -> int:
     return (-(-size // step) or 1) * step  # an empty block would share its offset with the next
 
 
+class Block(TensorBytes):
+    """A piece of an arena, as an array of bytes. Users' code sees only what `Arena.view` makes of it."""
+
+    ref: BlockRef
+    capacity: int
+    dropped: deque[BlockRef] | None = None  # its arena's
+    user_view: weakref.ref[Any] | None = None
+    tensor: Any = None  # the collator's, of this block's `form`
+
+    def __del__(self) -> None:
+        # This runs on any thread, even inside the arena's lock, so it only leaves a note.
+        if self.dropped is not None:
+            self.dropped.append(self.ref)
+
+
 class Arena:
+    """The shared memory that one process writes and one peer reads. Any thread may use it."""
+
     def __init__(self) -> None:
+        self.segments: list[Segment] = []
         self._lock = threading.Lock()
-        self._segments: list[Segment] = []
-        self._unshared: list[int] = []  # descriptors of segments that the peer has not seen
-        self._used = 0  # of the last segment
-        self._blocks: dict[tuple[int, int], _Block] = {}  # by segment and offset
-        self._views: dict[int, _View] = {}  # by the id of the array
-        self._idle: defaultdict[int, list[_Block]] = defaultdict(list)  # by capacity, latest last
-        self._emptied: defaultdict[int, list[_Block]] = defaultdict(list)  # free, and without pages
-        self._idle_bytes = 0
-        self._idle_limit = _IDLE_BYTES
-        # Views die on any thread, even inside our lock, so they only leave a note.
-        self._dead_views: deque[_View] = deque()
+        self._unused: list[int] = []  # the bytes left at the end of each segment
+        self._new_descriptors: list[int] = []
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)  # by capacity, latest last
+        self._emptied: defaultdict[int, list[BlockRef]] = defaultdict(list)  # free, and without pages
+        self._dropped: deque[BlockRef] = deque()
+        self._lent: dict[BlockRef, Block] = {}
+        self._viewed: dict[int, weakref.ref[Block] | None] = {}  # by address; None once it is placed
+        self._message_bytes = 0.0  # a fading maximum
         self._pid = os.getpid()
 
-    def allocate(self, size: int) -> Bytes:
-        """Uninitialised memory, the caller's for as long as any view of it lives."""
+    def take(self, size: int) -> Block | None:
+        """Uninitialised memory, or None if the system has no descriptor or address space for more."""
         capacity = capacity_for(size)
-        with self._lock:
-            if self._dead_views:
-                self._collect()
-            if idle := self._idle[capacity]:
-                block = idle.pop()
-                self._idle_bytes -= capacity
-            else:
-                emptied = self._emptied[capacity]
-                block = emptied.pop() if emptied else self._carve(capacity)
-            block.holders, block.loans = 1, 0
-            data = self._segments[block.segment].view(block.offset, size)
-            view = _allocated[block.address] = self._views[id(data)] = _View(data, self._dead_views.append)
-            view.block, view.identity = block, id(data)
-        return data
+        if self._dropped:
+            self._shelve_dropped()
+        try:
+            block = self._idle[capacity].pop()  # atomic, so the usual case takes no lock
+        except IndexError:
+            try:
+                with self._lock:
+                    ref = emptied.pop() if (emptied := self._emptied[capacity]) else self._carve(capacity)
+            except OSError:
+                return None
+        else:
+            if block.ref[2] == size:
+                return block
+            block.dropped, ref = None, block.ref
+        return self._block((ref[0], ref[1], size))
 
-    def place(self, data: Bytes) -> Bytes:
-        """`data` in a block: as it is if it was allocated here, otherwise a copy."""
-        if self._is_ours(data):
-            return data
-        whole = block_at(data.__array_interface__["data"][0], data.size)
-        if whole is not None and self._is_ours(whole):
-            return whole
-        block = self.allocate(data.size)
-        block[:] = data
+    def view(self, size: int) -> Bytes | None:
+        """Like `take`, for memory that users' code may see and keep. `place` recognises it."""
+        block = self.take(size) if os.getpid() == self._pid else None  # a forked child has no blocks
+        if block is None:
+            return None
+        # Its base is of another class, so numpy keeps this very array alive under every view made from it.
+        view: Bytes = np.ndarray(size, UINT8, block)
+        block.user_view = weakref.ref(view)
+        self._viewed[self.segments[block.ref[0]].address + block.ref[1]] = weakref.ref(block)
+        return view
+
+    def place(self, raw: memoryview) -> Bytes:
+        """The block behind a whole `view`, or else a copy. Follow it with `unshare`."""
+        if self._viewed and not raw.readonly:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(raw))
+            viewed = self._viewed.get(address)
+            if viewed and (block := viewed()) is not None and block.size == raw.nbytes:
+                self._viewed[address] = None
+                return block
+        return self.copy(raw)
+
+    def copy(self, raw: memoryview) -> Bytes:
+        """A copy in a block, or failing that in private memory, which then travels over the socket."""
+        block = self.take(raw.nbytes)
+        if block is None:
+            return np.copy(raw)
+        block.data[:] = raw
         return block
 
-    def lend(self, contents: list[Bytes]) -> list[Loan]:
-        """Place the buffers of one message, and hold their blocks until the peer returns them."""
-        views, loans, total = self._views, [], 0
-        placed = [
-            data if (view := views.get(id(data))) and view() is data else self.place(data)
-            for data in contents
-        ]
-        with self._lock:
-            for data in placed:
-                block = views[id(data)].block
-                block.holders += 1
-                block.loans += 1
-                total += block.capacity
-                loans.append((block.segment, block.offset, data.size))
-            self._idle_limit = max(self._idle_limit, _IDLE_MESSAGES * total)
-        return loans
+    def unshare(self, buffers: list[Any]) -> None:
+        """Once an encoded value has been dropped: replace each block that users' code still sees."""
+        for number, buffer in enumerate(buffers if self._viewed else ()):
+            block: Any = memoryview(buffer).obj
+            if type(block) is Block and block.user_view and block.user_view() is not None:
+                buffers[number] = PickleBuffer(self.copy(block.data))  # type: ignore[arg-type]
 
-    def watch_loans(self, arrays: list[Bytes]) -> Callable[[int], bool]:
-        """For an owner that keeps its arrays: have they been lent so many times, and all come back?"""
-        blocks = [self._views[id(data)].block for data in arrays]
-
-        def have_come_back(loans: int) -> bool:
-            for block in blocks:  # noqa: SIM110 - twice as fast as all(), once a batch
-                if block.loans != loans or block.holders != 1:
-                    return False
+    def gather_block(self, blocks: list[Block], buffer: PickleBuffer) -> bool:
+        """A `buffer_callback` for pickle: this arena's blocks go to the list, and all else stays in band."""
+        block: Any = memoryview(buffer).obj
+        if type(block) is not Block or block.dropped is not self._dropped:
             return True
+        blocks.append(block)
+        return False
 
-        return have_come_back
+    def lend(self, blocks: list[Block]) -> list[BlockRef]:
+        """Hold blocks until the peer returns them."""
+        refs = list(map(attrgetter("ref"), blocks))
+        self._lent.update(zip(refs, blocks, strict=True))
+        return refs
 
-    def take_back(self, returned: list[Loan]) -> None:
+    def take_back(self, refs: list[BlockRef]) -> None:
+        for block in map(self._lent.pop, refs):
+            self._idle[block.capacity].append(block)
+
+    def end_message(self, nbytes: int) -> list[int]:
+        """Free excess idle memory. Returns the new segments' descriptors, which the caller closes."""
+        self._shelve_dropped()
         with self._lock:
-            self._collect()
-            for segment, offset, _ in returned:
-                block = self._blocks[segment, offset]
-                if block.holders > 1:
-                    block.holders -= 1
-                else:
-                    self._release(block)
-
-    def new_descriptors(self) -> list[int]:
-        """The segments made since the last call. The caller sends and closes them."""
-        with self._lock:
-            descriptors, self._unshared = self._unshared, []
+            self._message_bytes = max(nbytes, 0.9 * self._message_bytes)
+            if sum(map(attrgetter("size"), self.segments)) > _IDLE_BYTES:
+                self._shrink(max(_IDLE_BYTES, _IDLE_MESSAGES * self._message_bytes))
+            descriptors, self._new_descriptors = self._new_descriptors, []
         return descriptors
 
     def close(self) -> None:
         """Free everything. Only for when the peer is gone."""
-        for descriptor in self.new_descriptors():
-            os.close(descriptor)
+        while self._new_descriptors:
+            os.close(self._new_descriptors.pop())
         if os.getpid() == self._pid:
-            for segment in self._segments:
+            for segment in self.segments:
                 segment.discard(0, segment.size)  # a forked child may still map it
-        for block in self._blocks.values():
-            _allocated.pop(block.address, None)
-        self._blocks.clear()
-        self._views.clear()
-        self._dead_views.clear()
-        self._segments.clear()
+        for part in (self._idle, self._emptied, self._lent, self._dropped, self.segments, self._unused):
+            part.clear()
+        self._dropped = deque()  # blocks that are still about must not come back
 
-    def _is_ours(self, data: Bytes) -> bool:
-        view = self._views.get(id(data))
-        return view is not None and view() is data
-
-    def _collect(self) -> None:
-        dead, views = self._dead_views, self._views
-        while dead:
-            view = dead.popleft()
-            if views.get(view.identity) is view:  # a new array may have that id by now
-                del views[view.identity]
-            _allocated.pop(view.block.address, None)
-            self._release(view.block)
-
-    def _release(self, block: _Block) -> None:
-        block.holders -= 1
-        if not block.holders:
-            self._idle[block.capacity].append(block)
-            self._idle_bytes += block.capacity
-            if self._idle_bytes > self._idle_limit:
-                self._shrink()
-
-    def _shrink(self) -> None:
-        """Empty the longest-idle blocks of the size that wastes most."""
-        while self._idle_bytes > self._idle_limit:
-            capacity = max(self._idle, key=lambda size: size * len(self._idle[size]))
-            block = self._idle[capacity].pop(0)
-            self._idle_bytes -= capacity
-            self._segments[block.segment].discard(block.offset, capacity)
-            self._emptied[capacity].append(block)
-
-    def _carve(self, capacity: int) -> _Block:
-        if not self._segments or self._used + capacity > self._segments[-1].size:
-            so_far = sum(segment.size for segment in self._segments)
-            descriptor = create_file(max(capacity, _SMALLEST_SEGMENT, min(so_far, _LARGEST_SEGMENT)))
-            try:
-                self._segments.append(Segment(descriptor))
-            except OSError:
-                os.close(descriptor)
-                raise
-            self._unshared.append(descriptor)
-            self._used = 0
-        place = (len(self._segments) - 1, self._used)
-        block = self._blocks[place] = _Block(*place, capacity, self._segments[-1].address + self._used)
-        self._used += capacity
+    def _block(self, ref: BlockRef) -> Block:
+        segment, offset, size = ref
+        block = Block(size, UINT8, self.segments[segment].memory, offset)
+        block.ref, block.capacity, block.dropped = ref, capacity_for(size), self._dropped
         return block
+
+    def _shelve_dropped(self) -> None:
+        with self._lock:
+            while self._dropped:
+                block = self._block(self._dropped.popleft())
+                self._idle[block.capacity].append(block)
+
+    def _shrink(self, limit: float) -> None:
+        """Give back the pages of the longest-idle blocks of the size that wastes most."""
+        idle = {capacity: capacity * len(blocks) for capacity, blocks in self._idle.copy().items()}
+        with suppress(IndexError):  # another thread has taken them
+            while sum(idle.values()) > limit:
+                capacity = max(idle, key=idle.__getitem__)
+                block = self._idle[capacity].pop(0)
+                idle[capacity] -= capacity
+                block.dropped = None
+                self.segments[block.ref[0]].discard(block.ref[1], capacity)
+                self._emptied[capacity].append(block.ref)
+
+    def _carve(self, capacity: int) -> BlockRef:
+        number = next((number for number, left in enumerate(self._unused) if left >= capacity), None)
+        if number is None:
+            number = len(self.segments)
+            self._add_segment(capacity)
+        offset = self.segments[number].size - self._unused[number]
+        self._unused[number] -= capacity
+        return number, offset, capacity
+
+    def _add_segment(self, least: int) -> None:
+        size = min(max(_SMALLEST_SEGMENT, sum(part.size for part in self.segments) // 4), _LARGEST_SEGMENT)
+        file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # `ulimit -f` applies to memory files too
+        if file_limit != resource.RLIM_INFINITY:
+            size = min(size, file_limit)
+        descriptor = create_file(max(size, least))
+        try:
+            self.segments.append(Segment(descriptor))
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._unused.append(self.segments[-1].size)
+        self._new_descriptors.append(descriptor)

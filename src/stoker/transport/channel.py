@@ -1,29 +1,39 @@
 """Messages between two processes: a short frame on a socket, and everything bulky in shared blocks.
 
-Frames stay near a kilobyte, so the socket holds a whole read-ahead window of them and a writer does
-not stall while its peer is busy. A frame cut short by a death is never delivered.
+A frame holds the blocks that are returned, the blocks that are lent, and the message's pickle. A new
+segment's descriptor travels before it, with an empty frame. A frame cut short by a death is never delivered.
+
+In the trainer, `send` and `receive` call no other Python function for a usual message.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import socket
 import struct
 import threading
+import time
 from collections import deque
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stoker.transport.arena import Arena
-from stoker.transport.codec import as_bytes
-from stoker.transport.mirror import Mirror
+from stoker.transport.arena import Arena, Block, BlockRef
+from stoker.transport.arena_reader import ArenaReader, BlockUse
+from stoker.transport.segments import UINT8
 
-_HEADER = struct.Struct("<II")  # the frame's length, and the segments that come with it
-_INLINE_BYTES = 1024
+_LENGTH = struct.Struct("<Q")
+# A longer pickle goes in a block. The socket has to hold a whole read-ahead of a blocking sender's frames,
+# or that would stall while its peer is busy.
+_INLINE_BYTES, _INLINE_BYTES_BLOCKING = 64 << 10, 1 << 10
 _READ_BYTES = 1 << 16
-_MOST_DESCRIPTORS = 64
+_RIGHTS_BYTES = socket.CMSG_SPACE(4)
+_SHORTAGES = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)  # they pass as the peer reads
+_SHORTAGE_SECONDS = 0.01
 # Plain ints: arithmetic on the socket module's flags takes microseconds.
 _NO_SIGPIPE, _NO_WAIT, _CUT = map(
     int, (getattr(socket, "MSG_NOSIGNAL", 0), socket.MSG_DONTWAIT, socket.MSG_CTRUNC)
@@ -31,108 +41,137 @@ _NO_SIGPIPE, _NO_WAIT, _CUT = map(
 
 
 class Channel:
+    """One end of a two-way connection: a socket, an arena to write to, and a reader of the peer's arena.
+
+    Any thread may send, and one may receive. Sending raises no OSError: what finds no block goes over the
+    socket, and a connection that is lost shows in `ended`.
+    """
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         connection.setblocking(True)  # each call says for itself whether it may block
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self.arena = Arena()
         self.ended = False  # the peer has closed its end
-        self._mirror = Mirror()
+        self.has_unsent = False
+        self._reader = ArenaReader()
         self._inbox = bytearray()
-        self._descriptors: deque[int] = deque()
-        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
         self._sending = threading.Lock()
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._outbox)
-
     def send(self, message: object, *, block: bool) -> None:
-        """Send a message, whose PickleBuffers are passed in blocks. What does not fit waits for `flush`."""
-        buffers: list[pickle.PickleBuffer] = []
-        body: bytes | None = pickle.dumps(message, 5, buffer_callback=buffers.append)
-        contents = [as_bytes(buffer.raw()) for buffer in buffers]
-        if body and len(body) > _INLINE_BYTES:
-            contents.append(np.frombuffer(body, np.uint8))
-            body = None
+        """Send a message, and lend the blocks in it. What the socket has no room for waits for `flush`."""
+        arena, reader = self.arena, self._reader
+        blocks: list[Block] = []
+        body: bytes | None = pickle.dumps(message, 5, buffer_callback=partial(arena.gather_block, blocks))
+        if body and len(body) > (_INLINE_BYTES_BLOCKING if block else _INLINE_BYTES):
+            copy = arena.copy(memoryview(body))
+            if type(copy) is Block:
+                body = None
+                blocks.append(copy)
         with self._sending:
-            loans = self.arena.lend(contents) if contents else []
-            descriptors = self.arena.new_descriptors()
-            frame = pickle.dumps((self._mirror.returns(), loans, body), 5)
-            self._outbox.append((_HEADER.pack(len(frame), len(descriptors)) + frame, descriptors))
-            self.flush(block=block)
+            returned, lent = [], []
+            while reader.ended:
+                use = reader.ended.popleft()
+                if use.forks and use.is_in_a_child():
+                    reader.in_children.append(use)
+                else:
+                    returned.append(reader.in_use.pop(use))
+            if arena.segments:
+                lent = arena.lend(blocks)
+                for descriptor in arena.end_message(sum(map(len, blocks))):
+                    self._outbox.append((_LENGTH.pack(0), [descriptor]))
+            frame = pickle.dumps((returned, lent, body), 5)
+            frame = _LENGTH.pack(len(frame)) + frame
+            if not block and not self._outbox:
+                try:  # noqa: SIM105 - `suppress` is three calls
+                    frame = frame[self.socket.send(frame, _NO_SIGPIPE | _NO_WAIT) :]
+                except OSError:  # `flush` meets it again
+                    pass
+            if frame:
+                self._outbox.append((frame, []))
+                self.flush(block=block)
 
     def flush(self, *, block: bool = False) -> None:
         flags = _NO_SIGPIPE | (0 if block else _NO_WAIT)
         while self._outbox:
             data, descriptors = self._outbox[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd)) for fd in descriptors]
             try:
-                if descriptors:
-                    rights = struct.pack(f"{len(descriptors)}i", *descriptors)
-                    sent = self.socket.sendmsg(
-                        [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)], flags
-                    )
-                else:
-                    sent = self.socket.send(data, flags)
-            except BlockingIOError:
-                return
-            except ConnectionError:
-                sent = len(data)  # the peer is dead, which `receive` reports
+                sent = self.socket.sendmsg([data], rights, flags)
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    if not block:
+                        break
+                    time.sleep(_SHORTAGE_SECONDS)
+                    continue
+                sent = len(data)
+                if not isinstance(error, ConnectionError):  # a frame is lost, so the connection has to end
+                    with suppress(OSError):
+                        self.socket.shutdown(socket.SHUT_RDWR)
             _close_all(descriptors)
             if sent == len(data):
                 self._outbox.popleft()
             else:
-                self._outbox[0] = (data[sent:], [])
+                self._outbox[0] = (memoryview(data)[sent:], [])
+        self.has_unsent = bool(self._outbox)
 
     def receive(self, *, block: bool) -> list[Any]:
-        """The messages that have arrived. With `block`, it first waits for some bytes or for the end."""
+        """The messages that have arrived. With `block`, it first waits for some bytes or for the end.
+
+        In place of each block, a message holds a pair for `decode`: an array, and its `BlockUse`.
+        """
+        inbox, reader = self._inbox, self._reader
         while not self.ended:
             try:
                 data, rights, flags, _ = self.socket.recvmsg(
-                    _READ_BYTES, socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS), 0 if block else _NO_WAIT
+                    _READ_BYTES, _RIGHTS_BYTES, 0 if block else _NO_WAIT
                 )
             except BlockingIOError:
                 break
             except ConnectionError:
                 data, rights, flags = b"", [], 0
-            for _, _, packed in rights:
-                self._descriptors.extend(memoryview(packed).cast("i"))
             if flags & _CUT:
                 raise OSError(
                     "Too many open files: Stoker could not receive shared memory. Raise `ulimit -n`."
                 )
-            self._inbox += data
+            for _, _, packed in rights:
+                reader.add_segment(*struct.unpack("i", packed))
+            inbox += data
             self.ended, block = not data, False
-            if data and not rights and len(data) < _READ_BYTES:
+            if not rights and len(data) < _READ_BYTES:
                 break
-        return self._parse()
+
+        messages, on_death = [], reader.ended.append
+        lent: list[BlockRef]
+        while len(inbox) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
+            if end > len(inbox):
+                break
+            frame = inbox[_LENGTH.size : end]
+            del inbox[:end]
+            if not frame:
+                continue
+            returned, lent, body = pickle.loads(frame)
+            if returned:
+                self.arena.take_back(returned)
+            buffers: list[Any] = []
+            for ref in lent:
+                # Its base is no array, so numpy keeps this very object alive under every view made from it.
+                array: Any = np.ndarray(ref[2], UINT8, reader.segments[ref[0]].memory, ref[1])
+                use = BlockUse(array, on_death)
+                use.forks, reader.in_use[use] = None, ref
+                buffers.append((array, use))
+            messages.append(pickle.loads(body or buffers.pop()[0], buffers=buffers))
+        return messages
 
     def close(self) -> None:
         """Call once the peer is gone. Messages that were received stay valid."""
         self.socket.close()
-        _close_all([*self._descriptors, *(d for _, descriptors in self._outbox for d in descriptors)])
-        self._descriptors.clear()
-        self._outbox.clear()
+        while self._outbox:
+            _close_all(self._outbox.popleft()[1])
         self.arena.close()
-        self._mirror.close()
-
-    def _parse(self) -> list[Any]:
-        messages, inbox, start = [], self._inbox, 0
-        while len(inbox) - start >= _HEADER.size:
-            length, new_segments = _HEADER.unpack_from(inbox, start)
-            end = start + _HEADER.size + length
-            if end > len(inbox):
-                break
-            returned, loans, body = pickle.loads(inbox[start + _HEADER.size : end])
-            start = end
-            for _ in range(new_segments):
-                self._mirror.add_segment(self._descriptors.popleft())
-            if returned:
-                self.arena.take_back(returned)
-            buffers = self._mirror.borrow(loans)
-            messages.append(pickle.loads(body or buffers.pop().data, buffers=buffers))
-        del inbox[:start]
-        return messages
+        self._reader.close()
 
 
 def _close_all(descriptors: list[int]) -> None:

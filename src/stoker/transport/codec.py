@@ -1,9 +1,11 @@
-"""Values to bytes and back, with each large array in a buffer of its own."""
+"""Values to bytes and back: a pickle, and beside it a buffer for each tensor and each large array.
+
+Unpickling puts whatever it is given in the place of an out-of-band buffer. So `decode` makes the tensors
+itself, straight from their buffers and forms, and the pickle only arranges them.
+"""
 
 from __future__ import annotations
 
-import functools
-import importlib
 import io
 import pickle
 import sys
@@ -14,35 +16,45 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.transport import names
+from stoker.transport.arena import Block
 from stoker.transport.names import Peer
-from stoker.transport.segments import LARGE_BYTES, Bytes
+from stoker.transport.segments import LARGE_BYTES, Bytes, Form, TensorBytes
 
-_UINT8 = np.dtype(np.uint8)
-Place = Callable[[Bytes], Bytes]
+BUFFER_OVERHEAD = 256  # the objects that hold and describe a buffer
+_OWN_MODULES = {"stoker.transport.tensors", "stoker.transport.names"}
+Place = Callable[[memoryview], Bytes]
 
 
 class Packed(NamedTuple):
-    """An encoded value. Later changes to the value do not reach it, unless it was built in a block."""
+    """An encoded value. `decode` also takes it as a plain tuple, which is cheaper to pickle."""
 
-    body: Any  # a pickle, or the layout of a flat container of tensors
+    body: bytes
+    forms: list[Form | None]  # None for a buffer that is no tensor
     buffers: list[Any]
     nbytes: int
 
 
 def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> Packed:
-    """Pickle a value; `place` gives each large buffer a lasting home."""
-    if "torch" in sys.modules and (flat := _flat().flatten(value, place)):
-        return Packed(*flat)
-    buffers: list[pickle.PickleBuffer] = []
+    """Pickle a value; `place` gives each large buffer a lasting home, which later changes do not reach."""
+    forms: list[Form | None] = []
+    buffers: list[Any] = []
     nbytes = 0
 
     def keep_in_body(buffer: pickle.PickleBuffer) -> bool:
         nonlocal nbytes
         raw = buffer.raw()
-        if raw.nbytes < LARGE_BYTES:
+        source: Any = raw.obj
+        form = source.form if isinstance(source, TensorBytes) else None
+        if type(source) is Block:
+            buffers.append(buffer)
+        elif raw.nbytes >= LARGE_BYTES:
+            buffers.append(pickle.PickleBuffer(place(raw)))  # type: ignore[arg-type]
+        elif form:
+            buffers.append(bytearray(raw))
+        else:
             return True
-        nbytes += raw.nbytes
-        buffers.append(pickle.PickleBuffer(place(as_bytes(raw))))  # type: ignore[arg-type]
+        forms.append(form)
+        nbytes += raw.nbytes + BUFFER_OVERHEAD
         return False
 
     file = io.BytesIO()
@@ -50,28 +62,36 @@ def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> P
     pickler.peer = peer
     pickler.dump(value)
     body = file.getvalue()
-    return Packed(body, buffers, nbytes + len(body))
+    return Packed(body, forms, buffers, nbytes + len(body))
 
 
 def decode(packed: Packed) -> Any:
-    """The value, whose large arrays are views of the packed buffers."""
-    body, buffers, _ = packed
-    return _flat().unflatten(body, buffers) if type(body) is tuple else pickle.loads(body, buffers=buffers)
-
-
-@functools.cache
-def _flat() -> Any:
-    return importlib.import_module("stoker.transport.flat")
-
-
-def as_bytes(raw: memoryview) -> Bytes:
-    source: Any = raw.obj
-    if type(source) is np.ndarray and source.dtype is _UINT8 and source.ndim == 1:
-        return source
-    return np.frombuffer(raw, np.uint8)
+    """The value. Its large tensors are views of the packed buffers."""
+    body, forms, buffers, _ = packed
+    if any(forms):
+        import torch
+    parts = []
+    for form, buffer in zip(forms, buffers, strict=True):
+        if type(buffer) is tuple:  # a block, from `Channel.receive`
+            buffer, use = buffer
+            if form:
+                use.forks = ()
+            else:  # unlike a tensor from a worker, an array is private to a process that forks
+                buffer = buffer.copy()
+        if form:
+            shape, code, dtype = form
+            part = torch.from_numpy(np.ndarray(shape, code, buffer))
+            if dtype:
+                part = part.view(dtype)
+            # A small buffer is copied to memory aligned as torch's is: BLAS rounding can depend on that.
+            buffer = part.clone() if type(buffer) is bytearray else part
+        parts.append(buffer)
+    return pickle.loads(body, buffers=parts)
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler for batches: it also takes local classes and lambdas, and sends tensors as raw buffers."""
+
     peer = Peer.FORKED
     _tensors: Any = None
 
@@ -86,21 +106,15 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, type):
             return NotImplemented if names.can_import(value, self.peer) else names.reduce_class(value)
         torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):
-            return self._reduce_tensor(value, torch)
-        return NotImplemented
-
-    def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
-        if not tensor.is_cpu and self.peer is not Peer.REMOTE:
-            return torch.multiprocessing.reductions.reduce_tensor(tensor)  # a handle to device memory
+        if not (torch and issubclass(kind, torch.Tensor)):
+            return NotImplemented
+        if not value.is_cpu and self.peer is not Peer.REMOTE:
+            return torch.multiprocessing.reductions.reduce_tensor(value)  # a handle to device memory
         if self._tensors is None:
             from stoker.transport.tensors import TensorReducer
 
-            self._tensors = TensorReducer(compact=True)
-        return self._tensors.reduce(tensor)
-
-
-_OWN_MODULES = {"stoker.transport.tensors", "stoker.transport.names"}
+            self._tensors = TensorReducer(for_decode=True)
+        return self._tensors.reduce(value)
 
 
 def _reduce_array(array: np.ndarray[Any, Any]) -> Any:

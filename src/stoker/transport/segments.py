@@ -7,8 +7,10 @@ batches would run out of them. These mappings are made through libc and hold non
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -17,8 +19,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+# How to make a contiguous tensor of some bytes: its shape, a numpy dtype's code, and the torch dtype to view
+# that as if numpy has none like it.
+Form = tuple[tuple[int, ...], str, Any]
 LARGE_BYTES = 4 << 10  # a smaller array is copied out of shared memory, and holds no block
-_UINT8 = np.dtype(np.uint8)
+UINT8 = np.dtype(np.uint8)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -43,22 +48,23 @@ def create_file(size: int) -> int:
     return descriptor
 
 
-class Span:
-    """Raw memory, and the object that keeps it valid. Every array made from a span keeps it alive."""
+class TensorBytes(np.ndarray):  # type: ignore[type-arg,unused-ignore]
+    """An array of bytes that `encode` sends as a tensor of its `form`."""
 
-    __slots__ = ("__array_interface__", "owner")
+    form: Any = None
 
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-        self.owner = owner
 
-    def array(self) -> Bytes:
-        return np.asarray(self)
+class _Span(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """Raw memory of no particular length, and the object that keeps it valid."""
+
+    owner: object
+
+
+def bytes_at(address: int, size: int, owner: object) -> TensorBytes:
+    """An array over raw memory. It and every view of it keep `owner` alive."""
+    span = _Span.from_address(address)
+    span.owner = owner
+    return TensorBytes(size, UINT8, span)
 
 
 class Segment:
@@ -70,13 +76,15 @@ class Segment:
         self.address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if self.address == _MAP_FAILED:
             code = ctypes.get_errno()
-            raise OSError(code, f"Cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
-        self._memory: Any = (ctypes.c_char * self.size).from_address(self.address)
-        weakref.finalize(self._memory, _libc.munmap, self.address, self.size).atexit = False
+            advice = " Raise `ulimit -v`, or lower max_buffer_bytes." if code == errno.ENOMEM else ""
+            raise OSError(
+                code, f"Cannot map {self.size} bytes of shared memory: {os.strerror(code)}.{advice}"
+            )
+        self.memory: Any = (ctypes.c_char * self.size).from_address(self.address)
+        weakref.finalize(self.memory, _libc.munmap, self.address, self.size).atexit = False
 
     def view(self, offset: int, size: int) -> Bytes:
-        """Its base is no array, so numpy keeps this very object alive under every view made from it."""
-        return np.ndarray(size, _UINT8, self._memory, offset)
+        return np.ndarray(size, UINT8, self.memory, offset)
 
     def discard(self, offset: int, size: int) -> None:
         """Give whole pages back to the system, in every process that maps them."""

@@ -2,35 +2,58 @@
 
 from __future__ import annotations
 
+import gc
+import io
 import sys
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_SAMPLED = 16
-_NUMBERS = {int, float}
+_NUMBERS = {int, float, bool, type(None)}
+_CODE = (type, ModuleType, FunctionType, MethodType, BuiltinFunctionType)  # no part of any one value
+_ARRAY_OVERHEAD = 256  # the objects around an array's data
+_SAMPLED_ITEMS, _SAMPLED_FIELDS = 16, 64
 
 
-def estimate_bytes(value: Any, depth: int = 6) -> int:
-    """Exact for arrays in small containers; a long container is judged by some of its items."""
+def estimate_bytes(value: Any, visits: int = 4096) -> int:
+    """About the memory that a value holds. A long container is judged by some of its items."""
     if type(value) in _NUMBERS:
         return 32
     try:
-        return _estimate(value, depth)
-    except Exception:  # a sparse tensor has no nbytes, and a user's attribute may raise anything
+        own, parts, most = _open(value)
+    except Exception:  # a user's attribute may raise anything
         return 0
+    if not parts or not visits:
+        return own
+    some = parts[:: max(1, len(parts) // min(most, visits))]
+    visits //= max(2, len(some))
+    return own + sum([estimate_bytes(part, visits) for part in some]) * len(parts) // len(some)
 
 
-def _estimate(value: Any, depth: int) -> int:
-    if getattr(type(value), "nbytes", None) is not None:
-        return int(value.nbytes)
-    if isinstance(value, dict):
-        items: Any = list(value.values())
-    elif isinstance(value, (list, tuple)):
-        items = value
-    elif hasattr(value, "__dict__") and not callable(value):
-        items = list(vars(value).values())
-    else:
-        return sys.getsizeof(value, 0)
-    if not items or not depth:
-        return 0
-    some = items[:: max(1, len(items) // _SAMPLED)]
-    return sum(estimate_bytes(item, depth - 1) for item in some) * len(items) // len(some)
+def _open(value: Any) -> tuple[int, Any, int]:
+    """A value's own bytes, the values in it, and how many of those are worth a look."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return sys.getsizeof(value), value, _SAMPLED_ITEMS
+    if kind is dict:
+        return sys.getsizeof(value), list(value.values()), _SAMPLED_FIELDS
+    if isinstance(value, _CODE):
+        return 0, (), 0
+    if getattr(kind, "nbytes", None) is not None:
+        return _open_array(value)
+    if kind is io.BytesIO:
+        return len(value.getvalue()), (), 0
+    if hasattr(kind, "getbands"):  # a PIL image
+        return value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4), (), 0
+    # The garbage collector knows what any other object holds: attributes, slots or items.
+    return sys.getsizeof(value), gc.get_referents(value), _SAMPLED_FIELDS
+
+
+def _open_array(array: Any) -> tuple[int, Any, int]:
+    try:
+        nbytes = int(array.nbytes)
+    except RuntimeError:
+        from stoker.transport.tensors import sparse_parts
+
+        return _ARRAY_OVERHEAD, sparse_parts(array), _SAMPLED_ITEMS
+    has_objects = getattr(getattr(array, "dtype", None), "kind", "") == "O" and hasattr(array, "flat")
+    return _ARRAY_OVERHEAD + nbytes, array.flat if has_objects else (), _SAMPLED_ITEMS

@@ -2,40 +2,67 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 
-from stoker import torch_private
-from stoker.transport.segments import Span
+from stoker._compat import torch as torch_private
+from stoker.transport.segments import Bytes, Form, bytes_at
 
 _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
+TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in (*_NAMES, "complex128", "uint16", "uint32")}
+_CODES = {theirs: numpys.char for numpys, theirs in TORCH_DTYPES.items()}
+_MOST_AXES = 32  # of a numpy array
+_Tensor, _strided = torch.Tensor, torch.strided
 
 
-class _Memory:
-    """A storage's bytes. Pickle's memo keeps it shared between the tensors that view it."""
+def is_plain(value: Any) -> bool:
+    """An ordinary dense tensor on the CPU."""
+    return (
+        type(value) is _Tensor
+        and value.is_cpu
+        and value.layout is _strided
+        and not (value.is_nested or value.is_quantized)
+    )
 
-    __slots__ = ("storage",)
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
+def form_of(shape: tuple[int, ...], dtype: torch.dtype) -> Form:
+    return (shape, _CODES[dtype], None) if dtype in _CODES else (shape, f"i{dtype.itemsize}", dtype)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        data: Any = Span(self.storage.data_ptr(), self.storage.nbytes(), self.storage).array()
-        return _storage, (pickle.PickleBuffer(data),)
+
+def tensor_over(memory: Any, form: Form, offset: int = 0) -> torch.Tensor:
+    shape, code, dtype = form
+    tensor = torch.from_numpy(np.ndarray(shape, code, memory, offset))
+    return tensor.view(dtype) if dtype else tensor
+
+
+def bytes_of(tensor: torch.Tensor) -> Bytes:
+    """A contiguous tensor's memory. Unlike `.numpy()`, this leaves the tensor resizable."""
+    return np.asarray(bytes_at(tensor.data_ptr(), tensor.nbytes, tensor))
 
 
 class TensorReducer:
-    """Reduces the tensors of one pickle."""
+    """Reduces the tensors of one pickle. Those that share a storage still do afterwards.
 
-    def __init__(self, *, compact: bool) -> None:
-        self._compact = compact  # send a small view without the large storage behind it
-        self._memories: dict[tuple[int, int], _Memory] = {}
+    `for_decode` is for batches: a small view travels without the large storage behind it, and `decode`
+    makes each tensor that fills its storage.
+    """
+
+    def __init__(self, *, for_decode: bool) -> None:
+        self._for_decode = for_decode
+        # Each storage's buffer, by address and size. It is in a list, which pickle writes only once.
+        self._storages: dict[tuple[int, int], list[Any]] = {}
 
     def reduce(self, tensor: torch.Tensor) -> Any:
         """A reduction, or NotImplemented for a tensor that torch has to pickle itself."""
-        if type(tensor) is torch.Tensor and tensor.requires_grad and not tensor.is_leaf:
+        if is_plain(tensor) and not (tensor.requires_grad or tensor.__dict__):
+            return self._reduce_plain(tensor)
+        if type(tensor) is torch.Tensor and not tensor.is_leaf:
             raise RuntimeError(
                 "Cowardly refusing to serialize non-leaf tensor which requires_grad, since autograd "
                 "does not support crossing process boundaries. Call detach() on it first."
@@ -53,13 +80,20 @@ class TensorReducer:
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()
-        if self._compact and storage.nbytes() > 2 * tensor.nbytes:
-            tensor = tensor.detach().clone()
-            storage = tensor.untyped_storage()
-        key = (storage.data_ptr(), storage.nbytes())
-        memory = self._memories.setdefault(key, _Memory(storage)) if key[1] else None
-        layout = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        return _tensor, (memory, tensor.dtype, layout, requires_grad)
+        size, nbytes = storage.nbytes(), tensor.nbytes
+        if self._for_decode and size > 2 * nbytes:
+            return self._reduce_plain(tensor.detach().clone().requires_grad_(requires_grad))
+        key = (storage.data_ptr(), size)
+        shape = tuple(tensor.shape)
+        if size and key not in self._storages:
+            data: Any = bytes_at(*key, storage)
+            holder = self._storages[key] = [pickle.PickleBuffer(data)]
+            if self._for_decode and not requires_grad and size == nbytes and _has_c_strides(tensor, shape):
+                data.form = form_of(shape, tensor.dtype)
+                return operator.getitem, (holder, 0)
+            data.form = form_of((size,), torch.uint8)
+        layout = (tensor.storage_offset(), shape, tensor.stride())
+        return _tensor, (self._storages.get(key), tensor.dtype, layout, requires_grad)
 
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -87,6 +121,13 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return []
 
 
+def _has_c_strides(tensor: torch.Tensor, shape: tuple[int, ...]) -> bool:
+    if not tensor.is_contiguous() or len(shape) > _MOST_AXES:
+        return False
+    # The stride of an axis of length one is free, and tells torch the memory format.
+    return 1 not in shape or tensor.stride() == tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
+
+
 def _reduce_sparse(tensor: torch.Tensor) -> tuple[Any, ...]:
     """torch's own unpickling keeps every sparse tensor alive until the next `torch.load`."""
     plain = tensor.detach()
@@ -104,15 +145,11 @@ def _sparse(
     return tensor.requires_grad_(requires_grad)
 
 
-def _storage(data: Any) -> torch.UntypedStorage:
-    flat = torch.frombuffer(data, dtype=torch.uint8)
-    # A small buffer is copied to memory aligned as torch's is: BLAS rounding can depend on that.
-    return (flat.clone() if type(data) is bytearray else flat).untyped_storage()
-
-
-def _tensor(storage: Any, dtype: torch.dtype, layout: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
-    if storage is None:
-        tensor = torch.empty_strided(*layout[1:], dtype=dtype, device="cpu")
-    else:
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
-    return tensor.requires_grad_() if requires_grad else tensor
+def _tensor(holder: Any, dtype: torch.dtype, layout: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
+    if holder is None:
+        return torch.empty_strided(*layout[1:], dtype=dtype, device="cpu").requires_grad_(requires_grad)
+    if not isinstance(holder[0], torch.Tensor):  # a job's, which has not been through `decode`
+        flat = torch.frombuffer(holder[0], dtype=torch.uint8)
+        holder[0] = flat.clone() if type(holder[0]) is bytearray else flat
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(holder[0].untyped_storage(), *layout)
+    return tensor.requires_grad_(requires_grad)

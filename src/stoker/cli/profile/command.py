@@ -2,58 +2,46 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from typing import Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 
-from stoker.cli.arguments import AsJson, BatchSize, Factory, positive_seconds
-from stoker.cli.host import BadTarget, Host, Target
-from stoker.cli.profile.search import NO_BATCH, Search, Trial, label, recommended
-from stoker.cli.terminal import fail, plain, print_finding, print_json, progress_bar
-from stoker.observe.findings import format_seconds
+from stoker.cli import terminal
+from stoker.cli.host import BadTarget, Host
+from stoker.cli.profile.search import NO_BATCH, Search, Trial, recommended
+from stoker.cli.terminal import AsJson, BatchSize, Factory, fail, plain, progress_bar, seconds_option
+from stoker.diagnostics.findings import format_seconds
 
 
 def profile(
-    factory: Factory,
-    budget: Annotated[
-        float,
-        typer.Option(
-            help="Seconds for all trials, once the factory has returned.", callback=positive_seconds
-        ),
-    ] = 30,
+    target: Factory,
+    budget: Annotated[float, seconds_option("Seconds for all trials, once the factory has returned.")] = 30,
     batch_size: BatchSize = 32,
-    build_timeout: Annotated[
-        float,
-        typer.Option(help="Seconds to import the file and call the factory.", callback=positive_seconds),
-    ] = 60,
+    build_timeout: Annotated[float, seconds_option("Seconds to import the file and call the factory.")] = 60,
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest settings for a dataset, and the lines where its time goes."""
     try:
-        target = Target.parse(factory)
-        with Host(target, builds=True) as host, progress_bar() as bar:
-            bar.show(f"Building {target}")
-            host.wait_until_ready(build_timeout, "--build-timeout")
-            bar.run_for(budget)
-            search = Search(host, batch_size, budget, bar.show)
-            search.run()
+        with Host(target, builds=True) as host:
+            with progress_bar() as show:
+                show(f"Building {target}")
+                host.wait_until_ready(build_timeout, "--build-timeout")
+            with progress_bar(budget) as show:
+                search = Search(host, batch_size, budget, show)
+                search.run()
     except BadTarget as error:
         fail(str(error))
     best = recommended(search.ranked("stoker"))
     if as_json:
-        print_json(
-            {
-                "trials": [_row(trial) for trial in search.trials],
-                "untried": search.untried,
-                "best": best and _row(best),
-                "call": best and search.call(best.setting),
-                "lines": search.lines,
-                "findings": [dataclasses.asdict(finding) for finding in search.findings],
-            }
+        terminal.print_json(
+            trials=[_row(trial) for trial in search.trials],
+            untried=search.untried,
+            best=best and _row(best),
+            call=best and search.call(best.setting),
+            lines=search.lines,
+            findings=search.findings,
         )
     elif best or all(trial.problem.startswith(NO_BATCH) for trial in search.trials):
         _print(search, best)
@@ -64,10 +52,9 @@ def profile(
 
 
 def _row(trial: Trial) -> dict[str, Any]:
-    setting = trial.setting
     return {
-        "loader": setting.library,
-        "arguments": setting.arguments(),
+        "loader": trial.setting.library,
+        "arguments": trial.setting.arguments(),
         "samples_per_second": trial.samples_per_second or None,
         "first_batch_seconds": trial.first_batch_seconds or None,
         "includes_start_up": not (trial.is_steady or trial.problem),
@@ -76,7 +63,7 @@ def _row(trial: Trial) -> dict[str, Any]:
 
 
 def _print(search: Search, best: Trial | None) -> None:
-    console = Console()
+    console = Console(highlight=False)
     if best:
         _print_trials(console, search, best)
     if search.lines:
@@ -90,20 +77,15 @@ def _print(search: Search, best: Trial | None) -> None:
             lines.add_row(f"{rest:.0%}", "", plain("other lines, collation and the loader itself", "dim"))
         console.print(lines, "")
     for finding in search.findings:
-        print_finding(console, finding.title, [finding.evidence], finding.remedy)
+        terminal.print_finding(console, finding.title, [finding.evidence], finding.remedy)
     if best:
         console.print(plain("Use", "bold"))
         console.print(plain(f"  {search.call(best.setting)}", "green"), soft_wrap=True)
         if best.setting.workers and not search.ranked("stoker")[0].setting.workers:
-            console.print(
-                plain("  num_workers=0 is faster alone, but workers load while the trainer computes.")
-            )
+            console.print("  num_workers=0 is faster alone, but workers load while the trainer computes.")
         if best.setting.is_threaded:
-            console.print(
-                plain("  The dataset must be safe to call from several threads, and its noise repeats"),
-                plain("  only if it comes from stoker.context().rng."),
-                sep="\n",
-            )
+            console.print("  The dataset must be safe to call from several threads. Its random augmentation")
+            console.print("  repeats only if it draws from stoker.context().rng.")
 
 
 def _print_trials(console: Console, search: Search, best: Trial) -> None:
@@ -112,22 +94,17 @@ def _print_trials(console: Console, search: Search, best: Trial) -> None:
     for name in ("samples/s", "vs torch", "first batch"):
         table.add_column(name, justify="right", no_wrap=True)
     for trial in sorted(search.trials, key=lambda trial: -trial.samples_per_second):
-        rate, first = trial.samples_per_second, trial.first_batch_seconds
-        cells = ["-"] * 3
+        rate, cells = trial.samples_per_second, ["-"] * 3
         if not trial.problem:
+            shown = f"{rate:,.{0 if rate >= 100 else 1}f}{' ' if trial.is_steady else '*'}"
             ratio = f"{rate / torchs[0].samples_per_second:.2f}x" if torchs else "-"
-            cells = [
-                f"{rate:,.{0 if rate >= 100 else 1}f}{' ' if trial.is_steady else '*'}",
-                ratio,
-                format_seconds(first),
-            ]
-        table.add_row(
-            trial.setting.library, label(trial.setting), *cells, style="green" if trial is best else None
-        )
+            cells = [shown, ratio, format_seconds(trial.first_batch_seconds)]
+        style = "green" if trial is best else None
+        table.add_row(trial.setting.library, str(trial.setting), *cells, style=style)
     console.print(table)
     for trial in search.trials:
         if trial.problem:
-            console.print(plain(f" {trial.setting.library}, {label(trial.setting)}: {trial.problem}", "red"))
+            console.print(plain(f" {trial.setting.library}, {trial.setting}: {trial.problem}", "red"))
     if not all(trial.is_steady or trial.problem for trial in search.trials):
         console.print(plain(" * Too few batches to leave start-up out. --budget allows more.", "dim"))
     if search.untried:

@@ -5,59 +5,57 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-import threading
+import linecache
+import site
+import sys
+import sysconfig
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import torch
 from torch.utils import data
+from torch.utils.data import Dataset
 
 from stoker.cli.host import BadTarget
-from stoker.cli.profile.lines import LineTimer
-from stoker.cli.profile.search import Facts, Setting
-from stoker.cli.report.digest import digest_all
-from stoker.cli.report.logs import find_logs
-from stoker.cli.report.summary import summarise
-from stoker.cli.subject import Subject, spelled
+from stoker.cli.profile.search import FOR_WORKERS, Facts, Setting
+from stoker.cli.subject import Emit, Subject
+from stoker.diagnostics.clues import unsharded_stream
+from stoker.diagnostics.contents import walk
+from stoker.diagnostics.monitor import Monitor
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import keeps_state
-from stoker.observe.clues import unsharded_stream
-from stoker.observe.findings import Finding
-from stoker.observe.monitor import Monitor
 from stoker.pipeline.api import Pipeline
-
-Emit = Callable[[Any], None]
+from stoker.resources import start_thread
 
 _EMIT_SECONDS = 0.05
 _SAMPLES_OF_RESOURCES = 24
-_FROM_LOGS = ("copy-on-write", "memory-leak", "restarts", "errors")
 _TRIED = ("num_workers", "executor", "concurrency", "persistent_workers")
 _NOT_LOADING = ("device", "device_transform", "device_prefetch", "pin_memory", "pin_memory_device", "monitor")
-_FOR_PROCESSES = ("multiprocessing_context", "sample_timeout")
-_FOR_WORKERS = (*_FOR_PROCESSES, "prefetch_factor", "timeout")
+_SHOWN = 8
+_LEAST_SHARE = 0.01
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(Path(__file__).parents[2]) + "/",
+    "<",
+)
+Line = tuple[str, int]
 
 
 def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     if isinstance(subject.made, Pipeline):
         raise BadTarget(f"{subject.target}() returned a Pipeline, whose stats() has each stage's share")
     given = subject.arguments(batch_size)
-    kept = {name: value for name, value in given.items() if name not in _TRIED}
-    needs_processes = any(name in given for name in _FOR_PROCESSES)
+    kept = {name: _spelled(name, value) for name, value in given.items() if name not in _TRIED}
+    workers = given.get("num_workers", 0) if subject.is_loader else None
     is_plain = not (subject.is_stream or keeps_state(subject.dataset))
-    emit(
-        Facts(
-            spelled(kept),
-            workers=given.get("num_workers", 0) if subject.is_loader else None,
-            is_stream=subject.is_stream,
-            allows_no_workers=not needs_processes and "worker_init_fn" not in given,
-            allows_threads=is_plain and not needs_processes and "worker_init_fn" not in given,
-            allows_concurrency=is_plain,
-            allows_seed=is_plain and "seed" not in given and "generator" not in given,
-            needs_workers=_FOR_WORKERS,
-        )
-    )
+    emit(Facts(kept, workers, subject.is_stream, is_plain))
 
 
 def rate(subject: Subject, emit: Emit, batch_size: int, setting: Setting) -> None:
@@ -78,18 +76,78 @@ def rate(subject: Subject, emit: Emit, batch_size: int, setting: Setting) -> Non
             emitted = now
 
 
+class LineTimer:
+    """A tracer that adds up the time that the thread which made it spends on each line of the user's code.
+
+    A line's time includes what it calls in libraries. `slowest` may be called on another thread, also
+    while a line hangs.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        # A dataset from a library, such as torchvision's, is traced too.
+        kinds = {type(value) for _, value in walk({"dataset": dataset}, 50)}
+        datasets = [kind for kind in kinds if issubclass(kind, Dataset) or kind is type(dataset)]
+        methods = [getattr(kind, name, None) for kind in datasets for name in ("__getitem__", "__iter__")]
+        self._is_traced = {
+            method.__code__.co_filename: True
+            for method in methods
+            if inspect.isfunction(method) and not method.__module__.startswith(("torch.", "stoker."))
+        }
+        self._seconds: defaultdict[Line | None, float] = defaultdict(float)
+        self._callers: list[Line | None] = []
+        self._line: Line | None = None
+        self._since = time.perf_counter()
+        sys.settrace(self._on_call)
+
+    def forget(self) -> None:
+        self._seconds, self._since = defaultdict(float), time.perf_counter()
+
+    def slowest(self) -> list[dict[str, Any]]:
+        seconds = self._seconds.copy()
+        seconds[self._line] += time.perf_counter() - self._since
+        total = sum(seconds.values())
+        ranked = sorted(((took, line) for line, took in seconds.items() if line), reverse=True)
+        return [
+            {
+                "file": file,
+                "line": number,
+                "code": linecache.getline(file, number).strip(),
+                "share": took / total,
+            }
+            for took, (file, number) in ranked[:_SHOWN]
+            if took >= _LEAST_SHARE * total
+        ]
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        file = frame.f_code.co_filename
+        if file not in self._is_traced:
+            self._is_traced[file] = not file.startswith(_LIBRARIES)
+        if not self._is_traced[file]:
+            return None
+        self._callers.append(self._line)
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._seconds[self._line] += time.perf_counter() - self._since
+        if event == "return":
+            self._line = self._callers.pop() if self._callers else None
+        else:
+            self._line = (frame.f_code.co_filename, frame.f_lineno)
+        self._since = time.perf_counter()
+        return self._on_line
+
+
 def lines(subject: Subject, emit: Emit, batch_size: int) -> None:
-    timer = LineTimer(subject.dataset)
     loader = _loader(subject, batch_size, Setting(0))
+    timer = LineTimer(subject.dataset)
 
     def report() -> None:
         while True:
             time.sleep(_EMIT_SECONDS)
             emit(timer.slowest())
 
-    threading.Thread(target=report, daemon=True).start()
+    start_thread("line-report", report)
     started = time.perf_counter()
-    timer.start()
     for count, _ in enumerate(_endless(loader)):
         if count == 0 and time.perf_counter() - started < 4 * _EMIT_SECONDS:
             timer.forget()  # start-up, where there is time for more batches
@@ -110,14 +168,8 @@ def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: s
         emit((loader.stats().findings, counts))
 
 
-def resources(subject: Subject, emit: Emit, folder: str) -> None:
-    summary = summarise(Path(folder), digest_all(find_logs(Path(folder))))
-    found = [each for each in summary.findings if each.kind in _FROM_LOGS]
-    emit([Finding(each.kind, each.title, each.evidence[0], each.remedy) for each in found])
-
-
 def duplicates(subject: Subject, emit: Emit, batch_size: int, workers: int, samples: int) -> None:
-    """Counting also finds a stream whose copies differ by their noise."""
+    """Counting also finds a stream whose copies differ by their random augmentation."""
     loader = _loader(subject, batch_size, Setting(1))
     for _ in loader:
         pass
@@ -126,8 +178,18 @@ def duplicates(subject: Subject, emit: Emit, batch_size: int, workers: int, samp
         emit([unsharded_stream(f"One worker gives {alone:,} samples, and {workers} give {samples:,}.")])
 
 
+def _spelled(name: str, value: Any) -> str:
+    """As source code. An object that has no name goes by that of its argument."""
+    if isinstance(value, torch.device):
+        value = str(value)
+    if value is None or isinstance(value, (str, int, float)):
+        return repr(value)
+    own_name = getattr(value, "__name__", "")
+    return own_name if isinstance(own_name, str) and own_name.isidentifier() else name
+
+
 def _loader(subject: Subject, batch_size: int, setting: Setting, **more: Any) -> Any:
-    left_out = {*_TRIED, *_NOT_LOADING, *(() if setting.workers else _FOR_WORKERS)}
+    left_out = {*_TRIED, *_NOT_LOADING, *(() if setting.workers else FOR_WORKERS)}
     given = {name: value for name, value in subject.arguments(batch_size).items() if name not in left_out}
     given |= setting.arguments() | more
     if setting.library == "stoker":

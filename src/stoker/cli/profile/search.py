@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
-from stoker.observe.findings import Finding
+from stoker.cli.report.logs import BadLog
+from stoker.cli.report.summary import summarise
+from stoker.diagnostics.findings import Finding
 
 NO_BATCH = "no batch"
+_FOR_PROCESSES = ("multiprocessing_context", "sample_timeout")
+FOR_WORKERS = (*_FOR_PROCESSES, "prefetch_factor", "timeout")  # arguments that a loader without any refuses
+_FROM_LOGS = ("copy-on-write", "memory-leak", "restarts", "errors")
 _LINES_SHARE, _WATCH_SHARE, _LEAST_TRIALS_SHARE = 0.1, 0.2, 0.5  # of the budget
 _SHORTEST_TRIAL = 0.4
 _BATCHES_A_TRIAL = 3
-_NOISE = 1.1  # a more demanding setting has to win by this much
+_MARGIN = 1.1  # a more demanding setting has to win by this much
 _THREADS_MARGIN = 1.3  # and threads, which cost the global generators' repeatability, by this much more
 _FINALISTS, _FINALS_WORTH = 3, 4  # the best few are tried again, for the time of this many trials
 # Without workers, loading adds to every step. That is right only if it adds next to nothing,
@@ -29,18 +36,18 @@ _BRIEF_JOB_SECONDS = 10.0
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
+    """What the user's loader is, which decides the settings that it allows."""
+
     arguments: dict[str, str]  # those that every trial keeps, as source code
     workers: int | None  # of the user's loader
     is_stream: bool
-    allows_no_workers: bool
-    allows_threads: bool
-    allows_concurrency: bool
-    allows_seed: bool
-    needs_workers: tuple[str, ...]  # names of arguments
+    is_plain: bool  # map-style and without a state, so any thread or worker may load any sample
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """One combination of loader arguments to try."""
+
     workers: int
     library: str = "stoker"
     executor: str = "process"
@@ -54,6 +61,10 @@ class Setting:
         arguments |= {"concurrency": self.concurrency} if self.concurrency > 1 else {}
         return arguments | ({"seed": 0} if self.is_seeded else {})
 
+    def __str__(self) -> str:
+        shown = {name: value for name, value in self.arguments().items() if name != "persistent_workers"}
+        return ", ".join(f"{name}={value}" for name, value in shown.items())
+
     @property
     def is_threaded(self) -> bool:
         return self.concurrency > 1 or self.executor == "thread"
@@ -66,6 +77,8 @@ class Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """What was measured with one setting."""
+
     setting: Setting
     seconds: float
     samples_per_second: float = 0.0
@@ -97,14 +110,16 @@ def recommended(trials: Sequence[Trial]) -> Trial | None:
 
 def _least_demanding(trials: Sequence[Trial]) -> Trial | None:
     rates = {t: t.samples_per_second / (_THREADS_MARGIN if t.setting.is_threaded else 1) for t in trials}
-    good = [trial for trial, rate in rates.items() if rate * _NOISE >= max(rates.values())]
+    good = [trial for trial, rate in rates.items() if rate * _MARGIN >= max(rates.values())]
     return min(good, key=lambda trial: trial.setting.demands, default=None)
 
 
 class Search:
+    """The search of `stoker profile` for the fastest setting, within a budget of seconds."""
+
     def __init__(self, host: Host, batch_size: int, budget: float, show: Callable[[str], None]) -> None:
         self._host, self._batch_size, self._budget, self._show = host, batch_size, budget, show
-        answer = host.run("profile.jobs.facts", _BRIEF_JOB_SECONDS, batch_size)
+        answer = self._run("facts", _BRIEF_JOB_SECONDS)
         if answer.value is None:
             raise BadTarget(answer.error or "reading the loader's arguments took too long")
         self.facts: Facts = answer.value
@@ -138,18 +153,13 @@ class Search:
 
     def ranked(self, library: str) -> list[Trial]:
         """The trials that gave the right data, fastest first."""
-        repeats = any(finding.kind == "unsharded-stream" for finding in self.findings)
-        sound = [
-            trial
-            for trial in self.trials
-            if trial.setting.library == library
-            and not trial.problem
-            and not (repeats and trial.setting.workers > 1)
-        ]
+        sound = [trial for trial in self.trials if trial.setting.library == library and not trial.problem]
+        if self._found("unsharded-stream"):
+            sound = [trial for trial in sound if trial.setting.workers <= 1]
         return sorted(sound, key=lambda trial: -trial.samples_per_second)
 
     def call(self, setting: Setting) -> str:
-        dropped = () if setting.workers else self.facts.needs_workers
+        dropped = () if setting.workers else FOR_WORKERS
         kept = {name: code for name, code in self.facts.arguments.items() if name not in dropped}
         kept |= {name: repr(value).replace("'", '"') for name, value in setting.arguments().items()}
         return f"stoker.DataLoader(dataset, {', '.join(f'{name}={code}' for name, code in kept.items())})"
@@ -157,28 +167,29 @@ class Search:
     def _waiting(self) -> list[Setting]:
         """The most telling first, since the budget may end early."""
         facts, cores = self.facts, self._cores
-        kinds = {finding.kind for finding in self.findings}
-        usual = 1 if "unsharded-stream" in kinds else cores
-        overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if facts.allows_concurrency]
-        waits = bool(kinds & {"waiting-on-io", "slow-samples"})
-        likeliest = overlapped[0] if overlapped and "waiting-on-io" in kinds else Setting(usual)
+        usual = 1 if self._found("unsharded-stream") else cores
+        overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if facts.is_plain]
+        waits = self._found("waiting-on-io") or self._found("slow-samples")
+        likeliest = overlapped[0] if overlapped and self._found("waiting-on-io") else Setting(usual)
         torchs = Setting(usual if facts.workers is None else facts.workers, "torch")
         settings = [likeliest, torchs, Setting(usual), Setting(usual, "torch")]
-        if facts.allows_seed and "slow-samples" in kinds:
+        is_seeded = "seed" in facts.arguments or "generator" in facts.arguments
+        if facts.is_plain and not is_seeded and self._found("slow-samples"):
             settings.append(Setting(min(4 * cores, 2 * _MOST_WORKERS), is_seeded=True))
         settings += overlapped if waits else []
-        settings += [Setting(0), Setting(0, "torch")] if facts.allows_no_workers else []
-        settings += [Setting(cores, executor="thread")] if facts.allows_threads else []
+        if not {*_FOR_PROCESSES, "worker_init_fn"} & set(facts.arguments):
+            settings += [Setting(0), Setting(0, "torch")]
+            settings += [Setting(cores, executor="thread")] if facts.is_plain else []
         settings += overlapped[:1]
         counts = [cores, 2 * cores, cores // 2, cores // 4, facts.workers or 0, 4 * cores * waits]
-        for count in counts if "unsharded-stream" not in kinds else [1]:
+        for count in [1] if self._found("unsharded-stream") else counts:
             if 0 < count <= 2 * _MOST_WORKERS:
                 settings += [Setting(count), Setting(count, "torch")]
         tried = {trial.setting for trial in self.trials}
         return [setting for setting in dict.fromkeys(settings) if setting not in tried]
 
     def _try(self, setting: Setting, seconds: float) -> Trial:
-        self._show(f"Trying {setting.library}, {label(setting)}")
+        self._show(f"Trying {setting.library}, {setting}")
         answer = self._run("rate", seconds, setting)
         problem = answer.error or ("" if answer.value else f"{NO_BATCH} in {seconds:.2g} s")
         return dataclasses.replace(Trial(setting, seconds, *(answer.value or ())), problem=problem)
@@ -193,20 +204,20 @@ class Search:
     def _diagnose(self) -> None:
         self._show("Looking for faults")
         seconds, workers = _WATCH_SHARE * self._budget, max(2, self.facts.workers or min(self._cores, 8))
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(BadLog):  # it may log nothing
             found, counts = self._run("watch", seconds, workers, folder, seconds).value or ((), ())
-            logged = self._host.run("profile.jobs.resources", _BRIEF_JOB_SECONDS, folder).value
-        self.findings = [*found, *(logged or ())]
-        if self.facts.is_stream and counts and all(each.kind != "unsharded-stream" for each in found):
+            self.findings += found
+            for each in summarise(Path(folder)).findings:
+                if each.kind in _FROM_LOGS:
+                    self.findings.append(Finding(each.kind, each.title, each.evidence[0], each.remedy))
+        if self.facts.is_stream and counts and not self._found("unsharded-stream"):
             self.findings += self._run("duplicates", seconds, workers, counts[0]).value or ()
+
+    def _found(self, kind: str) -> bool:
+        return any(finding.kind == kind for finding in self.findings)
 
     def _run(self, job: str, seconds: float, *arguments: Any) -> Answer:
         return self._host.run(f"profile.jobs.{job}", seconds, self._batch_size, *arguments)
 
     def _left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
-
-
-def label(setting: Setting) -> str:
-    arguments = setting.arguments()
-    return ", ".join(f"{name}={value}" for name, value in arguments.items() if name != "persistent_workers")

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import track
 
-from stoker.cli.terminal import fail, plain, print_finding, print_json
-
-if TYPE_CHECKING:
-    from stoker.cli.report.summary import Summary
+from stoker.cli.report.logs import BadLog
+from stoker.cli.report.summary import Summary, summarise
+from stoker.cli.terminal import AsJson, fail, plain, print_finding, print_json, progress_bar
 
 
 def report(
@@ -23,38 +20,23 @@ def report(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the page here, not to FOLDER/report.html.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings and totals as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Turn a monitor's logs into findings and plots, on one page that needs no network."""
-    from stoker.cli.report.digest import digest_all
-    from stoker.cli.report.logs import BadLog, find_logs
-    from stoker.cli.report.summary import summarise
-
-    errors = Console(stderr=True)
     try:
-        logs = find_logs(folder)
-        try:
-            from stoker.cli.report.page import render_page
-        except ImportError as error:
-            fail(f'the report needs matplotlib, which Stoker\'s "report" extra installs ({error})')
-        hidden = not errors.is_terminal
-        reading = track(
-            digest_all(logs), "Reading", len(logs), console=errors, transient=True, disable=hidden
-        )
-        summary = summarise(folder, reading)
+        from stoker.cli.report.page import render_page
+    except ImportError as error:
+        fail(f'the report needs matplotlib, which Stoker\'s "report" extra installs ({error})')
+    try:
+        with progress_bar() as show:
+            summary = summarise(folder, show)
     except BadLog as error:
         fail(str(error))
     page = output or folder / "report.html"
     _write(page, render_page(summary))
     if as_json:
-        print_json(
-            {
-                "report": str(page),
-                "findings": [dataclasses.asdict(finding) for finding in summary.findings],
-                "processes": [dataclasses.asdict(track.totals) for track in summary.tracks],
-                "notes": summary.notes,
-            }
-        )
+        processes = [track.totals for track in summary.tracks]
+        print_json(report=str(page), findings=summary.findings, processes=processes, notes=summary.notes)
     else:
         _print(summary, page)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.cli.report.logs import BadLog, Log, Table, read_log
-from stoker.observe.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
+from stoker.diagnostics.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
 
 Span = tuple[float, float]
 Mask = NDArray[np.bool_]
@@ -33,7 +32,10 @@ _MAX_READERS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Digest:
-    """A life is one process or thread under one loader. A stretch is some consecutive rows of a life."""
+    """One log, reduced to what the report needs.
+
+    A life is one process or thread under one loader. A stretch is some consecutive rows of a life.
+    """
 
     log: Log
     lives: Table  # loader_id, start, end, rows, and the peak of each level
@@ -58,7 +60,8 @@ def digest_all(logs: Sequence[Log]) -> Iterator[Digest]:
     workers = [log for log in logs if log.worker is not None]
     jobs = workers, [trainers[log.rank] for log in workers]
     readers = min(os.cpu_count() or 1, len(workers), _MAX_READERS)
-    if readers < 2 or sum(map(_size, workers)) < _PARALLEL_BYTES:
+    size = sum(log.path.stat().st_size for log in workers if os.path.isfile(log.path))
+    if readers < 2 or size < _PARALLEL_BYTES:
         yield from map(digest, *jobs)
         return
     context = multiprocessing.get_context("spawn")
@@ -69,12 +72,6 @@ def digest_all(logs: Sequence[Log]) -> Iterator[Digest]:
         raise BadLog(f"a process that read {workers[0].path.parent} was killed, perhaps for memory") from None
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _size(log: Log) -> int:
-    with contextlib.suppress(OSError):  # reading it will say what is wrong
-        return log.path.stat().st_size
-    return 0
 
 
 def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
@@ -106,10 +103,9 @@ def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
     # The trainer's children are its workers, whose whole CPU time would show as a spike when they end.
     cpu_columns = OWN_CPU_COLUMNS if log.worker is None else CPU_COLUMNS
     table["cpu"] = np.sum([table[column] for column in cpu_columns], axis=0)
-    if log.worker is None:  # Linux adds their reads to its own as well, so those rows tell nothing
-        reaped = np.diff(table["cpu_children_user"] + table["cpu_children_system"], prepend=np.nan) > 0
-    else:
-        reaped = np.zeros(len(time), bool)
+    # Linux adds their reads to its own as well, so those rows tell nothing.
+    children = table["cpu_children_user"] + table["cpu_children_system"]
+    reaped = (np.diff(children, prepend=np.nan) > 0) & (log.worker is None)
     return Digest(log, lives, _stretches(table, is_first, reaped), judged, cut_off)
 
 

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from stoker.diagnostics.findings import CPU_COLUMNS, Floats
+from stoker.diagnostics.logs import FORMAT_VERSION, IDENTITY, LOG_NAME
 from stoker.errors import StokerError
-from stoker.observe.findings import CPU_COLUMNS, Floats
-from stoker.observe.logs import FORMAT_VERSION, LOG_NAME
 
 Table = dict[str, Floats]
 
-_IDENTITY = ("version", "time", "loader_id", "pid", "thread_id")
 _WORKER = (
-    *_IDENTITY,
+    *IDENTITY,
     *CPU_COLUMNS,
     *("cpu_queued", "cpus_allowed", "cpus_on_host", "cpu_num", "read_bytes", "read_chars"),
     *("rss_bytes", "anonymous_bytes", "private_bytes"),
@@ -32,11 +31,13 @@ _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 class BadLog(StokerError):
-    """The message names the file or folder, and the cause."""
+    """A log or its folder cannot be read. The message names which, and the cause."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Log:
+    """One log file, and whose it is by its name."""
+
     path: Path
     host: str
     rank: int
@@ -82,7 +83,7 @@ def _sections(text: str) -> Iterator[tuple[int, list[str]]]:
     lines = text.split("\n")
     # Testing the first character spares nearly every row the search.
     starts = [n for n, line in enumerate(lines) if line[:2] != "1," and "loader_id" in _normalised(line)]
-    if not starts and not ",".join(_IDENTITY).startswith(text.strip("\0\n")):
+    if not starts and not ",".join(IDENTITY).startswith(text.strip("\0\n")):
         raise ValueError("it has no line of column names (version, time, loader_id, ...) in UTF-8")
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
         yield start + 1, lines[start:end]
@@ -119,7 +120,7 @@ def _read_as_written(rows: list[str], delimiter: str, width: int, positions: lis
         raise ValueError
     whole = [row.replace(",,", ",nan,").replace(",,", ",nan,") if ",," in row else row for row in whole]
     values = np.loadtxt(whole, delimiter=",", usecols=positions, comments=None, quotechar='"', ndmin=2)
-    if len(values) != len(whole) or np.isinf(values).any() or np.isnan(values[:, : len(_IDENTITY)]).any():
+    if len(values) != len(whole) or np.isinf(values).any() or np.isnan(values[:, : len(IDENTITY)]).any():
         raise ValueError
     return values, len(odd)
 
@@ -150,7 +151,7 @@ def _read_cell_by_cell(
             text = cell.translate(_SWAP_MARKS) if swapped[column] else cell
             if _NUMBER.fullmatch(text):
                 values[row, column] = float(re.sub(r"[,\s'\u2019]", "", text))
-            elif cell or column < len(_IDENTITY):
+            elif cell or column < len(IDENTITY):
                 name = names[positions[column]]
                 raise ValueError(f"line {number} has {cell[:40]!r} for {name}, where a number belongs")
     return values, cut_off

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 
 from stoker.cli.report.plots import PLOTS, Timeline, draw
 from stoker.cli.report.summary import SharedFinding, Summary, Totals, format_time
-from stoker.cli.terminal import printable
-from stoker.observe.findings import format_bytes
+from stoker.diagnostics.findings import format_bytes, printable
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -40,7 +39,16 @@ th:first-child { text-align: left }
 tbody th { font-weight: normal }
 </style>
 <h1>Stoker report</h1>"""
-_HEADINGS = ("Process", "Starts", "CPU", "Peak resident", "Peak private", "Read", "Samples/s", "Waiting")
+# The table's headings, each with its field of `Totals` and how that is written.
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "Starts": ("starts", "{:,}".format),
+    "CPU": ("cpu_percent", "{:.0f}%".format),
+    "Peak resident": ("peak_rss_bytes", format_bytes),
+    "Peak private": ("peak_private_bytes", format_bytes),
+    "Read": ("read_chars_per_second", lambda rate: f"{format_bytes(rate)}/s"),
+    "Samples/s": ("samples_per_second", "{:,.0f}".format),
+    "Waiting": ("wait_fraction", "{:.0%}".format),
+}
 
 
 def render_page(summary: Summary) -> str:
@@ -62,14 +70,14 @@ def _parts(summary: Summary) -> Iterator[str]:
     for section, plots in itertools.groupby(PLOTS, key=lambda plot: plot.section):
         yield f"<h2>{section}</h2>"
         for plot in plots:
-            if (picture := draw(plot, summary)) is None:
+            if (picture := draw(plot, summary, timeline)) is None:
                 yield f'<p class="quiet">{plot.caption} These logs have no readings of it.</p>'
                 continue
             source = f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
             image = f'<img alt="Plot over time. {plot.caption}" src="{source}">'
             yield f"<figure><figcaption>{plot.caption}</figcaption>{image}</figure>"
     yield '<h2>Totals</h2><div class="wide"><table><thead><tr>'
-    yield from (f"<th>{heading}</th>" for heading in _HEADINGS)
+    yield from (f"<th>{heading}</th>" for heading in ("Process", *_COLUMNS))
     yield "</tr></thead><tbody>"
     yield from (_row(track.totals) for track in summary.tracks)
     yield "</tbody></table></div>"
@@ -93,16 +101,6 @@ def _finding(finding: SharedFinding) -> str:
 
 
 def _row(totals: Totals) -> str:
-    def cell(value: float | None, spell: Callable[[float], str]) -> str:
-        return f"<td>{'' if value is None else spell(value)}</td>"
-
-    cells = [
-        cell(totals.starts, "{:,}".format),
-        cell(totals.cpu_percent, "{:.0f}%".format),
-        cell(totals.peak_rss_bytes, format_bytes),
-        cell(totals.peak_private_bytes, format_bytes),
-        cell(totals.read_chars_per_second, lambda rate: f"{format_bytes(rate)}/s"),
-        cell(totals.samples_per_second, "{:,.0f}".format),
-        cell(totals.wait_fraction, "{:.0%}".format),
-    ]
-    return f"<tr><th>{_text(totals.name)}</th>{''.join(cells)}</tr>"
+    values = [(getattr(totals, field), spell) for field, spell in _COLUMNS.values()]
+    cells = "".join(f"<td>{'' if value is None else spell(value)}</td>" for value, spell in values)
+    return f"<tr><th>{_text(totals.name)}</th>{cells}</tr>"

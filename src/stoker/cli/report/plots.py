@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from stoker.cli.report.digest import Span
 from stoker.cli.report.logs import Table
 from stoker.cli.report.summary import Summary, Track
-from stoker.observe.findings import Floats
+from stoker.diagnostics.findings import Floats
 
 _BINS = 400
 _MAX_LINES = 9
@@ -26,6 +26,8 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
+    """One of the report's plots: which column it draws, and where it goes."""
+
     section: str
     caption: str
     column: str
@@ -43,7 +45,7 @@ PLOTS = (
 
 
 class Timeline:
-    """Logged time: the pauses between runs are cut out."""
+    """The plots' time axis, with the pauses between runs cut out."""
 
     def __init__(self, runs: Sequence[Span]) -> None:
         lengths = np.array([end - start + 1e-3 for start, end in runs])
@@ -75,9 +77,8 @@ class Timeline:
         return np.asarray(np.maximum(integral(values), 0) / np.where(covered > 1e-6, covered, np.nan))
 
 
-def draw(plot: Plot, summary: Summary) -> bytes | None:
+def draw(plot: Plot, summary: Summary, timeline: Timeline) -> bytes | None:
     """The plot as SVG, or None if the logs have nothing for it."""
-    timeline = Timeline(summary.runs)
     rows = [(track, _values(plot, track, timeline)) for track in summary.tracks]
     rows = [(track, values) for track, values in rows if np.isfinite(values).any()]
     if not rows:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
 import numpy as np
 
-from stoker.cli.report.digest import Digest, Span
-from stoker.cli.report.logs import BadLog, Log, Table
-from stoker.cli.terminal import printable
-from stoker.observe.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose
+from stoker.cli.report.digest import Digest, Span, digest_all
+from stoker.cli.report.logs import BadLog, Log, Table, find_logs
+from stoker.diagnostics.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose, printable
 
 _EVIDENCE_SHOWN = 4
 Loader = tuple[int, int]  # rank and loader_id
@@ -35,6 +34,8 @@ class SharedFinding:
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
+    """One log's figures over its whole time: a row of the report's table."""
+
     name: str
     host: str
     rank: int
@@ -52,12 +53,16 @@ class Totals:
 
 @dataclasses.dataclass(frozen=True)
 class Track:
+    """One log's totals, and its readings over time for the plots."""
+
     totals: Totals
     stretches: Table
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
+    """All that a report says, before it is printed or drawn."""
+
     folder: Path
     findings: list[SharedFinding]
     all_clear: str  # what to say if there are no findings
@@ -66,10 +71,13 @@ class Summary:
     notes: list[str]
 
 
-def summarise(folder: Path, logs: Iterable[Digest]) -> Summary:
+def summarise(folder: Path, show: Callable[[str], object] = str) -> Summary:
+    """`show` is told how far the reading is."""
+    logs = find_logs(folder)
     digests: list[Digest] = []
     notes: list[str] = []
-    for each in logs:
+    for number, each in enumerate(digest_all(logs), 1):
+        show(f"Read {number} of {len(logs)} logs")
         name = each.log.path.name
         if each.cut_off:
             notes.append(f"{name}: left out {each.cut_off:,} incomplete row{'s' * (each.cut_off > 1)}.")

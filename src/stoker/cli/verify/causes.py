@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from stoker.observe.findings import Finding
+from stoker.diagnostics.findings import Finding
 
 Contents = dict[str, tuple[str, str]]  # by path: "generator", "number" or "data", and a checksum
 
@@ -14,6 +14,8 @@ _USE_CONTEXT = "Draw from stoker.context().rng, and pass seed= to the loader."
 
 @dataclasses.dataclass
 class Evidence:
+    """What one process saw when it loaded a few batches, and how the user's objects changed."""
+
     before: Contents
     is_threaded: bool
     is_stateful: bool
@@ -24,10 +26,8 @@ class Evidence:
 
     def changed(self, kind: str) -> str | None:
         """The first path of this kind whose value loading changed."""
-        paths = (
-            path for path, now in self.after.items() if now[0] == kind and now != self.before.get(path, now)
-        )
-        return next(paths, None)
+        changed = {path: now for path, now in self.after.items() if now != self.before.get(path, now)}
+        return next((path for path, now in changed.items() if now[0] == kind), None)
 
 
 def likely_cause(ours: Evidence | None, theirs: Evidence | None, *, repeats: bool) -> Finding:
@@ -48,13 +48,9 @@ def likely_cause(ours: Evidence | None, theirs: Evidence | None, *, repeats: boo
             "Seed the sampler's own generator, or use shuffle=True with seed=.",
         )
     # What is left in a dataset that has state_dict may well be saved, so that is looked at last.
-    moved = _moved_by_loading(ours)
-    return (
-        (None if ours.is_stateful and not repeats else moved)
-        or _between(ours, theirs)
-        or moved
-        or _unknown(repeats)
-    )
+    moved, differs = _moved_by_loading(ours), _between(ours, theirs)
+    cause = (differs or moved) if ours.is_stateful and not repeats else (moved or differs)
+    return cause or _unknown(repeats)
 
 
 def changed_after_delivery(field: str) -> Finding:
@@ -67,11 +63,7 @@ def changed_after_delivery(field: str) -> Finding:
 
 
 def _moved_by_loading(found: Evidence) -> Finding | None:
-    save = (
-        "add it to the dataset's state_dict"
-        if found.is_stateful
-        else "give the dataset state_dict and load_state_dict"
-    )
+    save = "save it in the dataset's state_dict and load_state_dict"
     if path := found.changed("generator"):
         evidence = f"Loading draws from {path}, which no seed and no checkpoint of the loader reaches."
         return Finding("private-generator", "a private generator", evidence, _USE_CONTEXT)

@@ -9,11 +9,15 @@ from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
 from stoker.cli.verify.causes import changed_after_delivery, likely_cause
-from stoker.observe.findings import Finding
+from stoker.diagnostics.findings import Finding
+
+Fields = dict[str, tuple[str, str]]  # by path: a checksum, and a few words for the user
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
+    """The first field in which a batch differs from the expected one."""
+
     epoch: int
     batch: int
     field: str
@@ -21,13 +25,16 @@ class Difference:
     got: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Step:
+    """One batch of a run, reduced to a checksum for each field."""
+
     epoch: int
     number: int
-    fields: dict[str, tuple[str, str]]  # by path: a checksum, and a few words
+    fields: Fields
+    checkpoint: bytes = b""  # taken after this batch, if a resume from here is to be checked
 
-    def difference(self, fields: dict[str, tuple[str, str]]) -> Difference | None:
+    def difference(self, fields: Fields) -> Difference | None:
         absent = ("", "nothing")
         for path in {**self.fields, **fields}:
             expected, got = self.fields.get(path, absent), fields.get(path, absent)
@@ -37,25 +44,20 @@ class Step:
         return None
 
 
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
-    received: int  # over all epochs
-    epoch: int
-    in_epoch: int
-    state: bytes
-
-
 @dataclasses.dataclass
 class Run:
+    """What one job recorded while it iterated the loader."""
+
     notes: list[str]
     steps: list[Step] = dataclasses.field(default_factory=list)
-    checkpoints: list[Checkpoint] = dataclasses.field(default_factory=list)
     changed_later: Difference | None = None
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
+    """The outcome of one of the checks of `stoker verify`."""
+
     kind: str  # "repeat", "resume" or "hold"
     title: str
     difference: Difference | None = None
@@ -67,7 +69,10 @@ class Check:
 
 
 class Verification:
-    """The first host makes the reference run, and the second all the others."""
+    """The checks of `stoker verify` on one target.
+
+    The first host makes the reference run, and the second all the others.
+    """
 
     def __init__(self, hosts: Sequence[Host], batch_size: int, batches: int, timeout: float) -> None:
         self._hosts, self._batch_size, self._batches, self._timeout = hosts, batch_size, batches, timeout
@@ -85,27 +90,25 @@ class Verification:
         show("Repeating in a new process")
         title = f"repeats {len(reference.steps)} batches in a new process"
         self._compare("repeat", title, reference.steps, self._run(second, "unbroken", self._batches, False))
-        repeats = self.checks[0].ok
-        for saved in reference.checkpoints if repeats else ():
-            place = f"after batch {saved.in_epoch - 1} of epoch {saved.epoch}"
-            show(f"Resuming {place}")
-            answer = self._run(second, "resumed", self._batches, saved)
-            if not self._compare("resume", f"resumes {place}", reference.steps[saved.received :], answer):
-                break
+        for received, last in enumerate(reference.steps, 1):
+            if last.checkpoint and self.checks[-1].ok:
+                place = f"after batch {last.number} of epoch {last.epoch}"
+                show(f"Resuming {place}")
+                answer = self._run(second, "resumed", self._batches - received, last)
+                self._compare("resume", f"resumes {place}", reference.steps[received:], answer)
         if not self.checks[-1].ok:
             show("Looking for the cause")
             ours, theirs = (self._run(host, "evidence").value for host in self._hosts)
-            self.cause = likely_cause(ours, theirs, repeats=repeats)
+            self.cause = likely_cause(ours, theirs, repeats=self.checks[0].ok)
         self.checks.append(Check("hold", "leaves delivered batches unchanged", reference.changed_later))
         if reference.changed_later and not self.cause:
             self.cause = changed_after_delivery(reference.changed_later.field)
 
-    def _compare(self, kind: str, title: str, expected: list[Step], answer: Answer) -> bool:
+    def _compare(self, kind: str, title: str, expected: list[Step], answer: Answer) -> None:
         if answer.value is None:
             self.checks.append(Check(kind, title, error=self._problem(answer)))
         else:
             self.checks.append(Check(kind, title, _first_difference(expected, answer.value.steps)))
-        return self.checks[-1].ok
 
     def _run(self, host: Host, job: str, *arguments: Any) -> Answer:
         return host.run(f"verify.jobs.{job}", self._timeout, self._batch_size, *arguments)
@@ -120,7 +123,6 @@ def _first_difference(expected: list[Step], got: list[Step]) -> Difference | Non
             return Difference(ours.epoch, ours.number, "batch", "a batch", "the end of the epoch")
         if not ours or theirs.epoch < ours.epoch:
             return Difference(theirs.epoch, theirs.number, "batch", "the end of the epoch", "a batch")
-        difference: Difference | None = ours.difference(theirs.fields)
-        if difference:
+        if difference := Step.difference(ours, theirs.fields):
             return difference
     return None

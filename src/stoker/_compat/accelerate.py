@@ -1,0 +1,49 @@
+"""What Stoker needs of Accelerate beyond its documented names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from accelerate import Accelerator
+
+
+class WrapperHooks:
+    """A base to put before `DataLoaderShard` or `DataLoaderDispatcher`, to run either around any loader.
+
+    Their constructors build a loader of torch's, so this takes the attributes of a finished `wrapper`.
+    """
+
+    _drop_last: bool
+
+    def __init__(self, wrapper: Any, loader: Any) -> None:
+        vars(self).update(vars(wrapper), base_dataloader=loader, use_stateful_dataloader=False)
+
+    @property
+    def drops_last(self) -> bool:
+        """Whether an incomplete last step is dropped, and not filled up."""
+        return self._drop_last
+
+    def before_fetch(self) -> None:
+        """Called before each `next()` on the loader but perhaps the first, and once more at its end."""
+
+    def _update_state_dict(self) -> None:
+        self.before_fetch()
+
+
+def registered_loaders(accelerator: Accelerator) -> list[Any]:
+    """The accelerator's own list of what it has prepared."""
+    loaders: list[Any] = accelerator._dataloaders
+    return loaders
+
+
+def set_prepared(loader: object, is_prepared: bool) -> None:
+    """`accelerator.prepare` hands a prepared loader back as it is."""
+    vars(loader)["_is_accelerate_prepared"] = is_prepared
+
+
+def replace_skip_first_batches(accelerator: Accelerator, function: Callable[..., Any]) -> bool:
+    """False if that had been done already."""
+    is_new = "skip_first_batches" not in vars(accelerator)
+    vars(accelerator)["skip_first_batches"] = function
+    return is_new

@@ -1,0 +1,85 @@
+"""Every use of a torch name that is not public. tests/compat covers each."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+
+# Documented by torch for extending the default collate, but not exported.
+collate: Any = _collate.collate
+default_collate_fn_map: dict[Any, Any] = _collate.default_collate_fn_map
+STOCK_COLLATE: dict[str, Any] = {
+    "tensor": _collate.collate_tensor_fn,
+    "array": _collate.collate_numpy_array_fn,
+    "int": _collate.collate_int_fn,
+    "float": _collate.collate_float_fn,
+}
+
+
+is_profiling: Any = torch.autograd._profiler_enabled  # type: ignore[attr-defined,unused-ignore]
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Make `torch.utils.data.get_worker_info()` answer in this process."""
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+def pin_memory(batch: Any) -> Any:
+    return _pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor. The public methods refuse one that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def reported_length(loader: Any) -> int | None:
+    """The length of an iterable dataset, if `len(loader)` has been called."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def persistent_iterator(loader: Any) -> Any:
+    """Where torch keeps the iterator of persistent workers. Lightning clears it to stop them."""
+    return loader._iterator
+
+
+def keep_iterator(loader: Any, iterator: Any) -> None:
+    vars(loader)["_iterator"] = iterator
+
+
+def without_iterator(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {**attributes, "_iterator": None}
+
+
+class NoticesAccelerate:
+    """A base for a loader. Accelerate reads this attribute just before it swaps the loader for torch's."""
+
+    def on_accelerate_prepare(self) -> None:
+        raise NotImplementedError
+
+    class _Prepared:
+        """False, unless an instance has a value of its own."""
+
+        def __get__(self, loader: NoticesAccelerate | None, kind: type | None = None) -> bool:
+            if loader is not None and sys._getframe(1).f_globals.get("__package__") == "accelerate":
+                loader.on_accelerate_prepare()
+            return False
+
+    _is_accelerate_prepared = _Prepared()
+
+
+def manual_seed(seed: int) -> None:
+    """`torch.manual_seed`, without the 3 ms in which it formats a stack for each kind of accelerator."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        sys.tracebacklimit = limit  # type: ignore[assignment,unused-ignore]

@@ -1,0 +1,1 @@
+"""Turning samples into a batch, with the results of torch's default collate."""

@@ -1,0 +1,145 @@
+"""Rules that turn `Stats` into findings, and into one sentence."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from stoker.diagnostics.counters import LONG_SECONDS, LongSamples
+from stoker.diagnostics.findings import QUEUEING, SATURATED, WAITING, Finding, format_seconds
+from stoker.diagnostics.stats import Stats, stage_name
+
+_BLOCKED = 0.6
+_OUTLIER_RATIO = 20
+_OUTLIERS_COUNT, _OUTLIERS_TIME = 0.1, 0.2  # at most this share of the samples, at least this of the time
+_CHEAP_BATCH_SECONDS = 3e-4  # about what it costs to receive one from a worker
+
+
+@dataclasses.dataclass(frozen=True)
+class Circumstances:
+    """What a loader's remedy depends on, besides its `Stats`."""
+
+    long_samples: LongSamples = dataclasses.field(default_factory=LongSamples)
+    concurrency: int = 1
+    has_threads: bool = False
+    is_persistent: bool = False
+    is_stream: bool = False
+    is_bound: bool = False  # each batch has to go to one particular worker
+
+
+def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
+    """With the findings that follow from its numbers, and the bottleneck. A pipeline has no `loader`."""
+    if not stats.batches:
+        return stats
+    waiting = f"{stats.wait_fraction:.0%} of its loop"
+    if stats.wait_fraction < WAITING:
+        sentence = f"The trainer is the bottleneck: it waits for data for only {waiting}."
+        return dataclasses.replace(stats, bottleneck=sentence)
+    findings = stats.findings
+    if loader is None:
+        cause = _stage_at_fault(stats)
+    elif found := slow_samples(stats, loader):
+        findings += (found,)
+        slow = next((slow for slow in stats.slowest if not slow.is_first), stats.slowest[0])
+        what = "pauses of the stream, as at" if loader.is_stream else "a few slow samples, such as"
+        cause = f"held up by {what} {slow.name}"
+    elif found := waiting_on_io(stats, loader):
+        findings += (found,)
+        cause = f"because fetching samples waits on I/O: raise {_overlapping(loader)}"
+    else:
+        cause = _step_at_fault(stats, loader)
+    sentence = f"The trainer waits for {waiting}, {cause}."
+    return dataclasses.replace(stats, findings=findings, bottleneck=sentence)
+
+
+def slow_samples(stats: Stats, loader: Circumstances) -> Finding | None:
+    """Any long run has some hiccups, so it is their share of the time that counts."""
+    total = stats.fetch_seconds * loader.concurrency
+    for least, count, seconds in loader.long_samples.tails():
+        if count > _OUTLIERS_COUNT * stats.samples or seconds < _OUTLIERS_TIME * total:
+            continue
+        usual = max(0.0, total - seconds) / (stats.samples - count)
+        if least < _OUTLIER_RATIO * usual:
+            continue
+        named = [slow for slow in stats.slowest if not slow.is_first and slow.seconds >= LONG_SECONDS]
+        examples = "".join(f" {slow.name} took {format_seconds(slow.seconds)};" for slow in named[:3])
+        return Finding(
+            "slow-samples",
+            "The stream pauses at a few samples" if loader.is_stream else "A few samples are slow",
+            f"They take {min(seconds / total, 1):.0%} of the time in the dataset:{examples} "
+            f"the others average {format_seconds(usual)}.",
+            _remedy_for_slow_samples(loader),
+        )
+    return None
+
+
+def _remedy_for_slow_samples(loader: Circumstances) -> str:
+    if loader.is_stream:
+        return (
+            "Opening a file, filling a shuffle buffer or a batched map does that. "
+            "Raise num_workers or prefetch_factor, so that other batches are ready meanwhile."
+        )
+    overlap = "set seed= or in_order=False" if loader.is_bound else "add workers"
+    return f"Repair or cache them, or {overlap} so that other batches are loaded meanwhile."
+
+
+def waiting_on_io(stats: Stats, loader: Circumstances) -> Finding | None:
+    loading = stats.fetch_seconds + stats.collate_seconds + stats.transform_seconds
+    if stats.blocked_fraction < _BLOCKED or stats.fetch_seconds < loading / 2 or _workers_rest(stats):
+        return None
+    return Finding(
+        "waiting-on-io",
+        "Loading waits on I/O",
+        f"For {stats.blocked_fraction:.0%} of the time in the dataset, nothing was being computed.",
+        f"Raise {_overlapping(loader)} to overlap more reads, or use faster storage.",
+    )
+
+
+def _overlapping(loader: Circumstances) -> str:
+    return "num_workers" if loader.is_stream else "concurrency or num_workers"
+
+
+def _workers_rest(stats: Stats) -> bool:
+    return bool(stats.worker_busy) and max(stats.worker_busy) < SATURATED / 2
+
+
+def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
+    steps = {
+        "fetching samples from the dataset": stats.fetch_seconds,
+        "collating": stats.collate_seconds,
+        "batch_transform": stats.transform_seconds,
+        "sending batches to the trainer": stats.transfer_seconds,
+    }
+    step, total, busy = max(steps, key=steps.__getitem__), sum(steps.values()), stats.worker_busy
+    if stats.device_seconds > max(total / max(1, len(busy)), stats.wait_seconds / 2):
+        return "mostly for the device stage: make device_transform cheaper, or the batches smaller"
+    if not busy:
+        if (each := stats.wait_seconds / stats.batches) < _CHEAP_BATCH_SECONDS:
+            return f"though only {format_seconds(each)} a batch, which workers would not save"
+        return f"mostly for {step}, with no workers: set num_workers"
+    if _waits_at_the_start(stats):
+        remedy = "" if loader.is_persistent else ": over several epochs, set persistent_workers=True"
+        return f"mostly for the first batch of a pass{remedy}"
+    if loader.is_stream and (idle := sum(share < max(busy) / 5 for share in busy)):
+        return f"and the stream leaves {idle} of {len(busy)} workers with little to do: give it more shards"
+    if _workers_rest(stats):
+        return "though the workers are mostly idle: the time goes to the sampler or to receiving batches"
+    if loader.has_threads:
+        remedy = 'make it cheaper, or use executor="process" if it holds the GIL'
+    elif stats.queued_fraction > QUEUEING:
+        remedy = "make it cheaper or find more cores, since they already queue for one"
+    else:
+        remedy = "add workers or make it cheaper"
+    return f"because the workers spend {steps[step] / (total or 1):.0%} of their time on {step}: {remedy}"
+
+
+def _waits_at_the_start(stats: Stats) -> bool:
+    later = stats.wait_seconds - stats.start_seconds
+    keeps_up = later < WAITING * (stats.loop_seconds - stats.start_seconds)
+    return stats.start_seconds > later and (keeps_up or _workers_rest(stats))
+
+
+def _stage_at_fault(stats: Stats) -> str:
+    number, stage = max(enumerate(stats.stages), key=lambda pair: pair[1].busy)
+    if stage.busy < stats.wait_fraction / 4:
+        return "though no stage is busy: the time goes to starting workers and to passing items on"
+    return f"mostly for {stage_name(number, stage.name)}, which is busy for {stage.busy:.0%} of it"

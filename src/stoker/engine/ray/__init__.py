@@ -1,0 +1,5 @@
+"""Workers that are Ray actors.
+
+RayCluster -> RayBackend -> RayExecutor -> ActorHandle --calls--> StokerWorker
+                                                `------calls--> StokerNodeAgent, one on each node
+"""

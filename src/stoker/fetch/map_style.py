@@ -1,0 +1,194 @@
+"""Loading batches of a map-style dataset: sample by sample, or several at once on threads."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from operator import length_hint
+from typing import Any
+
+from stoker.call_context import Context, this_thread
+from stoker.collate.gather import can_gather, gather
+from stoker.engine.protocol import Result, WorkerEnv
+from stoker.engine.status import Phase
+from stoker.fetch.batch import SKIPPED, Batch, as_list, fetch_whole, fetches_whole_batches, is_for_trainer
+from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig
+from stoker.fetch.runner import LoaderRunner
+from stoker.resources import ThreadPool
+from stoker.state.progress import Snapshot, WorkerState
+from stoker.state.serialize import deserialize, is_stateful, serialize
+
+_CLOSE_SECONDS = 1.0
+
+
+class MapStyleRunner(LoaderRunner):
+    """Turns a batch of indices into a batch: by one gather, by `__getitems__`, or sample by sample."""
+
+    def __init__(self, config: WorkerConfig, env: WorkerEnv) -> None:
+        super().__init__(config, env)
+        self._threads = ThreadPool("fetch", config.concurrency) if config.concurrency > 1 else None
+        self._early: dict[int, list[Fetch]] = {}  # the fetches of batches that are expected, by number
+
+    def go_to(self, state: WorkerState, *, load: bool) -> None:
+        self._is_stateful = is_stateful(self.dataset)
+        self._whole_batches = self.config.is_batched and fetches_whole_batches(self.dataset)
+        self._can_gather = self.has_stock_collate and can_gather(self.dataset)
+        self.expect([])
+        if load and (saved := state.snapshot.state) is not None:
+            self.dataset.load_state_dict(deserialize(saved)["dataset"])
+            if state.latest is None:
+                self.pass_on_epoch()  # the state is from the end of the epoch before
+        self.randomness.restore(state.snapshot.generators)
+
+    def expect(self, payloads: Sequence[IndexPayload]) -> None:
+        if self._threads is None or self._is_stateful or self._whole_batches or self._can_gather:
+            return
+        started, self._early = self._early, {}
+        for number, indices, _, fatal in payloads:
+            if not fatal:
+                self._early[number] = started.pop(number, []) or self._submit(number, indices)
+        for fetches in started.values():
+            _cancel(fetches)
+
+    def close(self) -> None:
+        if self._threads:
+            _cancel(fetch for fetches in self._early.values() for fetch in fetches)
+            self._threads.close(_CLOSE_SECONDS)
+
+    def run(self, payload: IndexPayload, deaths: int) -> Result:
+        batch = Batch(self, payload, deaths, self._whole_batches)
+        self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
+        value = error = None
+        try:
+            value = self._gather(batch) if self._can_gather else None
+            if value is None:
+                value = self.call(batch.context, self._load, batch)
+        except BaseException as raised:
+            # sys.exit() ends a worker process. On the trainer's thread, this may be no error of the batch.
+            if isinstance(raised, SystemExit) if self.env.own_process else is_for_trainer(raised):
+                raise
+            value, error = None, raised
+            self.collator.discard()
+        moved = self.randomness.moved()
+        state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
+        slow, readings = self.probe.finish_batch(self.fetch_seconds, len(batch.indices))
+        meta = None
+        if moved or state or slow or readings or batch.bad:
+            snapshot = Snapshot(self.randomness.capture(), state) if moved or state else None
+            is_unsaved = self._is_stateful and not self.config.is_stateful
+            meta = BatchMeta(0, value is SKIPPED, snapshot, slow, readings, "", None, batch.bad, is_unsaved)
+        timings = (batch.count, self.fetch_seconds, self.collate_seconds, self.transform_seconds)
+        result = Result(None if value is SKIPPED else value, error, meta, timings)
+        # Outside a worker, an error that is no sample's stays exactly as torch would raise it.
+        result.where = batch if batch.culprit is not None or self.env.own_process else ""
+        return result
+
+    def _gather(self, batch: Batch) -> Any:
+        started = time.monotonic()
+        value = gather(self.dataset, batch.given, self.collator)
+        self.fetch_seconds = time.monotonic() - started
+        if value is None or self.config.batch_transform is None:
+            return value
+        return self.call(batch.context, lambda gathered: self.transform(gathered, batch.context), value)
+
+    def _load(self, batch: Batch) -> Any:
+        started = self.status.enter(Phase.FETCHING)
+        try:
+            samples = fetch_whole(batch) if self._whole_batches else self._fetch_samples(batch)
+        finally:
+            self.status.find_slot = None
+        if batch.bad and not batch.count:
+            self.fetch_seconds = time.monotonic() - started
+            return batch.drop()
+        return self.finish(samples if self.config.is_batched else samples[0], batch.context, started)
+
+    def _fetch_samples(self, batch: Batch) -> list[Any]:
+        """Whether samples are timed and marked depends on the clock, and changes nothing else."""
+        dataset, count, remaining = self.dataset, len(batch.indices), iter(batch.indices)
+        # After a death, one marked sample at a time shows which it was.
+        is_suspect = bool(batch.deaths or batch.fatal)
+        fetches = None
+        if self._threads and not is_suspect:
+            fetches = self._early.pop(batch.number, None) or self._submit(batch.number, batch.given)
+        is_marked = is_suspect or fetches or self.probe.times_samples
+        samples: list[Any] = []
+        writer, is_first = None, self.has_stock_collate and count > 1
+
+        def slot() -> int:
+            return count - length_hint(remaining) - 1
+
+        self.status.find_slot, batch.context.slot = None if is_marked else slot, slot
+        try:
+            for index in remaining:
+                try:
+                    sample = self._marked(batch, slot(), index, fetches) if is_marked else dataset[index]
+                except BaseException as error:
+                    sample = batch.instead_of(slot(), error)[1]
+                    batch.context.at("sample", slot)
+                    if sample is SKIPPED:
+                        continue
+                if is_first:
+                    writer, is_first = self.collator.writer(sample, length_hint(remaining) + 1), False
+                if writer:
+                    sample = writer.write(sample)
+                samples.append(sample)
+        finally:
+            if fetches:
+                _cancel(fetches)
+        return samples
+
+    def _marked(self, batch: Batch, slot: int, index: Any, fetches: list[Fetch] | None) -> Any:
+        started = self.status.sample(slot)
+        if batch.fatal:
+            batch.check_not_fatal(slot)
+        sample = fetches[slot].result() if fetches else self.dataset[index]
+        self.probe.timed(slot, fetches[slot].seconds if fetches else time.monotonic() - started)
+        return sample
+
+    def _submit(self, number: int, indices: Any) -> list[Fetch]:
+        assert self._threads is not None
+        fetches = []
+        for slot, index in enumerate(as_list(indices, self.config.is_batched)):
+            fetches.append(Fetch(self.dataset, index, self.context(number, indices), slot))
+            self._threads.run(fetches[-1].run)
+        return fetches
+
+
+def _cancel(fetches: Iterable[Fetch]) -> None:
+    for fetch in fetches:
+        fetch.cancelled = True
+
+
+class Fetch:
+    """One sample on its way. It is cheaper than a Future, which matters at thousands a second."""
+
+    __slots__ = ("_call", "_done", "_error", "_sample", "cancelled", "seconds")
+
+    def __init__(self, dataset: Any, index: Any, context: Context, slot: int) -> None:
+        context.at("sample", slot.__int__)
+        self._call = (dataset, index, context)
+        self.cancelled = False
+        self.seconds = 0.0
+        self._sample: Any = None
+        self._error: BaseException | None = None
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def run(self) -> None:
+        dataset, index, this_thread.context = self._call
+        started = time.monotonic()
+        try:
+            if not self.cancelled:
+                self._sample = dataset[index]
+        except BaseException as error:
+            self._error = error
+        self.seconds = time.monotonic() - started
+        self._done.release()
+
+    def result(self) -> Any:
+        self._done.acquire()
+        sample, error, self._sample, self._error = self._sample, self._error, None, None
+        if error is not None:
+            raise error
+        return sample

@@ -1,0 +1,84 @@
+"""What a loader tells its workers, and what they tell it about each batch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stoker.diagnostics.clues import ProbeReadings
+from stoker.engine.failure import Failure
+from stoker.sampling.shard import Shard
+from stoker.state.digest import Digest
+from stoker.state.progress import Seeds, Snapshot, WorkerState
+from stoker.state.serialize import Serialized
+
+WHOLE_BATCH = -1  # as a slot: the samples were not timed singly
+
+# The payload of a map-style task, a plain tuple since that pickles fastest: the batch's number, its indices,
+# substitutes where the epoch cannot be indexed, and the slots that kill their worker, each with how.
+IndexPayload = tuple[int, Any, tuple[Any, ...], tuple[tuple[int, str], ...]]
+NEXT, STOP = 0, 1  # the payloads of a stream's tasks: load a batch, or end the pass where it stands
+
+
+@dataclass(frozen=True, eq=False)
+class WorkerConfig:
+    """What is fixed for as long as the workers live."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batch_transform: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], None] | None
+    is_stream: bool
+    is_batched: bool
+    batch_size: int | None
+    drop_last: bool
+    is_stateful: bool  # as the trainer sees the dataset
+    rewinds: bool  # see `Config.rewinds`
+    seed: int | None
+    concurrency: int
+    on_error: str
+    snapshot_every: Any  # a number, "auto" or None
+    process_rank: int
+    world: int
+    replicas: int  # of the sampler
+    dataset_epoch: int | None  # what `dataset.set_epoch` was last given in the trainer
+    thread_started: threading.Semaphore | None = None  # each worker thread releases it once it has started
+
+
+class EpochConfig(NamedTuple):
+    """Where one worker is to go on from in one pass."""
+
+    epoch: int
+    seeds: Seeds
+    dataset_epoch: int | None
+    state: WorkerState
+    is_resumed: bool  # the dataset does not hold that state, even if the worker is not new
+    strict: bool = True
+    substitutes: Shard | None = None  # this rank's epoch, for on_error="replace"
+    is_replacement: bool = False
+    rewind_to: WorkerState | None = None  # what the trainer received of the pass before, which it left
+    is_rewind: bool = False  # nothing will be loaded, so a replay need not match
+
+
+class BadSample(NamedTuple):
+    """A sample that `on_error` skipped or replaced."""
+
+    slot: int
+    failure: Failure  # with the exception's own message
+    trace: str
+
+
+class BatchMeta(NamedTuple):
+    """What a worker says about a batch besides its timings. Most map-style batches have none."""
+
+    digest: Digest = 0  # a stream's, so far
+    is_empty: bool = False  # every sample was skipped, or the stream has ended
+    snapshot: Snapshot | None = None
+    slow: tuple[tuple[float, int], ...] = ()  # seconds and slot of samples among the worker's slowest
+    readings: ProbeReadings | None = None
+    warning: str = ""
+    draws: Serialized | None = None  # see `WorkerState.draws`
+    bad: tuple[BadSample, ...] = ()
+    has_unsaved_state: bool = False

@@ -1,0 +1,142 @@
+"""The running half of an iterator: its workers, and the thread that feeds a device."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import closing
+
+from stoker.engine.inline import InlineScheduler
+from stoker.engine.protocol import WorkerEnv
+from stoker.engine.scheduler import BaseScheduler, Scheduler
+from stoker.loader.config import Config
+from stoker.loader.prefetcher import DevicePrefetcher, Step, can_pin, device_step, pin_step
+from stoker.loader.runs import EpochRun, MapStyleRun
+from stoker.loader.shared import LoaderState
+from stoker.resources import Deadline, Resources
+from stoker.state.user_states import shown_epoch
+
+
+class WorkerPool:
+    """The scheduler, its workers and the device's thread of one iterator. It runs one `EpochRun` at a time.
+
+    It does not refer to its iterator, so that dropping the iterator can stop it.
+    """
+
+    def __init__(self, shared: LoaderState, config: Config) -> None:
+        self._shared, self._config = shared, config
+        self._resources = Resources(shared.resources)
+        self._pins = can_pin(config) and config.device is None
+        self.stage = shared.stage(config)
+        self.scheduler: BaseScheduler | None = None
+        self.prefetcher: DevicePrefetcher | None = None
+        self.inline_step: Step | None = None  # with no workers, pinning is done on the trainer's thread
+        self._run: EpochRun | None = None
+        self._left: EpochRun | None = None  # the pass before, if its workers have yet to rewind
+
+    def start(self, run: EpochRun) -> None:
+        """Have the workers go on from the run's position. The first call starts them."""
+        config, started = self._config, None
+        if config.workers:
+            run.prime()
+        scheduler = self.scheduler
+        if scheduler is None or scheduler.closed:
+            shared = self._shared
+            job = config.job(shared.position.epochs.for_workers(config.dataset), inline=not config.workers)
+            if config.workers:
+                executor = shared.backend(config).start(job, config.workers, config.multiprocessing_context)
+                scheduler = Scheduler(executor, job, config.limits(), shared.stats.workers)
+            else:
+                scheduler = InlineScheduler(job, can_repeat=not (config.is_stream or config.is_stateful))
+            self.scheduler = self._resources.add(scheduler)
+            started = job.thread_started if config.worker_init_fn else None
+        left, self._left, self._run = self._left, None, run
+        if left:
+            run.rewind_to = left.rewind_targets()
+        scheduler.start_pass(run)
+        if started and not scheduler.closed:
+            for _ in range(config.workers):
+                started.acquire(timeout=config.timeout or None)
+        if config.workers:
+            self.start_reading(run)
+
+    def start_reading(self, run: EpochRun) -> None:
+        """Without workers this waits for the first `next()`, which is when torch reads its sampler."""
+        run.prime()
+        step = device_step(self.stage, run) if self.stage else pin_step() if self._pins else None
+        if step and (scheduler := self.scheduler) and (self.stage or self._config.workers):
+            prefetcher = DevicePrefetcher(scheduler, step, self._config, self._shared.thread())
+            self.prefetcher = self._resources.add(prefetcher)
+        else:
+            self.inline_step = step
+
+    def recut(self, run: MapStyleRun) -> None:
+        """The trainer has changed the batch size in the middle of the pass."""
+        has_thread = self.prefetcher is not None
+        if has_thread:
+            self.pause(None)
+        if run.recut(must_restart=has_thread):
+            self.start(run)
+            if not self._config.workers:
+                self.start_reading(run)
+        elif self.scheduler:
+            self.scheduler.wake()
+
+    def pause(self, timeout: float | None) -> bool:
+        """Stop reading ahead of the trainer on a thread, and undo what the device transform did there."""
+        run, prefetcher, self.prefetcher = self._run, self.prefetcher, None
+        if scheduler := self.scheduler:
+            scheduler.abandon()
+        if prefetcher is None:
+            return True
+        if not self._resources.release(prefetcher, timeout):
+            return False
+        self._shared.idle_threads.append(self._shared.resources.add(prefetcher.thread))
+        if self.stage and run and run is self._shared.position.run and not run.is_finished:
+            self.stage.restore(run.received.transform)
+        return True
+
+    def end_pass(self) -> None:
+        """Leave the workers, and the datasets in them, ready for another pass."""
+        run, config, scheduler = self._run, self._config, self.scheduler
+        is_cut = run is not None and scheduler is not None and not run.is_finished
+        if is_cut and config.rewinds_here:
+            self.close(None)
+            return
+        if run and scheduler and is_cut and config.is_paced and not config.rewinds:
+            run.drain()
+            scheduler.wake()
+            if self.prefetcher:
+                self.prefetcher.close(None)
+            while scheduler.next():
+                pass
+            run.drained = tuple(run.workers)
+        self.pause(None)
+        self._run, self._left = None, run if is_cut and config.rewinds else self._left
+
+    def close(self, timeout: float | None, *, rewind: bool = True) -> bool:
+        deadline, run, config = Deadline(timeout), self._run, self._config
+        has_stopped = self.pause(deadline.left())
+        self._run = self._left = self.scheduler = None
+        has_stopped &= self._resources.close(deadline.left())
+        is_cut = run is not None and not run.is_finished and threading.main_thread().is_alive()  # not at exit
+        if run and is_cut and rewind and config.rewinds_here and run is self._shared.position.run:
+            if has_stopped:
+                self._rewind(run)
+            else:  # a read is still under way, so it has to wait until the loader is next used
+                self._run, self._shared.owes_rewind = run, self
+        return has_stopped
+
+    def _rewind(self, run: EpochRun) -> None:
+        """Put the trainer's own dataset, which a thread has read ahead, back to where the trainer was."""
+        config, position, state = self._config, self._shared.position, run.rewind_targets()[0]
+        if state is None:
+            return
+        if config.is_stream and not state.batches:
+            position.load_dataset(state.snapshot.state, config)
+            return
+        epoch = shown_epoch(config.shared_dataset)
+        rewound = run.epoch_config._replace(state=state.before_last_batch(), is_resumed=True, is_rewind=True)
+        with closing(config.job(None, inline=True).open(WorkerEnv())) as runner:
+            runner.start_pass(rewound)
+        if epoch != run.start.epochs.of_dataset and epoch is not None:
+            config.shared_dataset.set_epoch(epoch)  # the trainer had called it, perhaps to reset the position

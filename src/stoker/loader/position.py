@@ -1,0 +1,239 @@
+"""Where a loader stands, and the checkpoint that says so."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from stoker._compat import datasets as hugging_face
+from stoker.loader import dataset_state
+from stoker.loader.config import Config
+from stoker.loader.epochs import EpochCounter
+from stoker.loader.runs import EpochRun
+from stoker.state.progress import Checkpoint, Progress, Seeds, Snapshot, WorkerState
+from stoker.state.serialize import Serialized
+from stoker.state.user_states import LoadedState, restore_epoch, shown_epoch, takes_epoch
+
+logger = logging.getLogger("stoker")
+
+
+class Position:
+    """A loader's place in its data: nowhere yet, in or after its latest pass, or at a loaded checkpoint.
+
+    At most one of `run` and `loaded` is set. Only its own methods change it.
+    """
+
+    def __init__(self) -> None:
+        self.epochs = EpochCounter()
+        self.run: EpochRun | None = None
+        self.loaded: Checkpoint | None = None  # it waits for the first `next()`
+        self.strict = True  # of that load
+        self.loaded_samplers: tuple[Serialized, ...] = ()  # every state that it gives the samplers
+        self.followed: EpochRun | None = None  # `run`, until anything else happens here
+        self.raw_epoch: Any = None  # the sampler's then
+        self._epochs_seen: tuple[int | None, int | None] = (None, None)  # at the run's latest batch
+        self._drawn: Seeds | None = None  # by an iterator that has not opened its pass yet
+        self._template: Serialized | None = None  # for `run`; asked for once, since it may be large
+        self._dataset_load: LoadedState | None = None  # until the dataset is next read
+        self._samplers_load: LoadedState | None = None
+        self._held: Checkpoint | None = None  # stands in while a pass opens
+
+    def copy(self) -> Position:
+        """For a copy of the loader: the epoch and any loaded state."""
+        twin = Position()
+        twin.epochs, twin.loaded, twin.strict = replace(self.epochs), self.loaded, self.strict
+        return twin
+
+    @property
+    def progress(self) -> Progress:
+        return self.loaded.progress if self.loaded else self.run.received if self.run else Progress()
+
+    def inside(self, configure: Callable[[], Config]) -> tuple[int, Progress] | None:
+        """The epoch and the progress, if a pass is under way or is about to be resumed."""
+        if self.run and self._is_inside(self.run):
+            return self.run.epoch, self.run.progress
+        if self.loaded and self.resumes(configure()):
+            return self.loaded.epochs.epoch, self.loaded.progress
+        return None
+
+    def resumes(self, config: Config) -> bool:
+        """The loaded state is inside the epoch that comes next."""
+        if self.loaded is None or not self.loaded.is_open:
+            return False
+        saved = self.loaded.epochs
+        is_same_epoch = self.epochs.chosen(config.source) in (None, saved.epoch)
+        return is_same_epoch and saved.of_dataset in (None, shown_epoch(config.dataset))
+
+    def is_outdated(self, run: EpochRun) -> bool:
+        """Another epoch was set, or another pass counted, since this one was opened."""
+        source = run.config.source
+        is_overtaken = source.epoch is None and run.epoch != self.epochs.following
+        return is_overtaken or run is not self.run or self._epochs_seen != (source.epoch, self.epochs.asked)
+
+    def checkpoint(
+        self, configure: Callable[[], Config], lag: int = 0, *, is_over: bool = False
+    ) -> tuple[Checkpoint, Config]:
+        """With `is_over`, the pass counts as finished although the trainer has not seen its end."""
+        run = self.run if self._drawn is None and self._held is None else None
+        if run and (lag or self._is_inside(run)) and not is_over:
+            return self._inside_run(run, lag), run.config
+        if lag:
+            raise ValueError(f"lag={lag} reaches too far back: no batch of this pass has been received")
+        config = configure()
+        if self.loaded and self.resumes(config) and not is_over:
+            return self.loaded, config
+        return replace(
+            self._held or self.between_epochs(config), template=dataset_state.template(config)
+        ), config
+
+    def between_epochs(self, config: Config) -> Checkpoint:
+        """The point from which a new pass starts."""
+        source, progress, states = config.source, self.progress, config.source.states()
+        workers = self._carried_workers(config)
+        return Checkpoint(
+            **config.checkpoint_fields(),
+            epochs=self.epochs.state(source, config.dataset),
+            progress=Progress(workers=workers, errors=progress.errors, transform=progress.transform),
+            seeds=self._drawn or self.kept_seeds(config),
+            sampler_states=self._samplers_load.updated(states) if self._samplers_load else states,
+            generators=source.generator_states(),
+        )
+
+    def kept_seeds(self, config: Config) -> Seeds:
+        """What the next pass does not have to draw."""
+        loaded = self.loaded
+        if loaded and (not loaded.is_open or self.resumes(config)):
+            return loaded.seeds
+        last = loaded or (self.run and self.run.start)
+        return Seeds(last.seeds.base) if last and config.persistent else Seeds()
+
+    @property
+    def needs_reload(self) -> bool:
+        """The dataset that is read here was given a state, and no pass has used that up."""
+        has_ended = self.run and any(worker.snapshot.ended for worker in self.run.start.progress.workers)
+        return bool(has_ended or self._dataset_load)
+
+    @contextmanager
+    def holding(self, checkpoint: Checkpoint | None) -> Iterator[None]:
+        """While samplers and generators are between two states, a signal handler is given this one."""
+        try:
+            self._held = checkpoint
+            yield
+        finally:
+            self._held = None
+
+    def set_epoch(self, epoch: int, config: Config) -> None:
+        self.followed = None
+        self.epochs.set(epoch, config.source, config.dataset)
+
+    def note_draws(self, seeds: Seeds | None, *, keep: bool = False) -> None:
+        """An iterator has drawn its seeds. With `keep`, a later one uses them again after a load."""
+        self.followed = None
+        if self.loaded and self.loaded.is_open:  # it has its seeds, and another epoch would draw its own
+            return
+        self._drawn = seeds
+        if keep and seeds and self.loaded:
+            self.loaded = replace(self.loaded, seeds=seeds)
+
+    def follow(self, run: EpochRun) -> None:
+        """Of several open passes, the state describes the one that was last opened or read."""
+        source = run.config.source
+        if run is not self.run:
+            self._template = run.start.template
+        self._epochs_seen, self.raw_epoch = (source.epoch, self.epochs.asked), source.raw_epoch()
+        self.run, self.loaded, self._drawn, self.followed = run, None, None, run
+        self._dataset_load = self._samplers_load = None
+
+    def forget_workers(self) -> None:
+        """The persistent workers were let go, so as in torch the next ones are seeded anew."""
+        self.run = self.followed = None
+
+    def load(self, saved: Checkpoint, config: Config, *, strict: bool) -> None:
+        """Users' objects get their states now, so that what the trainer then does to them is kept."""
+        source, states, workers = config.source, saved.sampler_states, saved.progress.workers
+        with self.epochs.restoring(saved.epochs, source, config.dataset):
+            present = source.states() if states else None
+            try:
+                source.load_states(states)
+                dataset_load = _load_dataset(saved, config)
+            except Exception:
+                source.load_states(present)
+                raise
+            self._dataset_load, self._samplers_load = (
+                dataset_load,
+                states and LoadedState(states, source.states()),
+            )
+        source.set_generator_states(saved.generators)
+        given = (states, saved.cursor and saved.cursor.start_states, saved.progress.sampler.state)
+        self.loaded_samplers = tuple(state for state in given if state)
+        self.loaded, self.strict, self.run, self._drawn, self.followed = saved, strict, None, None, None
+        stateless = [worker for worker in workers if not worker.snapshot.state and not worker.ended]
+        if replayed := sum(worker.batches - worker.snapshot.count for worker in stateless):
+            logger.warning(
+                "Resuming by loading %d batches again and discarding them, as the stream has no saved state.",
+                replayed,
+            )
+
+    def load_dataset(self, state: Serialized | None, config: Config) -> None:
+        """Give the dataset that is read here a state for the next pass to start from. Its epoch stays."""
+        epoch = self.epochs.of_dataset(config.dataset)
+        self._dataset_load = dataset_state.load(state, config)
+        restore_epoch(config.shared_dataset, epoch)
+
+    def leave_loaded_epoch(self, config: Config) -> None:
+        """Another epoch was set after a load, so the dataset's state is now one that a pass starts from."""
+        assert self.loaded is not None
+        workers, has_epoch = self.loaded.progress.workers, self.epochs.of_dataset(config.dataset) is not None
+        is_waiting = workers and dataset_state.is_read_here(config) and not self._dataset_load
+        if is_waiting and has_epoch and takes_epoch(config.shared_dataset):
+            self.load_dataset(workers[0].snapshot.state, config)
+
+    def _is_inside(self, run: EpochRun) -> bool:
+        is_same_epoch = self._epochs_seen == (run.config.source.epoch, self.epochs.asked)
+        return is_same_epoch and not run.is_finished and self._drawn is None
+
+    def _inside_run(self, run: EpochRun, lag: int) -> Checkpoint:
+        config, saved = run.config, run.checkpoint(lag)
+        is_inline = not config.workers and config.device is None
+        if is_inline and not lag and run.progress is not run.start.progress and run.is_at_rest:
+            worker = dataset_state.up_to_date(saved.progress.workers[0], config)
+            if worker is not saved.progress.workers[0]:
+                saved = replace(saved, progress=saved.progress._replace(workers=(worker,)))
+        self._template = self._template or dataset_state.template(config)
+        return saved if self._template is saved.template else replace(saved, template=self._template)
+
+    def _carried_workers(self, config: Config) -> tuple[WorkerState, ...]:
+        """What the next pass inherits: the state of a dataset, and of workers, that outlive a pass."""
+        loaded = self.loaded.progress.workers if self.loaded else ()
+        is_between = self.loaded is not None and bool(loaded) and not self.loaded.is_open
+        is_read_here, load = dataset_state.is_read_here(config), self._dataset_load
+        latest = (self.run.drained or self.run.received.workers) if self.run else loaded
+        is_cut = any(worker.carried_over().opening.is_cut for worker in latest)
+        if is_read_here and load:
+            state = load.updated(dataset_state.live(config))
+            if not (is_between and state == load.given):
+                return (WorkerState(Snapshot(state=state, is_cut=is_cut)),)
+        elif is_read_here and not (loaded or self.needs_reload):
+            return (
+                WorkerState(Snapshot(state=dataset_state.live(config), is_cut=is_cut and config.rewinds)),
+            )
+        if is_between:
+            return loaded
+        if not (is_read_here or config.persistent):
+            return ()
+        keeps_state = not hugging_face.is_stream(config.dataset)  # each pass of those starts anew
+        return tuple(worker.carried_over(keeps_state=keeps_state) for worker in latest)
+
+
+def _load_dataset(saved: Checkpoint, config: Config) -> LoadedState | None:
+    if not dataset_state.is_read_here(config):
+        dataset_state.load_template(saved.template, config)
+        return None
+    if not saved.progress.workers:
+        return dataset_state.load(saved.template, config)
+    snapshot = saved.progress.workers[0].snapshot
+    is_midway = config.is_stream and saved.is_open and not snapshot.ended
+    return None if is_midway else dataset_state.load(snapshot.state, config)

@@ -1,0 +1,136 @@
+"""A loader's totals, from what the workers say about each batch that the trainer receives."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from stoker.checks import warn_user
+from stoker.diagnostics.bottleneck import Circumstances, explained
+from stoker.diagnostics.clues import Comparison, ProbeReadings
+from stoker.diagnostics.counters import LONG_SECONDS, ConsumerCounters, Slow, Slowest, WorkerCounters
+from stoker.diagnostics.findings import Finding, printable
+from stoker.diagnostics.stats import Stats, share
+from stoker.engine.protocol import Result
+from stoker.fetch.batch import as_list
+from stoker.fetch.messages import WHOLE_BATCH
+from stoker.loader.config import Config
+from stoker.loader.runs import EpochRun
+
+_ENOUGH_MEASURED_SECONDS = 0.01
+
+
+class StatsCollector(ConsumerCounters):
+    """The totals behind `loader.stats()`, over all passes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.workers = WorkerCounters()
+        self.device_seconds = 0.0
+        self.has_unsaved_state = False  # a worker's dataset has one, which the trainer could not know
+        self._fetch = self._collate = self._transform = self._worked = 0.0
+        self._measured = self._blocked = self._queued = 0.0
+        self._slowest = Slowest()
+        self._circumstances = Circumstances()
+        self._findings: dict[str, Finding] = {}
+        self._comparison = Comparison(0)
+        self._num_workers, self._transfers = 0, False
+
+    def configure(self, config: Config) -> None:
+        """At the start of each pass."""
+        self._num_workers, self._transfers = config.workers, config.uses_processes
+        self._circumstances = Circumstances(
+            self._circumstances.long_samples,
+            config.concurrency,
+            has_threads=config.uses_threads,
+            is_persistent=config.persistent,
+            is_stream=config.is_stream,
+            is_bound=config.pins_batches,
+        )
+        self._comparison = Comparison(config.workers)
+
+    def add(self, result: Result, run: EpochRun, waiting_since: float | None) -> None:
+        """`waiting_since` is None unless the trainer gets a batch."""
+        samples, fetch, collate, transform = result.timings or (0, 0.0, 0.0, 0.0)
+        if result.error is None:
+            self._fetch += fetch
+            self._collate += collate
+            self._transform += transform
+            self._worked += result.seconds
+        else:
+            self.errors += 1
+        if meta := result.meta:
+            self.errors += len(meta.bad)
+            self.has_unsaved_state |= meta.has_unsaved_state
+            for seconds, slot in meta.slow if samples else ():
+                if seconds > self._slowest.floor or seconds >= LONG_SECONDS:
+                    self._add_slow(result, run, seconds, slot)
+            if readings := meta.readings:
+                self._measured += readings.measured_seconds
+                self._blocked += readings.blocked_seconds
+                self._queued += readings.queued_seconds
+                if readings.generators or readings.digest_tells or readings.only_core:
+                    self._compare(result.worker, readings, meta.digest)
+        if waiting_since is not None:
+            self.batches += 1
+            self.samples += samples
+            now = time.monotonic()
+            self.waited(waiting_since, now)
+            if self.workers.span:
+                self.workers.span("trainer", "wait", waiting_since, now - waiting_since)
+
+    def log_columns(self) -> dict[str, float]:
+        """The trainer's row in the monitor's log."""
+        return {
+            "batches": self.batches,
+            "samples": self.samples,
+            **self.so_far(),
+            "buffered_bytes": self.workers.buffered_bytes,
+            "restarts": self.workers.restarts,
+            "errors": self.errors,
+        }
+
+    def stats(self) -> Stats:
+        loading, busy = self._fetch + self._collate + self._transform, self.workers.busy_seconds
+        measured = self._measured if self._measured >= _ENOUGH_MEASURED_SECONDS else 0.0
+        stats = Stats.of(
+            self,
+            self.samples,
+            restarts=self.workers.restarts,
+            buffered_bytes=self.workers.buffered_bytes,
+            fetch_seconds=self._fetch,
+            collate_seconds=self._collate,
+            transform_seconds=self._transform,
+            transfer_seconds=max(0.0, self._worked - loading) if self._transfers else 0.0,
+            device_seconds=self.device_seconds,
+            blocked_fraction=share(self._blocked, measured),
+            queued_fraction=share(self._queued, measured),
+            worker_busy=tuple(share(busy.get(n, 0.0), self.loop_seconds) for n in range(self._num_workers)),
+            slowest=self._slowest.entries,
+            findings=tuple(self._findings.values()),
+        )
+        return explained(stats, self._circumstances)
+
+    def _add_slow(self, result: Result, run: EpochRun, seconds: float, slot: int) -> None:
+        config, key, place = run.config, run.key(result), ""
+        indices: Any
+        if config.is_stream:
+            first = key[0] * (config.batch_size or 1)
+            indices = range(first, first + result.timings[0])
+            place = f"worker {result.worker}'s stream" if config.workers > 1 else "the stream"
+        else:
+            indices = as_list(key[1], config.source.is_batched)
+        is_first = slot <= 0 and key[0] < (1 if config.is_stream else max(1, config.workers))
+        is_batch = slot == WHOLE_BATCH and len(indices) != 1
+        index = tuple(indices) if is_batch else indices[slot]
+        self._slowest.add(
+            Slow(index.tolist() if hasattr(index, "tolist") else index, seconds, is_batch, place, is_first)
+        )
+        if seconds >= LONG_SECONDS and not is_first:
+            self._circumstances.long_samples.add(seconds, len(indices) if is_batch else 1)
+
+    def _compare(self, worker: int, readings: ProbeReadings, digest: object) -> None:
+        for finding in self._comparison.add(worker, readings, digest):
+            if finding.kind not in self._findings:
+                self._findings = {**self._findings, finding.kind: finding}  # `stats` may be reading the old
+                warn_user(printable(str(finding)))

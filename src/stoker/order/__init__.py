@@ -1,1 +1,0 @@
-"""What to load next and what was received. No threads, no I/O."""

@@ -1,0 +1,247 @@
+"""The stages that put a thread between themselves and the next: prefetch, map_batches and to."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from stoker import call_context
+from stoker.engine.read_ahead import ReadAhead
+from stoker.pipeline.stage import (
+    Items,
+    StageContext,
+    StageCounters,
+    StageSpec,
+    Stopped,
+    add_to_digest,
+    holds_items,
+)
+from stoker.resources import ThreadPool
+from stoker.state.pipeline_format import DevicePosition, Position, ReplayPosition
+
+if TYPE_CHECKING:
+    from stoker.device.stage import DeviceStage
+
+_DEPTH = 2
+
+# The values of one call of `map_batches`, the first one's number, and the number and position of each that
+# is still owed, which after a resume are only the last few.
+Group = tuple[Any, int, list[tuple[int, Position]]]
+
+
+class Prefetcher:
+    """An iterator that a thread fills from another.
+
+    The thread refers to it weakly, so a pipeline whose functions refer back to it can still be collected.
+    """
+
+    def __init__(
+        self,
+        upstream: Iterator[Any],
+        depth: int,
+        context: StageContext,
+        counters: StageCounters,
+        thread: ThreadPool | None = None,
+    ) -> None:
+        self._upstream: Iterator[Any] | None = upstream  # None once stopped
+        self._depth, self._counters, self._thread = depth, counters, thread
+        self._earlier_put, self._earlier_get = counters.put_seconds, counters.get_seconds
+        self.reader: ReadAhead[Any] | None = None
+        context.current.parts.append(self)
+
+    def start(self) -> None:
+        produce = partial(Prefetcher._produce, weakref.ref(self))
+        self.reader = ReadAhead(produce, self._depth, name=self._counters.name, thread=self._thread)
+
+    @staticmethod
+    def _produce(reference: weakref.ref[Prefetcher]) -> Any:
+        upstream = getattr(reference(), "_upstream", None)
+        if upstream is None:
+            raise Stopped
+        return next(upstream)
+
+    def __iter__(self) -> Prefetcher:
+        return self
+
+    def __next__(self) -> Any:
+        reader, counters = self.reader, self._counters
+        assert reader
+        reader.is_waiting = False
+        try:
+            item = reader.get()
+        except StopIteration:
+            if self._upstream is None:
+                raise Stopped from None
+            raise
+        finally:
+            counters.put_seconds = self._earlier_put + reader.seconds_full
+            counters.get_seconds = self._earlier_get + reader.seconds_empty
+        counters.items += 1
+        return item
+
+    def interrupt(self) -> None:
+        self.close(0)
+
+    def close(self, timeout: float | None) -> bool:
+        self._upstream = None
+        return self.reader is None or self.reader.close(timeout)
+
+
+def across_thread(upstream: Iterator[Any], depth: int, context: StageContext, counters: StageCounters) -> Any:
+    """Each thread has its own current stream, so what is on a device is handed over once more."""
+    if (device := context.upstream_device) is None:
+        return Prefetcher(upstream, depth, context, counters)
+    return _with_values(
+        device.receive, Prefetcher(_with_values(device.adopt, upstream), depth, context, counters)
+    )
+
+
+def _with_values(change: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    for value, number, position in items:
+        value = change(value)
+        yield value, number, position
+
+
+@dataclass
+class Prefetch(StageSpec):
+    """`prefetch`."""
+
+    depth: int
+    name = "prefetch"
+    is_one_to_one = True
+    is_keyed = False
+
+    def run(self, upstream: Items, start: Position, context: StageContext) -> Items:
+        return across_thread(upstream, self.depth, context, context.counters) if self.depth else upstream
+
+
+@dataclass
+class MapBatches(StageSpec):
+    """`map_batches`: one thread reads groups of items, and another calls the function on them.
+
+    A resume processes a whole group again, because a result may depend on the others in its group.
+    """
+
+    function: Callable[[list[Any]], Any]
+    size: int
+    device: Any
+    name = "map_batches"
+    position_type = ReplayPosition
+    is_one_to_one = True
+
+    def __post_init__(self) -> None:
+        self.signature = f"map_batches({self.size})"
+        self.replays = self.size > 1
+
+    def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
+        if self.device is not None:
+            context.device_stage(self.device)
+        groups = across_thread(self._groups(upstream, start, context), _DEPTH, context, StageCounters("read"))
+        results: Iterator[Group] = Prefetcher(
+            self._processed(groups, context), _DEPTH, context, context.counters
+        )
+        if device := context.device or context.upstream_device:
+            results = _with_values(device.receive, results)
+        return self._singly(results, context.counters)
+
+    def _groups(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Iterator[Group]:
+        before, repeats, is_full = start.upstream, start.repeats, True
+        while is_full:
+            values, digest, ending = [], 0, None
+            places: list[tuple[int, Position]] = []
+            try:
+                for taken, (value, number, after) in enumerate(islice(upstream, self.size), 1):
+                    values.append(value)
+                    if taken == self.size:
+                        places.append((number, ReplayPosition(after)))
+                        before = after
+                    else:
+                        digest = add_to_digest(digest, value)
+                        places.append((number, ReplayPosition(before, 0, taken, digest, after)))
+                    if taken == repeats:
+                        context.confirm(start.digest, digest)
+            except Stopped:
+                raise
+            except BaseException as error:
+                ending = error  # the items before it go first
+            if ending is None and len(values) < repeats:
+                context.confirm(start.digest, digest)
+            is_full = len(values) == self.size
+            if len(values) > repeats:
+                yield values, places[0][0], places[repeats:]
+            if ending is not None:
+                raise ending
+            repeats = 0
+
+    def _processed(self, groups: Iterator[Group], context: StageContext) -> Iterator[Group]:
+        own, device = context.device, context.device or context.upstream_device
+        while True:
+            with own.side_stream() if own else nullcontext():
+                if (group := next(groups, None)) is None:
+                    return
+                values, number, places = group
+                results = context.call(number, self._process, values, own)
+                results = device.adopt(results) if device else results
+            del group, values
+            yield results, number, places
+
+    def _process(self, values: list[Any], device: DeviceStage | None) -> list[Any]:
+        if device:
+            call_context.context().device = device.device
+        size, returned = len(values), self.function(values)
+        if not holds_items(returned):
+            raise TypeError(f"The function of map_batches must return a list, got {returned!r:.80}")
+        results = list(returned)
+        if len(results) != size:
+            raise ValueError(
+                f"The function of map_batches returned {len(results)} results for {size} items, but the "
+                "length must stay the same. Use batch, map and unbatch to change it."
+            )
+        return results
+
+    @staticmethod
+    def _singly(groups: Iterator[Group], counters: StageCounters) -> Items:
+        for results, _, places in groups:
+            counters.items += len(places) - 1  # the thread counted the group as one
+            for value, (number, position) in zip(results[-len(places) :], places, strict=True):
+                yield value, number, position
+
+
+@dataclass
+class ToDevice(StageSpec):
+    """`to`: the device stage, on a thread that lasts from pass to pass."""
+
+    device: Any
+    transform: Callable[[Any], Any] | None
+    name = "to"
+    position_type = DevicePosition
+    is_one_to_one = True
+
+    def first_position(self, upstream: Position, context: StageContext) -> Position:
+        return DevicePosition(upstream, context.device_stage(self.device, self.transform).snapshot())
+
+    def restore(self, position: DevicePosition, context: StageContext, abandon: bool) -> None:
+        context.device_stage(self.device, self.transform).restore(position.state)
+
+    def run(self, upstream: Items, start: DevicePosition, context: StageContext) -> Items:
+        device = context.device_stage(self.device, self.transform)
+        thread = context.kept = context.kept or ThreadPool("device")
+        sent = self._sent(upstream, device, context)
+        return _with_values(device.receive, Prefetcher(sent, _DEPTH, context, context.counters, thread))
+
+    @staticmethod
+    def _sent(upstream: Items, device: DeviceStage, context: StageContext) -> Items:
+        while True:
+            # What an earlier device stage made must be received on the stream that reads it.
+            with device.side_stream() if context.upstream_device else nullcontext():
+                if (item := next(upstream, None)) is None:
+                    return
+            value, number, position = item
+            staged = context.call(number, device.send, value)
+            del item, value
+            yield staged, number, DevicePosition(position, staged.transform_state)

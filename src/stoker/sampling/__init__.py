@@ -1,0 +1,1 @@
+"""Which indices to load, in which order, on which rank."""

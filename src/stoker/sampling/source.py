@@ -1,0 +1,179 @@
+"""What a loader's samplers are, as far as ordering and resuming care."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from stoker import global_rng
+from stoker.sampling.permutation import Identity
+from stoker.sampling.samplers import IndexedSampler, SeededShuffle
+from stoker.sampling.shard import Shard
+from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
+from stoker.state.user_states import takes_epoch
+
+DRAWS_AT_START = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_EPOCH_NAMES = ("epoch", "_epoch")
+_PURE = (*DRAWS_AT_START, SequentialSampler, DistributedSampler, tuple, range)
+
+
+class IndexSource:
+    """A loader's sampler and batch sampler, seen as one source of index batches.
+
+    It is made afresh for each pass, since frameworks replace samplers in place.
+    """
+
+    def __init__(self, sampler: Any, batch_sampler: Any, generator: torch.Generator | None) -> None:
+        self.is_batched = batch_sampler is not None
+        # torch's own BatchSampler is seen through, to reach the iterator of the sampler inside it.
+        is_plain = type(batch_sampler) is BatchSampler
+        self.batch_size: int | None = batch_sampler.batch_size if is_plain else None
+        self.batch_sampler: Any = batch_sampler if is_plain else None
+        self.drop_last: bool = is_plain and batch_sampler.drop_last
+        self.iterable: Any = (
+            batch_sampler.sampler if is_plain else batch_sampler if self.is_batched else sampler
+        )
+        self.chain = _wrapped(self.iterable)
+        self.gives_indices = is_plain or not self.is_batched
+        self.epoch_holders = [link for link in self.chain if takes_epoch(link)]
+        # Cheap enough for every batch. Its result changes whenever `epoch` does.
+        shown = [
+            (holder, name) for holder in self.epoch_holders for name in _EPOCH_NAMES if hasattr(holder, name)
+        ]
+        first = (*shown, *((holder, "epoch") for holder in self.epoch_holders), (None, "epoch"))[0]
+        self.raw_epoch = partial(getattr, *first, None)
+        found = [generator, *(getattr(link, "generator", None) for link in self.chain)]
+        private = {
+            id(g): g for g in found if isinstance(g, torch.Generator) and g is not torch.default_generator
+        }
+        self.generators = list(private.values())
+        kind = type(self.iterable)
+        is_ours = isinstance(self.iterable, IndexedSampler) and kind.__iter__ is IndexedSampler.__iter__
+        self.is_indexed = self.gives_indices and (is_ours or kind is SequentialSampler)
+        self.is_indexed &= not is_stateful(self.iterable)
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch that a sampler has been set to, if one shows it."""
+        for holder in self.epoch_holders:
+            if not isinstance(holder, SeededShuffle) or holder.is_set:
+                for name in _EPOCH_NAMES:
+                    if hasattr(epoch := getattr(holder, name, None), "__index__"):
+                        return int(cast(int, epoch))
+        return None
+
+    @property
+    def seeded_shuffles(self) -> list[SeededShuffle]:
+        return [link for link in self.chain if isinstance(link, SeededShuffle)]
+
+    @property
+    def shuffles_by_epoch(self) -> bool:
+        return any(getattr(h, "shuffle", isinstance(h, IndexedSampler)) is True for h in self.epoch_holders)
+
+    @property
+    def rank_and_replicas(self) -> tuple[int, int] | None:
+        """The rank and the number of ranks that a sampler shards for."""
+        for link in self.chain:
+            rank = getattr(link, "rank", getattr(link, "process_index", None))
+            world = getattr(link, "num_replicas", getattr(link, "num_processes", None))
+            if isinstance(rank, int) and isinstance(world, int) and not isinstance(link, SeededShuffle):
+                return rank, world
+        return None
+
+    @property
+    def free_batches(self) -> float:
+        """How many batches can be read early without anyone being able to tell."""
+        sampler = self.iterable
+        if type(sampler) not in _PURE:
+            return 0
+        if type(sampler) is not RandomSampler or sampler.generator is None:
+            return math.inf
+        if sampler.replacement or len(sampler) != len(sampler.data_source):
+            return 0
+        return (len(sampler) - 1) // (self.batch_size or 1)  # at its end it draws once more
+
+    def count_batches(self) -> int:
+        """A TypeError if the sampler has no length."""
+        whole, rest = divmod(len(self.iterable), self.batch_size or 1)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def identity(self) -> dict[str, Any]:
+        if not self.is_indexed:
+            return {"sampler": " of ".join(type(link).__name__ for link in self.chain)}
+        if isinstance(self.iterable, IndexedSampler):
+            return {"sampler": "indexed", **self.iterable.identity()}
+        return {
+            "sampler": "indexed",
+            "sampler length": len(self.iterable),
+            "shuffle": False,
+            "sampler seed": None,
+        }
+
+    def shard(self, epoch: int, start: int = 0) -> Shard:
+        sampler = self.iterable
+        if isinstance(sampler, IndexedSampler):
+            return Shard(sampler.order(epoch), sampler.rank, sampler.num_replicas, sampler.uneven, start)
+        return Shard(Identity(len(sampler)), 0, 1, "keep", start)
+
+    def whole_epoch(self, epoch: int) -> Shard | None:
+        """This rank's indices in some order, where they can be known without reading the sampler."""
+        sampler = self.iterable
+        if self.is_indexed:
+            return self.shard(epoch)
+        if self.gives_indices and type(sampler) is RandomSampler and not sampler.replacement:
+            size = len(sampler.data_source)
+            return Shard(Identity(size), 0, 1, "keep") if len(sampler) >= size else None
+        return None
+
+    def restore_epoch(self, epoch: int | None) -> None:
+        """Give the user's samplers back an epoch that they have had."""
+        if epoch is not None and epoch != self.epoch:
+            for holder in self.epoch_holders:
+                if not isinstance(holder, SeededShuffle):
+                    holder.set_epoch(epoch)
+
+    @property
+    def is_stateful(self) -> bool:
+        return any(map(is_stateful, self.chain))
+
+    def generator_states(self) -> list[bytes]:
+        return list(map(global_rng.torch_state, self.generators))
+
+    def set_generator_states(self, states: list[bytes]) -> None:
+        for generator, state in zip(self.generators, states, strict=False):
+            global_rng.set_torch_state(generator, state)
+
+    def states(self) -> Serialized | None:
+        """Of the stateful samplers, as they are between passes."""
+        states = [link.state_dict() for link in self.chain if is_stateful(link)]
+        return serialize(states) if states else None
+
+    def load_states(self, states: Serialized | None) -> None:
+        stateful = [link for link in self.chain if is_stateful(link)]
+        for link, state in zip(stateful, deserialize(states) if states else [], strict=False):
+            link.load_state_dict(state)
+
+
+def _wrapped(outer: Any) -> list[Any]:
+    """A sampler, and those inside it."""
+    chain = [outer]
+    while len(chain) < 8:
+        inner = [getattr(chain[-1], name, None) for name in ("batch_sampler", "_batch_sampler", "sampler")]
+        found = next(
+            (link for link in inner if hasattr(link, "__iter__") and not isinstance(link, str)), None
+        )
+        if found is None or any(found is link for link in chain):
+            break
+        chain.append(found)
+    return chain

@@ -1,0 +1,180 @@
+"""What the trainer has received of a pass, and the checkpoint that holds it.
+
+These values are immutable, so saving a state only refers to them. Every pass starts from a `Checkpoint`,
+whether or not it is a resume.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from stoker.global_rng import RngStates
+from stoker.state.digest import Digest
+from stoker.state.serialize import Serialized, serialize
+
+MOST_LAG = 256
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that one worker needs to go on from some point of a pass."""
+
+    generators: RngStates = field(default_factory=dict)  # the global ones that moved since the worker started
+    state: Serialized | None = None  # the dataset's and its iterator's
+    count: int = 0  # a stream's batches before this point
+    digest: Digest = 0
+    ended: bool = False  # the stream's iterator has ended
+    is_cut: bool = False  # the state is from inside an earlier pass, which never saw its end
+
+    @cached_property
+    def serialized_generators(self) -> Serialized | None:
+        return serialize(self.generators) if self.generators else None
+
+
+class WorkerState(NamedTuple):
+    """One worker's position: a snapshot, and for a stream the batches since, which a resume replays."""
+
+    opening: Snapshot = Snapshot()  # before the epoch's first batch, and before `iter(dataset)`
+    latest: Snapshot | None = None
+    batches: int = 0  # of a stream
+    digest: Digest = 0
+    ended: bool = False
+    previous: Snapshot | None = None  # the one before `latest`; it is not stored
+    # With no workers a stream shares the trainer's generators. These are the RNG states that its batches
+    # since `latest` found after the trainer had drawn, by batch number. None once there were too many.
+    draws: tuple[tuple[int, Serialized], ...] | None = ()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.latest or self.opening
+
+    def without_state(self) -> WorkerState:
+        """For a dataset that cannot load one, so that a stream is replayed."""
+        return self._replace(
+            opening=Snapshot(self.opening.generators, digest=self.opening.digest), latest=None
+        )
+
+    def before_last_batch(self) -> WorkerState:
+        """The same position, reached by replaying at least one batch.
+
+        A dataset that goes there is as if it had read no further, even if it treats a load specially.
+        """
+        is_newest = self.latest is not None and self.latest.count == self.batches > 0
+        return self._replace(latest=self.previous) if is_newest else self
+
+    def carried_over(self, *, keeps_state: bool = True) -> WorkerState:
+        """The start of the next epoch on a persistent worker."""
+        last = self.snapshot
+        is_cut = last.is_cut or (last.count > 0 and not last.ended)
+        return WorkerState(Snapshot(last.generators, last.state if keeps_state else None, is_cut=is_cut))
+
+
+class SamplerState(NamedTuple):
+    """An iterated sampler's position between two batches."""
+
+    number: int = 0  # of the batch that comes next
+    digest: int = 0  # of the indices so far
+    ended: bool = False  # it ran to its end for the batch before, and may have rewound itself
+    state: Serialized | None = None  # its own, if it has one
+
+
+@dataclass(frozen=True)
+class SampleError:
+    """A sample that `on_error` skipped or replaced, as `loader.errors` lists it."""
+
+    index: Any
+    error: BaseException
+    epoch: int
+    batch: int
+    trace: str = field(default="", repr=False, compare=False)  # not kept in a checkpoint
+
+    @cached_property
+    def serialized(self) -> Serialized:
+        kinds = [[kind.__module__, kind.__qualname__] for kind in type(self.error).__mro__[:-1]]
+        message = re.sub(r" \(pid \d+\)| Its last memory reading.*", "", str(self.error), flags=re.DOTALL)
+        return serialize([self.index, kinds, message[:500], self.epoch, self.batch])
+
+
+class Progress(NamedTuple):
+    """All that the trainer had received of a pass at one moment."""
+
+    batches: int = 0
+    high: int = 0  # map-style: one past the highest batch number
+    holes: tuple[int, ...] = ()  # lower numbers that are still owed: at most the work in flight
+    sampler: SamplerState = SamplerState()  # at or before the first batch that is owed
+    workers: tuple[WorkerState, ...] = ()
+    errors: tuple[SampleError, ...] = ()
+    transform: Serialized | None = None  # the device transform's state
+    state_bytes: int = 0  # of all the users' states that the pass has taken so far
+
+    @property
+    def numbers_done(self) -> int:
+        """Unlike `batches`, this counts a map-style batch that was dropped for having no good sample."""
+        return self.high - len(self.holes)
+
+    def owes(self, number: int) -> bool:
+        return number >= self.high or number in self.holes
+
+
+def advance(high: int, holes: tuple[int, ...], number: int) -> tuple[int, tuple[int, ...]]:
+    """`high` and `holes` once the item `number` has been received too."""
+    if number < high:
+        return high, tuple(filter(number.__ne__, holes))
+    return number + 1, (*holes, *range(high, number))
+
+
+class Seeds(NamedTuple):
+    """The seeds of one pass. None stands for one that is still to be drawn."""
+
+    base: int | None = None  # of the workers
+    shared: int | None = None  # of an IterDataPipe, equal on all ranks
+
+
+class Origin(NamedTuple):
+    """From where the present batch size and number of ranks apply. It moves if they change in an epoch."""
+
+    number: int = 0  # of a batch
+    position: int = 0  # in the order of all ranks
+
+
+class SamplerCursor(NamedTuple):
+    """How far an iterated sampler had been read, and what it started from."""
+
+    start: Serialized  # a `SamplerStart`
+    start_states: Serialized | None  # of the stateful samplers
+    reads: int
+    digest: int | None  # None: not to be checked
+    owed: Serialized | None = None  # numbers and indices, if the trainer changes a stateful sampler
+
+
+class EpochState(NamedTuple):
+    """Which epoch the loader, its samplers and its dataset were in."""
+
+    epoch: int  # that of the pass under way, or else the one that a new pass would have
+    following: int | None  # see `EpochCounter`; a state of version 1 may lack it
+    last: int | None  # between passes, the latest one's
+    asked: int | None  # the latest argument of loader.set_epoch
+    of_dataset: int | None
+    shuffle_is_set: bool  # someone has called the seeded shuffle's set_epoch
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that a loader needs to go on from some point."""
+
+    identity: dict[str, Any]  # what must be equal wherever it is loaded
+    batching: dict[str, Any]  # how the order was cut up: the batch size and the ranks
+    location: dict[str, Any] | None  # the rank and its workers; None if nothing here is their own
+    is_portable: bool  # any rank can go on from it
+    epochs: EpochState
+    is_open: bool = False  # inside the epoch
+    origin: Origin = field(default_factory=Origin)
+    progress: Progress = field(default_factory=Progress)
+    seeds: Seeds = field(default_factory=Seeds)
+    cursor: SamplerCursor | None = None  # inside an epoch of an iterated sampler
+    sampler_states: Serialized | None = None  # between epochs
+    template: Serialized | None = None  # the state of the trainer's dataset, which new workers copy
+    generators: list[bytes] = field(default_factory=list)  # of the loader's and samplers' torch generators

@@ -1,0 +1,84 @@
+"""Each private name of torch's that Stoker relies on still does what is expected of it."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+
+from stoker._compat import torch as torch_private
+from support.torch_oracle import assert_same
+
+
+def test_collate_with_the_default_map_is_default_collate():
+    samples = [{"x": torch.ones(2), "y": (1, 0.5, "a")}] * 2
+    collated = torch_private.collate(samples, collate_fn_map=torch_private.default_collate_fn_map)
+    assert_same(collated, default_collate(samples))
+
+
+@pytest.mark.parametrize("sample", [torch.ones(1), np.ones(1)], ids=["tensor", "array"])
+def test_default_collate_reads_the_map_at_each_call(sample, monkeypatch):
+    monkeypatch.setitem(
+        torch_private.default_collate_fn_map, torch.Tensor, lambda batch, collate_fn_map: "mine"
+    )
+    assert default_collate([sample]) == "mine"
+
+
+def test_the_stock_handlers_are_those_in_the_map():
+    kinds = {"tensor": torch.Tensor, "array": np.ndarray, "int": int, "float": float}
+    handlers = {name: torch_private.default_collate_fn_map[kind] for name, kind in kinds.items()}
+    assert handlers == torch_private.STOCK_COLLATE
+
+
+def test_is_profiling():
+    with torch.autograd.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
+def test_set_worker_info_reaches_get_worker_info(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.worker._worker_info", None)
+    torch_private.set_worker_info(1, 3, 7, "data")
+    info = get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 3, 7, "data")
+
+
+def test_pin_memory_walks_containers():
+    class Pins:
+        def pin_memory(self):
+            return "pinned"
+
+    assert torch_private.pin_memory({"a": [Pins(), 1]}) == {"a": ["pinned", 1]}
+
+
+def test_sparse_parts_are_the_memory_of_an_uncoalesced_tensor():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True)
+    indices, values = torch_private.sparse_parts(tensor)
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2.0, 3.0])
+    values.zero_()
+    assert not tensor.to_dense().any()
+
+
+def test_reported_length_is_known_once_len_was_called():
+    class Sized(IterableDataset):
+        def __len__(self):
+            return 5
+
+        def __iter__(self):
+            return iter(range(5))
+
+    loader = torch.utils.data.DataLoader(Sized(), batch_size=2)
+    assert torch_private.reported_length(loader) is None
+    len(loader)
+    assert torch_private.reported_length(loader) == 5
+
+
+def test_torchs_constructor_leaves_the_iterator_attribute_that_lightning_clears():
+    assert vars(torch.utils.data.DataLoader([1]))["_iterator"] is None
+
+
+def test_a_persistent_iterator_is_kept_where_torch_keeps_its_own():
+    loader = torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True)
+    assert iter(loader) is torch_private.persistent_iterator(loader)
+    assert None in torch_private.without_iterator(vars(loader)).values()
+    torch_private.keep_iterator(loader, None)
+    assert torch_private.persistent_iterator(loader) is None

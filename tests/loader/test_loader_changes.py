@@ -1,0 +1,143 @@
+"""What a trainer changes under a running pass, and odd datasets. Neither read-ahead nor the clock shows."""
+
+import sys
+from statistics import median
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset, RandomSampler, get_worker_info
+
+import stoker
+from stoker.fetch import probe
+from support.matrix import sampled
+from support.resuming import Counting, RewindingSampler
+
+
+class Drawing:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return index, torch.rand(())
+
+
+SAMPLERS = {
+    "sequential": dict,
+    "shuffle": lambda: {"shuffle": True},
+    "generator": lambda: {"sampler": RandomSampler(range(100), generator=torch.Generator().manual_seed(1))},
+    "list": lambda: {"sampler": list(range(60))},
+    "stateful": lambda: {"sampler": RewindingSampler(60)},
+}
+
+
+def run(kind, options, changes):
+    torch.manual_seed(0)
+    loader, seen = kind(Drawing(), 2, **options), []
+    for _ in range(2):
+        for step, batch in enumerate(loader):
+            seen.append([part.tolist() for part in batch])
+            changes.get(step, id)(loader)
+    return seen
+
+
+def resize(size):
+    return lambda loader: setattr(loader.batch_sampler, "batch_size", size)
+
+
+@sampled(sampler=SAMPLERS, workers=[0, 2], pairs=True)
+def test_a_new_batch_size_applies_from_where_it_does_under_torch(sampler, workers):
+    changes = {0: resize(2), 8: resize(7), 10: resize(3)}
+    kinds = (stoker.DataLoader, torch.utils.data.DataLoader)
+    ours, torchs = (run(kind, {**SAMPLERS[sampler](), "num_workers": workers}, changes) for kind in kinds)
+    assert ours == torchs
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_list_of_indices_may_change(workers):
+    changes = {
+        8: lambda loader: loader.sampler.extend([90, 91]),
+        9: lambda loader: loader.sampler.insert(30, 99),
+    }
+    kinds = (stoker.DataLoader, torch.utils.data.DataLoader)
+    ours, torchs = (
+        run(kind, {"sampler": list(range(40)), "num_workers": workers}, changes) for kind in kinds
+    )
+    assert ours == torchs
+
+
+def test_a_state_from_around_a_new_batch_size_gives_each_sample_once():
+    with stoker.DataLoader(range(60), 2, num_workers=1) as loader:
+        seen = []
+        for step, batch in enumerate(loader):
+            seen += batch.tolist()
+            loader.batch_sampler.batch_size = 5 if step >= 2 else 2
+            resumed = stoker.DataLoader(
+                range(60), 3, sampler=stoker.DistributedSampler(range(60), shuffle=False)
+            )
+            resumed.load_state_dict(loader.state_dict())
+            assert seen + [int(n) for rest in resumed for n in rest] == list(range(60))
+
+
+@pytest.mark.parametrize("size", [16, 48 << 10])
+def test_a_reused_buffer_gives_the_same_batch_however_fast_samples_are(size, monkeypatch):
+    class Reuses:
+        buffer = np.zeros(size, np.uint8)
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            self.buffer[0] = index % 4
+            return self.buffer
+
+    found = set()
+    for seconds in (0.0, 1.0):
+        monkeypatch.setattr(probe, "TIMED_SECONDS", seconds)
+        found |= {tuple(batch[:, 0].tolist()) for batch in stoker.DataLoader(Reuses(), 4)}
+    assert len(found) == 1
+
+
+def test_stop_iteration_from_one_workers_iter_loses_no_other_workers_samples():
+    class OneFile(IterableDataset):
+        def __iter__(self):
+            return iter(next(iter([range(20)][get_worker_info().id :: 2])))
+
+    with pytest.warns(UserWarning, match="raised StopIteration, so worker 1's stream is empty"):
+        assert torch.cat(list(stoker.DataLoader(OneFile(), 2, num_workers=2))).tolist() == list(range(20))
+
+
+def test_stop_iteration_from_a_streams_collator_does_not_pass_for_the_end():
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(stoker.DataLoader(Numbers(), 2, collate_fn=lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}], ids=str)
+def test_a_steady_batch_takes_at_most_twenty_of_stokers_calls_in_the_trainer(options):
+    def count(frame, event, _):
+        calls[-1] += event == "call" and frame.f_globals.get("__name__", "").startswith("stoker")
+
+    samples = [{"ids": torch.ones(1024, dtype=torch.int64), "label": 1}] * 4000
+    with stoker.DataLoader(samples, 8, shuffle=True, num_workers=2, **options) as loader:
+        batches, calls = iter(loader), []
+        for _ in range(400):
+            calls.append(0)
+            sys.setprofile(count)
+            next(batches)
+            sys.setprofile(None)
+    assert median(calls[100:]) <= 20  # a batch that is waited for takes more, as often as the machine likes
+
+
+def test_a_new_batch_size_loads_no_sample_of_a_stateful_dataset_twice():
+    def traces(kind):
+        loader, seen = kind(Counting(40, uses_globals=False), 2, num_workers=2), []
+        for marks, _ in loader:
+            seen.append(marks.tolist())
+            loader.batch_sampler.batch_size = 3
+        return seen
+
+    assert traces(stoker.DataLoader) == traces(torch.utils.data.DataLoader)

@@ -1,7 +1,8 @@
 """What a trainer changes under a running pass, and odd datasets. Neither read-ahead nor the clock shows."""
 
+import itertools
 import sys
-from statistics import median
+from statistics import mean
 
 import numpy as np
 import pytest
@@ -116,20 +117,30 @@ def test_stop_iteration_from_a_streams_collator_does_not_pass_for_the_end():
         list(stoker.DataLoader(Numbers(), 2, collate_fn=lambda _: next(iter(()))))
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 0}], ids=str)
-def test_a_steady_batch_takes_at_most_twenty_of_stokers_calls_in_the_trainer(options):
+class SameSample(IterableDataset):
+    def __iter__(self):
+        return itertools.repeat({"ids": torch.ones(1024, dtype=torch.int64), "label": torch.ones(1)})
+
+
+@pytest.mark.parametrize("is_stream", [False, True], ids=["map-style", "iterable"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"seed": 0}, {"prefetch_factor": 1}, {"persistent_workers": True, "prefetch_factor": 1}],
+    ids=str,
+)
+def test_a_steady_batch_takes_at_most_twenty_of_stokers_calls_in_the_trainer(options, is_stream):
     def count(frame, event, _):
         calls[-1] += event == "call" and frame.f_globals.get("__name__", "").startswith("stoker")
 
-    samples = [{"ids": torch.ones(1024, dtype=torch.int64), "label": 1}] * 4000
-    with stoker.DataLoader(samples, 8, shuffle=True, num_workers=2, **options) as loader:
+    dataset = SameSample() if is_stream else [next(iter(SameSample()))] * 20_000
+    with stoker.DataLoader(dataset, 8, shuffle=not is_stream, num_workers=2, **options) as loader:
         batches, calls = iter(loader), []
-        for _ in range(400):
+        for _ in range(2000):
             calls.append(0)
             sys.setprofile(count)
             next(batches)
             sys.setprofile(None)
-    assert median(calls[100:]) <= 20  # a batch that is waited for takes more, as often as the machine likes
+    assert mean(calls[1000:]) <= 20
 
 
 def test_a_new_batch_size_loads_no_sample_of_a_stateful_dataset_twice():

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from stoker._compat.torch import STOCK_COLLATE, collate, default_collate_fn_map
-from stoker.collate.columns import Writer, writer_for
 from stoker.transport.arena import Arena, Block
 from stoker.transport.codec import BUFFER_OVERHEAD, Packed, decode
 from stoker.transport.segments import LARGE_BYTES, UINT8, Form, TensorBytes
@@ -51,6 +50,7 @@ class Collator:
         self.in_worker = in_worker  # where torch stacks with `out=`, so the result is contiguous
         # Columns that were written as their samples came: the result and its rows, by the first row's id.
         self.written: dict[int, tuple[torch.Tensor, list[Any]]] = {}
+        self._stack = self._stack_in_worker if in_worker else _stack
         self._registered: dict[Any, Any] = {}  # torch's handlers, as they were last seen
         self._handlers: dict[Any, Any] = {}  # the same, with ours in place of the stock ones
         self._leaves: dict[type, Any] = {}  # ours alone
@@ -102,10 +102,6 @@ class Collator:
         except ValueError:
             return collate([sample], collate_fn_map=_ConvertLeaves())
 
-    def writer(self, first: Any, count: int) -> Writer | None:
-        """What copies large samples into their batch as they are loaded. None if `first` is small."""
-        return writer_for(first, count, self)
-
     def discard(self) -> None:
         """Forget what a writer has written for a batch that failed."""
         self.written.clear()
@@ -131,7 +127,7 @@ class Collator:
 
     def _read_handlers(self) -> None:
         self._registered = dict(default_collate_fn_map)
-        ours: dict[type, Any] = {torch.Tensor: self._tensors, np.ndarray: self._arrays}
+        ours: dict[type, Any] = {torch.Tensor: self._stack, np.ndarray: self._arrays}
         ours |= dict.fromkeys(_NUMBERS, self._numbers)
         self._leaves = {kind: fast for kind, fast in ours.items() if _is_stock(kind, self._registered)}
         self._handlers = self._registered | self._leaves
@@ -141,22 +137,21 @@ class Collator:
 
     def _walk(self, batch: Any, to_send: bool) -> Any:
         """torch's walk, without its search for a handler where the type is one of the commonest."""
-        first = batch[0]
-        kind = type(first)
-        if kind in self._leaves:
-            result = self._already_written(batch) if self.written else None
-            if result is None:
-                result = self._leaves[kind](batch, self._handlers, to_send)
-            self._is_all_bare &= type(result) is _Buffer
+        if leaf := self._leaves.get(type(batch[0])):
+            if not self.written or (result := self._already_written(batch)) is None:
+                result = leaf(batch, self._handlers, to_send)
+            if to_send and type(result) is not _Buffer:
+                self._is_all_bare = False
             return result
         if self._has_stock_containers:
-            if kind is dict:
+            first = batch[0]
+            if type(first) is dict:
                 self._is_all_bare = self._is_all_bare and _KEYS.issuperset(map(type, first))
                 columns = {}
                 for key in first:
-                    columns[key] = self._walk(list(map(itemgetter(key), batch)), to_send)
+                    columns[key] = self._walk([*map(itemgetter(key), batch)], to_send)
                 return columns
-            if kind in (tuple, list) and list(map(len, batch)).count(len(first)) == len(batch):
+            if type(first) in (tuple, list) and list(map(len, batch)).count(len(first)) == len(batch):
                 return [self._walk(column, to_send) for column in zip(*batch, strict=False)]
         self._is_all_bare = False
         return collate(batch, collate_fn_map=self._handlers)
@@ -167,14 +162,12 @@ class Collator:
             return result
         return None
 
-    def _tensors(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
+    def _stack_in_worker(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
         first = batch[0]
         if not is_plain(first):
-            if self.in_worker and type(first) is not torch.Tensor and _are_dense(batch):
+            if type(first) is not torch.Tensor and _are_dense(batch):
                 return torch.stack(batch)  # a subclass; torch would use /dev/shm
             return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
-        if not self.in_worker:
-            return torch.stack(batch)
         dtype, count = first.dtype, len(batch)
         try:
             dtypes = list(map(_dtype, batch))
@@ -196,7 +189,7 @@ class Collator:
                 return self._from_bytes(joined, len(batch), first.shape, TORCH_DTYPES[first.dtype], to_send)
             if first.dtype in TORCH_DTYPES:
                 tensors = [torch.as_tensor(_with_torch_strides(sample)) for sample in batch]
-                return self._tensors(tensors, collate_fn_map, to_send)
+                return self._stack(tensors, collate_fn_map, to_send)
         return _STOCK[np.ndarray](list(map(_with_torch_strides, batch)), collate_fn_map=collate_fn_map)
 
     def _numbers(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
@@ -240,6 +233,13 @@ class _ConvertLeaves(dict[type, Any]):
 
     def __missing__(self, kind: type) -> Any:
         return lambda batch, **_: _default_convert(_with_torch_strides(batch[0]))
+
+
+def _stack(batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
+    """The handler of tensors outside a worker process."""
+    if batch[0].layout is not torch.strided or batch[0].is_nested:  # torch has its own errors for these
+        return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
+    return torch.stack(batch)
 
 
 @functools.lru_cache(maxsize=256)

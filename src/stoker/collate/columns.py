@@ -7,12 +7,12 @@ samples are still ordinary samples and are collated as usual.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.collate.collator import Collator
 from stoker.transport.tensors import TORCH_DTYPES, bytes_of, is_plain
 
 _LEAST_BYTES = 48 << 10
@@ -20,19 +20,10 @@ _DEEPEST, _WIDEST = 4, 64
 _LEAVES, _CONTAINERS = {torch.Tensor, np.ndarray}, {dict, tuple, list}
 
 
-class _Owner(Protocol):
-    """The `Collator` that a batch's columns are for."""
-
-    in_worker: bool
-    written: dict[int, tuple[torch.Tensor, list[Any]]]
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
-
-
 class _Column:
     """One tensor of a batch, filled a row at a time."""
 
-    def __init__(self, first: Any, count: int, collator: _Owner) -> None:
+    def __init__(self, first: Any, count: int, collator: Collator) -> None:
         self._collator = collator
         self._kind = (type(first), first.dtype, first.shape)
         is_array = type(first) is np.ndarray
@@ -76,7 +67,7 @@ class _Container:
 Writer = _Column | _Container
 
 
-def writer_for(sample: Any, count: int, collator: _Owner, depth: int = _DEEPEST) -> Writer | None:
+def writer_for(sample: Any, count: int, collator: Collator, depth: int = _DEEPEST) -> Writer | None:
     """A writer for up to `count` samples like this one, or None if it has no large leaf."""
     kind = type(sample)
     if kind in _LEAVES:
@@ -87,17 +78,16 @@ def writer_for(sample: Any, count: int, collator: _Owner, depth: int = _DEEPEST)
     parts = {}
     for key, item in sample.items() if kind is dict else enumerate(sample):
         try:
-            may_be_large = type(item) in _CONTAINERS or (
-                type(item) in _LEAVES and item.nbytes >= _LEAST_BYTES
-            )
+            if type(item) in _LEAVES and item.nbytes < _LEAST_BYTES:  # the usual case, without a call
+                continue
         except RuntimeError:  # a sparse tensor
             continue
-        if may_be_large and (part := writer_for(item, count, collator, depth - 1)):
+        if part := writer_for(item, count, collator, depth - 1):
             parts[key] = part
     return _Container(kind, parts) if parts else None
 
 
-def _can_write(leaf: Any, collator: _Owner) -> bool:
+def _can_write(leaf: Any, collator: Collator) -> bool:
     if type(leaf) is np.ndarray and leaf.dtype in TORCH_DTYPES:
         contiguous = leaf.flags.c_contiguous
     elif is_plain(leaf) and not leaf.requires_grad:

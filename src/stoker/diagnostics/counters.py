@@ -6,9 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from heapq import nlargest
 from math import floor, log2
-from operator import attrgetter
 from typing import Any
 
 from stoker.diagnostics.findings import format_seconds, printable
@@ -52,11 +50,10 @@ class Slowest:
         self._by_name: dict[str, Slow] = {}
 
     def add(self, slow: Slow) -> None:
-        name = slow.name if slow.is_batch else f"{slow.index!r} {slow.place}"
+        name = f"{slow.index[:3] if slow.is_batch else slow.index!r} {slow.place}"
         if slow.seconds >= self._by_name.get(name, slow).seconds:
-            known = {**self._by_name, name: slow}
-            seconds = dict(zip(known, map(attrgetter("seconds"), known.values()), strict=True))
-            self._by_name = {name: known[name] for name in nlargest(SLOWEST, known, key=seconds.__getitem__)}
+            self._by_name[name] = slow
+            self._by_name = dict(sorted(self._by_name.items(), key=lambda pair: -pair[1].seconds)[:SLOWEST])
             self.entries = tuple(self._by_name.values())
             self.floor = self.entries[-1].seconds if len(self.entries) == SLOWEST else 0.0
 

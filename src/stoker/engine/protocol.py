@@ -24,49 +24,27 @@ class Task(NamedTuple):
     position: Any = None  # stays in the trainer, for the plan
 
 
+@dataclass(slots=True, eq=False)
 class Result:
     """What came of one task. The same type goes from the runner all the way to `__next__`.
 
-    A runner sets the first four fields, its worker the next four, and the scheduler `task` and `worker`.
+    A runner sets the first four fields and `where`, its worker the numbers, and the scheduler the last two.
     """
 
-    __slots__ = (
-        "error",
-        "meta",
-        "nbytes",
-        "seconds",
-        "seq",
-        "started",
-        "task",
-        "timings",
-        "value",
-        "where",
-        "worker",
-    )
+    value: Any = None  # it and `error` are encoded while they travel between processes
+    error: Any = None
+    meta: Any = None  # for the plan: small, and None if there is nothing to say
+    timings: Any = None  # for `stats()`
+    seq: int = -1  # the task's number in its scheduler
+    started: float = 0.0
+    seconds: float = 0.0
+    nbytes: int = 0
+    where: object = ""  # its str() says what was loaded, as in "index 7", for the message of an error
+    task: Task = field(init=False, repr=False)
+    worker: int = field(init=False, repr=False)
+
     # What crosses to another process, in the order of the constructor's arguments.
     SENT = ("value", "error", "meta", "timings", "seq", "started", "seconds", "nbytes")
-
-    task: Task
-    worker: int
-
-    def __init__(
-        self,
-        value: Any = None,
-        error: Any = None,
-        meta: Any = None,
-        timings: Any = None,
-        seq: int = -1,
-        started: float = 0.0,
-        seconds: float = 0.0,
-        nbytes: int = 0,
-        where: object = "",
-    ) -> None:
-        self.value, self.error = value, error  # both are encoded while they travel between processes
-        self.meta = meta  # for the plan: small, and None if there is nothing to say
-        self.timings = timings  # for `stats()`
-        self.seq = seq  # the task's number in its scheduler
-        self.started, self.seconds, self.nbytes = started, seconds, nbytes
-        self.where = where  # its str() says what was loaded, as in "index 7", for the message of an error
 
 
 class StartPass(NamedTuple):

@@ -97,7 +97,7 @@ class Scheduler(BaseScheduler):
         self._ahead = 0  # tasks that are sent or ready
         self._ready_bytes = 0
         self._is_saturated = False  # nothing can be sent until something arrives
-        self._is_plan_empty = False  # or until `feed` or `wake`
+        self._is_plan_empty = False  # nothing can be taken until `feed` or `wake`
         self._received_at = self._left_at = 0.0
         self._is_asleep = self._is_woken = False
         self._is_intact = True  # False during a step that an exception would leave half done
@@ -230,7 +230,7 @@ class Scheduler(BaseScheduler):
         self._is_asleep, self._received_at = False, time.monotonic()
         ready, counters, deaths = self._ready, self._counters, self._supervisor.deaths
         for event in events:
-            self._is_saturated, self._is_plan_empty, worker = False, False, self._workers[event.worker]
+            self._is_saturated, worker = False, self._workers[event.worker]
             if not isinstance(event, Reply):
                 self._recover(event, plan)
                 continue

@@ -9,6 +9,7 @@ from operator import length_hint
 from typing import Any
 
 from stoker.call_context import Context, this_thread
+from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
@@ -113,7 +114,7 @@ class MapStyleRunner(LoaderRunner):
             fetches = self._early.pop(batch.number, None) or self._submit(batch.number, batch.given)
         is_marked = is_suspect or fetches or self.probe.times_samples
         samples: list[Any] = []
-        writer, is_first = None, self.has_stock_collate and count > 1
+        writer = None
 
         def slot() -> int:
             return count - length_hint(remaining) - 1
@@ -123,16 +124,19 @@ class MapStyleRunner(LoaderRunner):
             for index in remaining:
                 try:
                     sample = self._marked(batch, slot(), index, fetches) if is_marked else dataset[index]
+                    if samples and not (is_marked or writer):  # the rest in a tight loop
+                        samples.append(sample)
+                        for other in remaining:
+                            samples.append(dataset[other])
+                        break
                 except BaseException as error:
                     sample = batch.instead_of(slot(), error)[1]
                     batch.context.at("sample", slot)
                     if sample is SKIPPED:
                         continue
-                if is_first:
-                    writer, is_first = self.collator.writer(sample, length_hint(remaining) + 1), False
-                if writer:
-                    sample = writer.write(sample)
-                samples.append(sample)
+                if not samples and self.has_stock_collate and count > 1:
+                    writer = writer_for(sample, length_hint(remaining) + 1, self.collator)
+                samples.append(writer.write(sample) if writer else sample)
         finally:
             if fetches:
                 _cancel(fetches)

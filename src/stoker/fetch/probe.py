@@ -34,7 +34,7 @@ class WorkerProbe:
     """
 
     def __init__(self) -> None:
-        self.measure_at = 0.0
+        self.measure_at = _next_tick()
         self._readings: dict[str, Any] = {}
         self._batches = self._samples = 0
         self._generators: StoredGenerators | None = None
@@ -77,7 +77,7 @@ class WorkerProbe:
         ran, queued = time.process_time() - ran, min(_queued_seconds() - queued, seconds)
         blocked = max(0.0, seconds - ran - queued)
         self._readings.update(measured_seconds=seconds, blocked_seconds=blocked, queued_seconds=queued)
-        self.measure_at = started + _MEASURE_EVERY
+        self.measure_at = _next_tick()
         return value
 
     def timed(self, slot: int, seconds: float) -> None:
@@ -118,6 +118,11 @@ class WorkerProbe:
             cores = os.sched_getaffinity(0)
             if len(cores) == 1 < (os.cpu_count() or 1):
                 self._readings["only_core"] = (socket.gethostname(), *cores)
+
+
+def _next_tick() -> float:
+    """Measuring by the clock's ticks costs short passes no more than long ones."""
+    return (time.monotonic() // _MEASURE_EVERY + 1) * _MEASURE_EVERY
 
 
 def _queued_seconds() -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from stoker import global_rng
 from stoker._compat import datasets as hugging_face
 from stoker.call_context import Context, this_thread
+from stoker.collate.columns import writer_for
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
 from stoker.errors import StateMismatch, WorkerDied
@@ -142,10 +143,11 @@ class _Stream(Resumable):
         is_marked = self.is_suspect or probe.times_samples
         remaining = islice(self._marked() if is_marked else self.iterator, size)
         for first in remaining:
-            writer = runner.collator.writer(first, size) if runner.has_stock_collate and size > 1 else None
+            writer = (
+                writer_for(first, size, runner.collator) if runner.has_stock_collate and size > 1 else None
+            )
             samples.append(writer.write(first) if writer else first)
-            for sample in remaining:
-                samples.append(writer.write(sample) if writer else sample)
+            samples.extend(map(writer.write, remaining) if writer else remaining)  # it grows as it goes
             self.maybe_exhausted = ()
         self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
         if probe.first_values is not None:

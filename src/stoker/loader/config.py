@@ -189,10 +189,12 @@ class Config:
 
     def limits(self) -> Limits:
         batch_size = self.batching()["batch size"] or (self.concurrency if self.source.is_batched else 1)
+        # A paced plan keeps to prefetch_factor by itself. Room for one more tells the scheduler that it has.
+        most = None if isinstance(self.prefetch_factor, DefaultPrefetch) else self.prefetch_factor
         return Limits(
             in_order=self.in_order,
             max_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
-            per_worker=None if isinstance(self.prefetch_factor, DefaultPrefetch) else self.prefetch_factor,
+            per_worker=most + 1 if most and self.is_paced else most,
             least_request=math.ceil(self.concurrency / batch_size),
             overlaps=self.concurrency > 1,
             timeout=self.timeout or None,

@@ -15,7 +15,7 @@ from typing import Any
 from stoker.engine.protocol import Plan, Result, Task
 from stoker.engine.status import Activity, Phase
 from stoker.fetch.batch import as_list, name_indices
-from stoker.fetch.messages import NEXT, STOP, BatchMeta, EpochConfig
+from stoker.fetch.messages import NEXT, STOP, EpochConfig
 from stoker.loader.config import Config
 from stoker.sampling.indexed import Batches, IndexedBatches
 from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, WorkerState, advance
@@ -317,12 +317,20 @@ class StreamRun(EpochRun):
 
     def arrived(self, results: list[Result]) -> None:
         for result in results:
-            if meta := result.meta:
-                state = self.workers[result.worker] = _after_batch(self.workers[result.worker], meta)
-                result.task = _new(Task, (NEXT, result.worker, state))
-                if meta.is_empty and result.worker in self._turns:
-                    self._turns.remove(result.worker)
-                    self.exhausted = not self._turns
+            if (meta := result.meta) is None:
+                continue
+            at, is_end = result.worker, meta.is_empty
+            opening, latest, batches, _, _, previous, draws = self.workers[at]
+            if meta.snapshot:
+                latest, previous, draws = meta.snapshot, latest, ()
+            elif meta.draws and draws is not None:
+                draws = (*draws, (batches, meta.draws)) if len(draws) < _MOST_DRAWS else None
+            batches += not is_end
+            state = _new(WorkerState, (opening, latest, batches, meta.digest, is_end, previous, draws))
+            self.workers[at], result.task = state, _new(Task, (NEXT, at, state))
+            if is_end and at in self._turns:
+                self._turns.remove(at)
+                self.exhausted = not self._turns
 
     def after(self, result: Result, transform: Serialized | None) -> Progress:
         meta, at = result.meta, result.worker
@@ -344,13 +352,3 @@ class StreamRun(EpochRun):
         if activity and activity.phase is Phase.FETCHING and activity.slot >= 0:
             return f"index {count * (self.config.batch_size or 1) + activity.slot} of its stream"
         return f"batch {count} of its stream"
-
-
-def _after_batch(state: WorkerState, meta: BatchMeta) -> WorkerState:
-    opening, latest, batches, _, _, previous, draws = state
-    if meta.snapshot:
-        latest, previous, draws = meta.snapshot, latest, ()
-    elif meta.draws and draws is not None:
-        draws = (*draws, (batches, meta.draws)) if len(draws) < _MOST_DRAWS else None
-    batches += not meta.is_empty
-    return _new(WorkerState, (opening, latest, batches, meta.digest, meta.is_empty, previous, draws))

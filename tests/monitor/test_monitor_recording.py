@@ -292,7 +292,7 @@ def test_a_remote_worker_is_watched_from_outside(tmp_path, python, end):
 import ctypes, os, sys
 from stoker.diagnostics.monitor import Monitor
 from stoker.diagnostics.outside import OutsideWatcher
-watcher = OutsideWatcher(Monitor(sys.argv[1], 0.01), 3, 2)
+watcher = OutsideWatcher(Monitor(sys.argv[1], 0.01), 3, 2, 123)
 if (fork := os.fork()) == 0:
     ctypes.PyDLL(None).sleep(100)
 print(fork, flush=True)
@@ -322,6 +322,7 @@ print(watcher.close(), flush=True)
         os.kill(fork, signal.SIGKILL)
     last = rows_of(tmp_path, "worker2")[-1]
     assert (last["pid"], last["event"]) == (str(worker.pid), "stop" if end == "close" else "gone")
+    assert last["loader_id"] == "123"
     assert next(tmp_path.iterdir()).name == f"{file_prefix(3)}-worker2.csv"
 
 

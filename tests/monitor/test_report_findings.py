@@ -137,8 +137,13 @@ def test_a_resumed_run_continues_the_same_tracks(tmp_path):
 
 
 def test_remote_workers_are_matched_to_their_trainer(tmp_path):
-    write_run(tmp_path, trainer=waits, worker=lambda n, t: cpu(0.05)(n, t) | {"loader_id": 0})
+    write_run(tmp_path, trainer=waits, worker=cpu(0.05))
     (tmp_path / "node-rank0-worker1.csv").rename(tmp_path / "far-rank0-worker1.csv")
     summary = summary_of(tmp_path)
     assert [found.kind for found in summary.findings] == [WAITS, IO]
     assert summary.tracks[-1].totals.name == "far worker 1"
+
+
+def test_rows_with_a_loader_id_of_zero_are_all_read(tmp_path):
+    write_run(tmp_path, rows=9, worker=lambda n, t: {"loader_id": 0})
+    assert [track.totals.rows for track in summary_of(tmp_path).tracks] == [9, 9, 9]

@@ -19,10 +19,10 @@ _POLL_SECONDS = 0.5
 class OutsideWatcher:
     """A child process that logs this one, a remote worker, until `close()` or this one's death.
 
-    `loader_id` is that of the trainer's Recording. Without it, the report matches the two by rank and time.
+    `loader_id` is that of the trainer's Recording.
     """
 
-    def __init__(self, monitor: Monitor, rank: int, worker: int, loader_id: int = 0) -> None:
+    def __init__(self, monitor: Monitor, rank: int, worker: int, loader_id: int) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         job = json.dumps([str(monitor.folder), monitor.interval, rank, worker, loader_id, os.getpid()])
         try:

@@ -6,8 +6,8 @@ import dataclasses
 import multiprocessing
 import os
 import signal
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from stoker.cli.report.logs import BadLog, Log, Table, read_log
 from stoker.diagnostics.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
 
-Span = tuple[float, float]
 Mask = NDArray[np.bool_]
 
 RATES = ("cpu", "read_chars", "read_bytes", "wait_seconds", "loop_seconds", "samples")
@@ -45,37 +44,28 @@ class Digest:
 
     def spans(self) -> Iterator[tuple[int, float, float]]:
         """The loader, start and end of each life."""
-        columns = (self.lives.get(name, np.empty(0)).tolist() for name in ("loader_id", "start", "end"))
+        columns = (self.lives[name].tolist() for name in ("loader_id", "start", "end"))
         return ((int(loader_id), start, end) for loader_id, start, end in zip(*columns, strict=True))
 
 
 def digest_all(logs: Sequence[Log]) -> Iterator[Digest]:
-    """The trainers' logs come first, because a remote worker's may need them."""
-    trainers: dict[int, dict[int, Span]] = defaultdict(dict)
-    for log in logs:
-        if log.worker is None:
-            yield (trainer := digest(log, {}))
-            for loader_id, start, end in trainer.spans():
-                trainers[log.rank][loader_id] = start, end
-    workers = [log for log in logs if log.worker is not None]
-    jobs = workers, [trainers[log.rank] for log in workers]
-    readers = min(os.cpu_count() or 1, len(workers), _MAX_READERS)
-    size = sum(log.path.stat().st_size for log in workers if os.path.isfile(log.path))
+    """The digest of each log, in order. A large folder is read by several processes."""
+    readers = min(os.cpu_count() or 1, len(logs), _MAX_READERS)
+    size = sum(log.path.stat().st_size for log in logs if os.path.isfile(log.path))
     if readers < 2 or size < _PARALLEL_BYTES:
-        yield from map(digest, *jobs)
+        yield from map(digest, logs)
         return
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(readers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:
-        yield from pool.map(digest, *jobs)
+        yield from pool.map(digest, logs)
     except BrokenProcessPool:
-        raise BadLog(f"a process that read {workers[0].path.parent} was killed, perhaps for memory") from None
+        raise BadLog(f"a process that read {logs[0].path.parent} was killed, perhaps for memory") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
-    """`trainers` has the loaders of the log's rank, for remote workers that did not know theirs."""
+def digest(log: Log) -> Digest:
     table, cut_off = read_log(log)
     if not len(table["time"]):
         return Digest(log, {}, {}, [], cut_off)
@@ -86,9 +76,8 @@ def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
     first = np.flatnonzero(is_first)
     rows = np.diff(first, append=len(time))
     lives = {"start": time[first], "end": time[first + rows - 1], "rows": rows.astype(float)}
-    lives["loader_id"] = _adopted(table["loader_id"][first], (lives["start"] + lives["end"]) / 2, trainers)
+    lives["loader_id"] = table["loader_id"][first]
     lives.update({name: np.fmax.reduceat(table[name], first) for name in LEVELS})
-    table["loader_id"] = np.repeat(lives["loader_id"], rows)
 
     judged = []
     taken: Counter[int] = Counter()
@@ -111,18 +100,6 @@ def digest(log: Log, trainers: Mapping[int, Span]) -> Digest:
 
 def _changes(*columns: Floats) -> Mask:
     return np.asarray(np.logical_or.reduce([np.diff(column, prepend=np.nan) != 0 for column in columns]))
-
-
-def _adopted(loader_ids: Floats, times: Floats, trainers: Mapping[int, Span]) -> Floats:
-    """Give each life without a loader the one that was open at its time, if there was just one."""
-    if loader_ids.all():
-        return loader_ids
-    candidates, adopter = np.zeros(len(times)), np.zeros(len(times))
-    for loader_id, (start, end) in trainers.items():
-        inside = (start <= times) & (times <= end)
-        candidates += inside
-        adopter[inside] = loader_id
-    return np.where((loader_ids == 0) & (candidates == 1), adopter, loader_ids)
 
 
 def _stretches(table: Table, is_first: Mask, reaped: Mask) -> Table:

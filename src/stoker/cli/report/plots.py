@@ -13,9 +13,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stoker.cli.report.digest import Span
 from stoker.cli.report.logs import Table
-from stoker.cli.report.summary import Summary, Track
+from stoker.cli.report.summary import Span, Summary, Track
 from stoker.diagnostics.findings import Floats
 
 _BINS = 400

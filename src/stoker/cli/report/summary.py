@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.cli.report.digest import Digest, Span, digest_all
+from stoker.cli.report.digest import Digest, digest_all
 from stoker.cli.report.logs import BadLog, Log, Table, find_logs
 from stoker.diagnostics.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose, printable
 
 _EVIDENCE_SHOWN = 4
 Loader = tuple[int, int]  # rank and loader_id
+Span = tuple[float, float]  # start and end
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections import deque
@@ -63,10 +64,8 @@ def _named_by(function: types.FunctionType) -> list[tuple[str, Any]]:
     code, scope = function.__code__, function.__globals__
     named = [(name, scope[name]) for name in code.co_names if name in scope]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # not assigned yet
             named.append((name, cell.cell_contents))
-        except ValueError:  # not assigned yet
-            continue
     return named
 
 

@@ -50,8 +50,6 @@ class Series:
 
     def known(self, *names: str) -> list[Floats]:
         """These columns, over the rows that have all of them."""
-        if any(name not in self.columns for name in names):
-            return [np.empty(0) for _ in names]
         rows = np.logical_and.reduce([np.isfinite(self.columns[name]) for name in names])
         return [self.columns[name][rows] for name in names]
 

@@ -67,12 +67,12 @@ class LogFile:
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._path = path
-        self.columns = columns
+        self._columns = columns
         self._header = (",".join(columns) + "\n").encode()
         self._has_written = False
 
     def append(self, rows: Sequence[Row]) -> None:
-        text = "".join(_format_row(self.columns, row) for row in rows).encode()
+        text = "".join(_format_row(self._columns, row) for row in rows).encode()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         # Unbuffered, so that a child forked at this moment inherits no rows to flush.
         with open(self._path, "a+b", buffering=0) as file, _locked(file.fileno()):

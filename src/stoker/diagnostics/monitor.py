@@ -82,6 +82,7 @@ class _Watched:
 
     file: LogFile
     probe: Probe
+    counters: Callable[[], Mapping[str, float]] = dict  # the loader's, which only the trainer has
     started: bool = False
     ended: bool = False
     sharing: Reading = dataclasses.field(default_factory=dict)
@@ -112,7 +113,7 @@ class Recording:
         # Tells apart loaders that share a file. Nine digits survive a spreadsheet.
         self.loader_id = random.SystemRandom().randrange(10**8, 10**9) if loader_id is None else loader_id
         self.monitor, self.rank = monitor, rank
-        self._trainer_columns = trainer_columns
+        self.tracing = monitor.trace
         self._owner = os.getpid()
         self._watched: dict[tuple[int | None, int, int | None], _Watched] = {}
         self._rows: deque[tuple[LogFile, Row]] = deque()
@@ -125,17 +126,14 @@ class Recording:
             self._trace = Trace(self._path(name), file_prefix(rank))
         if trainer_columns is not None:
             file = LogFile(self._path("trainer.csv"), TRAINER_COLUMNS)
-            trainer = self._watched[None, self._owner, None] = _Watched(file, Probe(self._owner))
+            trainer = _Watched(file, Probe(self._owner), trainer_columns)
+            self._watched[None, self._owner, None] = trainer
             with self._never_raising():
                 self._sample(trainer, None)  # here and now, so that the counters are seen at their start
         self._thread: threading.Thread | None = None
         with self._never_raising():
             self._thread = start_thread("monitor", self._run)
             self._finalizer = Finalizer(self.close)  # for the exit: until then the thread holds this object
-
-    @property
-    def tracing(self) -> bool:
-        return self._trace is not None and not self._trace.full and self._is_open()
 
     def span(self, track: str, name: str, start: float, seconds: float) -> None:
         """Add an event to the trace. `start` is a reading of `time.monotonic`."""
@@ -187,7 +185,6 @@ class Recording:
                 flush_at = now + self.monitor.flush_interval
         self._sample_round(last=True)
         self._flush()
-        self._trainer_columns = None  # it may hold the loader
 
     def _sample_round(self, *, only_new: bool = False, last: bool = False) -> None:
         deadline = time.thread_time() + _SHARING_BUDGET
@@ -217,9 +214,8 @@ class Recording:
             sharing = watched.cheap_sharing(float(reading["rss_bytes"]))
         row = {**reading, **sharing, "thread_id": probe.thread_id or 0, "event": event}
         row.update(version=FORMAT_VERSION, loader_id=self.loader_id, pid=probe.pid)
-        if watched.file.columns is TRAINER_COLUMNS and self._trainer_columns is not None:
-            with self._never_raising():
-                row.update(self._trainer_columns())
+        with self._never_raising():
+            row.update(watched.counters())
         self._rows.append((watched.file, row))
 
     def _flush(self) -> None:

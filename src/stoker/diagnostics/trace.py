@@ -10,7 +10,6 @@ from pathlib import Path
 from stoker.diagnostics.logs import write_all
 
 MAX_SPANS = 200_000
-_MAX_NAME = 200
 _MAX_LANES = 256
 _END = b"\n]\n"
 
@@ -31,10 +30,6 @@ class Trace:
         first = {"ph": "M", "name": "process_name", "pid": self._pid, "args": {"name": title}}
         self._unwritten = [f"[\n{json.dumps(first)}"]
         self._size = 0  # of the file, without its closing bracket
-
-    @property
-    def full(self) -> bool:
-        return self._room <= 0
 
     def add(self, track: str, name: str, start: float, seconds: float) -> None:
         if self._room > 0:
@@ -67,9 +62,9 @@ class Trace:
     def _encode(self, track: str, name: str, start: float, seconds: float) -> None:
         begin = round(start * 1e6)
         end = max(begin, round((start + seconds) * 1e6))
-        lane_id = self._lane_for(track[:_MAX_NAME], begin, end)
+        lane_id = self._lane_for(track, begin, end)
         self._unwritten.append(
-            f',\n{{"ph":"X","name":{json.dumps(name[:_MAX_NAME])},"pid":{self._pid},"tid":{lane_id},'
+            f',\n{{"ph":"X","name":{json.dumps(name)},"pid":{self._pid},"tid":{lane_id},'
             f'"ts":{begin},"dur":{end - begin}}}'
         )
 

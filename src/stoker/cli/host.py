@@ -14,13 +14,11 @@ import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Pipe
-from pathlib import Path
 from typing import Any, NamedTuple
 
 _GRACE_SECONDS = 20.0  # for the host to kill a job
 _EXIT_SECONDS = 2.0
-# The folder comes last on the path, and matters only where the package is not installed.
-_START = "import sys; sys.path.append(sys.argv[1]); from stoker.cli.host_main import main; main()"
+_START = "from stoker.cli.host_main import main; main()"
 
 
 class BadTarget(Exception):
@@ -63,7 +61,7 @@ class Host:
         with theirs, open(watched, "rb"):
             descriptors = (theirs.fileno(), watched)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(Path(__file__).parents[2]), *map(str, descriptors)],
+                [sys.executable, "-c", _START, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.02
 
 
 def main() -> None:
-    channel, command_pipe = map(int, sys.argv[2:])
+    channel, command_pipe = map(int, sys.argv[1:])
     for descriptor in (channel, command_pipe):
         os.set_inheritable(descriptor, False)
     command = Connection(channel)

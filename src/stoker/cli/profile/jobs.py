@@ -154,18 +154,18 @@ def lines(subject: Subject, emit: Emit, batch_size: int) -> None:
 
 
 def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: str, seconds: float) -> None:
-    """Emits the loader's findings, while the monitor logs to `folder`."""
+    """Emits the loader's findings and the samples in an epoch, while the monitor logs to `folder`."""
     interval = max(0.02, seconds / _SAMPLES_OF_RESOURCES)
     loader = _loader(subject, batch_size, Setting(workers), monitor=Monitor(folder, interval, interval))
     emitted = 0.0
-    counts: list[int] = []  # the samples of the first epoch, once it has ended
+    epoch_samples = 0  # until the first epoch has ended
     while True:
         for _ in loader:
             if time.perf_counter() - emitted > _EMIT_SECONDS:
-                emit((loader.stats().findings, counts))
+                emit((loader.stats().findings, epoch_samples))
                 emitted = time.perf_counter()
-        counts = counts or [_some(loader.stats().samples)]
-        emit((loader.stats().findings, counts))
+        epoch_samples = epoch_samples or _some(loader.stats().samples)
+        emit((loader.stats().findings, epoch_samples))
 
 
 def duplicates(subject: Subject, emit: Emit, batch_size: int, workers: int, samples: int) -> None:

@@ -205,13 +205,13 @@ class Search:
         self._show("Looking for faults")
         seconds, workers = _WATCH_SHARE * self._budget, max(2, self.facts.workers or min(self._cores, 8))
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(BadLog):  # it may log nothing
-            found, counts = self._run("watch", seconds, workers, folder, seconds).value or ((), ())
+            found, samples = self._run("watch", seconds, workers, folder, seconds).value or ((), 0)
             self.findings += found
             for each in summarise(Path(folder)).findings:
                 if each.kind in _FROM_LOGS:
                     self.findings.append(Finding(each.kind, each.title, each.evidence[0], each.remedy))
-        if self.facts.is_stream and counts and not self._found("unsharded-stream"):
-            self.findings += self._run("duplicates", seconds, workers, counts[0]).value or ()
+        if self.facts.is_stream and samples and not self._found("unsharded-stream"):
+            self.findings += self._run("duplicates", seconds, workers, samples).value or ()
 
     def _found(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)

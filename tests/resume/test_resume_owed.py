@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import stoker
 from stoker.loader import runs
 from stoker.state import loader_format
-from support.resuming import Case, RewindingSampler, indices, steps, through_json
+from support.resuming import Case, RewindingSampler, SavesAt, indices, steps, through_json
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -27,22 +27,14 @@ def test_a_job_that_saves_as_it_fails_gets_that_batch_when_restarted(data, worke
         assert indices([*seen, *steps(restarted)]) == list(range(case.size))
 
 
-class Endless(IterableDataset):
+class Endless(SavesAt, IterableDataset):
     """Goes on from where the last pass stopped."""
-
-    at = 0
 
     def __iter__(self):
         info = get_worker_info()
         while True:
             self.at += 1
             yield self.at + (1000 * info.id if info else 0)
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
 
 
 class FromTheTop(Endless):

@@ -17,7 +17,7 @@ from stoker.state.progress import advance
 from stoker.state.resumable import END, Resumable
 from stoker.state.serialize import deserialize, serialize
 from stoker.state.user_states import LoadedState
-from support.resuming import Cursor
+from support.resuming import Cursor, SavesAt
 
 ITEMS = list("abcdef")
 
@@ -30,20 +30,12 @@ class Items(Resumable):
         return next(self.iterator, END)
 
 
-class Rewinds:
-    at = 0
-
+class Rewinds(SavesAt):
     def __iter__(self):
         while self.at < len(ITEMS):
             self.at += 1
             yield ITEMS[self.at - 1]
         self.at = 0
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
 
 
 class LoadsLazily(Rewinds):

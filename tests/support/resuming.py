@@ -97,6 +97,18 @@ class RewindingStream(Stream):
         self.position, self.passes = state["position"], state["passes"]
 
 
+class SavesAt:
+    """The state of a source whose position is the number `at`."""
+
+    at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 class Cursor:
     """A stateful iterator."""
 

@@ -53,8 +53,8 @@ class Opening:
         if position.loaded and position.loaded.is_open:
             self._leave_loaded_epoch(position.loaded)
         if self._early:
-            return replace(self._early[0], seeds=self._seeds, generators=config.source.generator_states())
-        return replace(position.between_epochs(config), seeds=self._seeds)
+            return self._early[0]._replace(seeds=self._seeds, generators=config.source.generator_states())
+        return position.between_epochs(config)._replace(seeds=self._seeds)
 
     def run(self, saved: Checkpoint, transform: Serialized | None) -> EpochRun:
         """`saved` is from `start`, and `transform` the device transform's present state."""
@@ -64,8 +64,7 @@ class Opening:
         errors = saved.progress.errors if saved.is_open else ()
         progress = saved.progress._replace(workers=self._workers(saved), errors=errors, transform=transform)
         needs_reload = position.needs_reload and dataset_state.is_read_here(config)
-        start = replace(
-            saved,
+        start = saved._replace(
             is_open=True,
             epochs=saved.epochs._replace(last=None, following=epoch + 1),
             seeds=config.kind.seeds(self._seeds, epoch),

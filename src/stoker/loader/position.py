@@ -85,9 +85,8 @@ class Position:
         config = configure()
         if self.loaded and self.resumes(config) and not is_over:
             return self.loaded, config
-        return replace(
-            self._held or self.between_epochs(config), template=dataset_state.template(config)
-        ), config
+        saved = self._held or self.between_epochs(config)
+        return saved._replace(template=dataset_state.template(config)), config
 
     def between_epochs(self, config: Config) -> Checkpoint:
         """The point from which a new pass starts."""
@@ -136,7 +135,7 @@ class Position:
             return
         self._drawn = seeds
         if keep and seeds and self.loaded:
-            self.loaded = replace(self.loaded, seeds=seeds)
+            self.loaded = self.loaded._replace(seeds=seeds)
 
     def follow(self, run: EpochRun) -> None:
         """Of several open passes, the state describes the one that was last opened or read."""
@@ -201,9 +200,9 @@ class Position:
         if is_inline and not lag and run.progress is not run.start.progress and run.is_at_rest:
             worker = dataset_state.up_to_date(saved.progress.workers[0], config)
             if worker is not saved.progress.workers[0]:
-                saved = replace(saved, progress=saved.progress._replace(workers=(worker,)))
+                saved = saved._replace(progress=saved.progress._replace(workers=(worker,)))
         self._template = self._template or dataset_state.template(config)
-        return saved if self._template is saved.template else replace(saved, template=self._template)
+        return saved if self._template is saved.template else saved._replace(template=self._template)
 
     def _carried_workers(self, config: Config) -> tuple[WorkerState, ...]:
         """What the next pass inherits: the state of a dataset, and of workers, that outlive a pass."""

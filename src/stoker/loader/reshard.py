@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from stoker.errors import StateMismatch, mismatch
@@ -21,7 +20,7 @@ _RANK_ADVICE = (
 
 def fit(saved: Checkpoint, config: Config) -> Fitted:
     """The checkpoint as this loader can use it, and each way in which that is not exact."""
-    fitted = replace(saved, **config.checkpoint_fields())
+    fitted = saved._replace(**config.checkpoint_fields())
     problems = _differences(saved.identity, fitted.identity)
     if saved.identity.get("dataset kind") != fitted.identity["dataset kind"]:
         epochs = saved.epochs._replace(following=saved.epochs.epoch)
@@ -41,12 +40,12 @@ def fit(saved: Checkpoint, config: Config) -> Fitted:
         )
         fitted = _with(fitted, high=holes[0], holes=())
     if problems and fitted.cursor:
-        fitted = replace(fitted, cursor=fitted.cursor._replace(digest=None))
+        fitted = fitted._replace(cursor=fitted.cursor._replace(digest=None))
     return fitted, problems
 
 
 def _with(checkpoint: Checkpoint, **progress: Any) -> Checkpoint:
-    return replace(checkpoint, progress=checkpoint.progress._replace(**progress))
+    return checkpoint._replace(progress=checkpoint.progress._replace(**progress))
 
 
 def _differences(saved: dict[str, Any], present: dict[str, Any], advice: str = "") -> list[StateMismatch]:
@@ -69,13 +68,13 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
     if saved.is_portable:
         problems = []
     if not is_own_rank:
-        fitted = replace(_with(fitted, errors=()), generators=[], template=None)
+        fitted = _with(fitted, errors=())._replace(generators=[], template=None)
     is_in_streams = saved.is_open or any(worker.snapshot.state for worker in saved.progress.workers)
     if not has_same_workers and (config.is_stream or config.is_stateful) and is_in_streams:
         advice = "Each worker has its own place in an iterable or stateful dataset."
         problems.append(mismatch("num_workers", was.get("num_workers"), now["num_workers"], advice))
     if not saved.is_open and was.get("persistent_workers") and not config.persistent:
-        fitted = replace(_with(fitted, workers=()), seeds=Seeds(shared=saved.seeds.shared))
+        fitted = _with(fitted, workers=())._replace(seeds=Seeds(shared=saved.seeds.shared))
     elif not (is_own_rank and has_same_workers):
         fitted = _with(fitted, workers=())
         if saved.seeds.base is not None or saved.is_open:
@@ -83,7 +82,7 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
             base = derived_seed(
                 saved.seeds.base, saved.epochs.epoch, saved.progress.high, config.rank, config.workers
             )
-            fitted = replace(fitted, seeds=saved.seeds._replace(base=base))
+            fitted = fitted._replace(seeds=saved.seeds._replace(base=base))
     return fitted, problems
 
 
@@ -103,15 +102,15 @@ def _cut_anew(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
     done = progress.holes[0] if progress.holes else progress.high
     if config.source.is_indexed and not config.is_stream:
         taken = (done - saved.origin.number) * size * saved.batching["number of replicas"]
-        fitted = replace(
-            _with(fitted, high=done, holes=()), origin=Origin(done, saved.origin.position + taken)
+        fitted = _with(fitted, high=done, holes=())._replace(
+            origin=Origin(done, saved.origin.position + taken)
         )
         if not progress.holes:
             return fitted, []
     elif not config.is_stream:
         done = done * size // (fitted.batching["batch size"] or 1)
         cursor = fitted.cursor and fitted.cursor._replace(reads=min(done, fitted.cursor.reads), owed=None)
-        fitted = replace(_with(fitted, high=done, holes=(), sampler=SamplerState()), cursor=cursor)
+        fitted = _with(fitted, high=done, holes=(), sampler=SamplerState())._replace(cursor=cursor)
     advice = "Only an epoch in order, with seed= or one of Stoker's samplers, can be cut up anew."
     return fitted, _differences(
         saved.batching, fitted.batching, advice if config.source.gives_indices else ""

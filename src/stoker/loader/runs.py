@@ -7,7 +7,6 @@ import math
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -101,7 +100,7 @@ class EpochRun(Plan):
         return [None if self.config.is_stream and now is not before else now for now, before in pairs]
 
     def checkpoint(self, lag: int) -> Checkpoint:
-        return replace(self.start, progress=self._ago(lag), generators=self.config.source.generator_states())
+        return self.start._replace(progress=self._ago(lag), generators=self.config.source.generator_states())
 
     def _ago(self, lag: int) -> Progress:
         if not lag:
@@ -236,7 +235,7 @@ class MapStyleRun(EpochRun):
         changes: dict[str, Any] = {"progress": progress, "cursor": cursor, "generators": generators}
         for number, changed in self._recuts:
             changes |= changed if number <= progress.high else {}
-        return replace(self.start, **changes)
+        return self.start._replace(**changes)
 
     def describe(self, task: Task, activity: Activity | None, deaths: int) -> str:
         indices = self._indices(task)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -150,7 +151,7 @@ class IndexSource:
     def generator_states(self) -> list[bytes]:
         return list(map(global_rng.torch_state, self.generators))
 
-    def set_generator_states(self, states: list[bytes]) -> None:
+    def set_generator_states(self, states: Sequence[bytes]) -> None:
         for generator, state in zip(self.generators, states, strict=False):
             global_rng.set_torch_state(generator, state)
 

@@ -11,7 +11,6 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from stoker.errors import StateMismatch
@@ -166,8 +165,7 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
         ),
         transform=leaf.get(head["transform"]),
     )
-    return replace(
-        checkpoint,
+    return checkpoint._replace(
         location=dict(head["place"]) if is_same_step else {},
         progress=progress,
         seeds=Seeds(head["base_seed"], head["shared_seed"]),

@@ -7,6 +7,7 @@ whether or not it is a resume.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -161,8 +162,7 @@ class EpochState(NamedTuple):
     shuffle_is_set: bool  # someone has called the seeded shuffle's set_epoch
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """All that a loader needs to go on from some point."""
 
     identity: dict[str, Any]  # what must be equal wherever it is loaded
@@ -171,10 +171,10 @@ class Checkpoint:
     is_portable: bool  # any rank can go on from it
     epochs: EpochState
     is_open: bool = False  # inside the epoch
-    origin: Origin = field(default_factory=Origin)
-    progress: Progress = field(default_factory=Progress)
-    seeds: Seeds = field(default_factory=Seeds)
+    origin: Origin = Origin()
+    progress: Progress = Progress()
+    seeds: Seeds = Seeds()
     cursor: SamplerCursor | None = None  # inside an epoch of an iterated sampler
     sampler_states: Serialized | None = None  # between epochs
     template: Serialized | None = None  # the state of the trainer's dataset, which new workers copy
-    generators: list[bytes] = field(default_factory=list)  # of the loader's and samplers' torch generators
+    generators: Sequence[bytes] = ()  # of the loader's and samplers' torch generators

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import stoker
 from stoker.device.stage import DeviceStage, check_device
 
 
@@ -34,10 +35,12 @@ def test_checking_only_counts_devices(monkeypatch):
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="must be callable, not str"):
-        DeviceStage("cpu", "normalise")
-    with pytest.raises(ValueError, match="depth"):
-        DeviceStage("cpu", depth=-1)
+    with pytest.raises(TypeError, match="device_transform must be callable"):
+        stoker.DataLoader(range(2), device="cpu", device_transform="normalise")
+    with pytest.raises(TypeError, match="transform must be callable"):
+        stoker.Pipeline(range(2)).to("cpu", "normalise")
+    with pytest.raises(ValueError, match="device_prefetch"):
+        stoker.DataLoader(range(2), device="cpu", device_prefetch=-1)
 
 
 def test_a_device_without_streams():

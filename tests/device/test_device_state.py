@@ -84,5 +84,4 @@ def test_the_generator_is_on_the_device_and_keyed_to_the_batch(device, monkeypat
     for number in (0, 1, 0):
         monkeypatch.setattr(this_thread, "context", Context((7, number), 0, number))
         draws.append(stage.receive(stage.send(None)))
-        assert context().device == "cpu"
     assert draws[0] == draws[2] != draws[1]

@@ -47,10 +47,6 @@ class DeviceStage:
     """
 
     def __init__(self, device: Any, transform: Callable[[Any], Any] | None = None, depth: int = 2) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"The device transform must be callable, not {type(transform).__name__}.")
-        if depth < 0:
-            raise ValueError(f"The device stage's depth must not be negative, but it is {depth}.")
         checked = check_device(device)
         self._streams = open_streams(checked)
         self._transform = transform
@@ -68,11 +64,13 @@ class DeviceStage:
 
     def send(self, batch: Any) -> Staged:
         """Start the copy and the transform of a batch. If this raises, `snapshot` has the state after it."""
+        if this_thread.context is not None:  # the caller makes one for each batch
+            this_thread.context.device = self.device
         with self.side_stream(), torch.no_grad():
             started = time.perf_counter()
             with self._on_device(batch) as value:
                 if self._transform is not None:
-                    value = self._call(self._transform, value)
+                    value = self._transform(value)
                 staged = self.adopt(value)
                 staged.seconds = time.perf_counter() - started
             staged.transform_state = None if self._state is None else save(self._state)
@@ -131,18 +129,6 @@ class DeviceStage:
     def _upload(self, tensor: torch.Tensor) -> Any:
         with self._on_device(tensor) as moved:
             return moved
-
-    def _call(self, transform: Callable[[Any], Any], batch: Any) -> Any:
-        context = this_thread.context
-        if context is None:
-            return transform(batch)
-        previous, context.device = context.device, self.device
-        context.at(context.part, context.slot)  # forgets a generator that was made on the host
-        try:
-            return transform(batch)
-        finally:
-            context.device = previous
-            context.at(context.part, context.slot)
 
     @contextmanager
     def _behind_caller(self) -> Iterator[None]:

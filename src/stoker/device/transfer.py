@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from stoker.device.containers import dense_tensors, mapped
 from stoker.device.streams import Streams
 from stoker.resources import Finalizer
+from stoker.transport.tensors import is_plain
 
 _TORCH_DTYPES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"}
 _ALIGNMENT = 256
@@ -133,7 +134,7 @@ class Transfer(TorchFunctionMode):
                 if part.device == self._device:
                     streams.keep(part)
             return tensor
-        if not _is_plain(tensor):
+        if not is_plain(tensor) or tensor.numel() == 0:
             return tensor.to(self._device)
         if streams.is_pinned(tensor):
             self.reads_source = True
@@ -150,13 +151,6 @@ class Transfer(TorchFunctionMode):
             if list(map(type, targets)) == [torch.device] and targets[0] == self._device:
                 return self._move_tensor(args[0])
         return func(*args, **kwargs)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is nothing but a run of bytes in host memory."""
-    if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.is_quantized:
-        return False
-    return tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() > 0
 
 
 def _as_tensor(array: Any) -> torch.Tensor:

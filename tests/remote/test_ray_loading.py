@@ -196,6 +196,21 @@ def test_leaving_the_loop_cancels_what_is_outstanding(warm, tmp_path, persistent
     assert notes(tmp_path, "waiting") == ["20"]
 
 
+def test_passes_that_give_a_busy_actor_no_task_do_not_cancel_its_next_job(warm, tmp_path):
+    options = {"num_workers": 1, "executor": warm, "timeout": 30}
+    order = [0]
+    with stoker.DataLoader(
+        Logged(tmp_path, gate=0), sampler=order, persistent_workers=True, **options
+    ) as loader:
+        iter(loader)
+        wait_for_note(tmp_path, "waiting")
+        order.clear()
+        assert [list(loader) for _ in range(3)] == [[], [], []]
+    note(tmp_path, "go")
+    with stoker.DataLoader(range(2), **options) as loader:
+        assert [batch.item() for batch in loader] == [0, 1]
+
+
 def test_two_iterators_at_once(warm):
     with stoker.DataLoader(range(6), num_workers=1, executor=warm) as loader:
         assert [(a.item(), b.item()) for a, b in zip(loader, loader, strict=True)] == [

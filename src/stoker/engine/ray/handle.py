@@ -86,6 +86,7 @@ class ActorHandle:
 
     def cancel(self, generation: int) -> None:
         self._cancelled = generation
+        self.next_generation = max(self.next_generation, generation)  # it may be past the last request's
         self.connection.post(self._cancel)
 
     def activity(self) -> Activity | None:

@@ -59,15 +59,13 @@ def test_available_resources(ray, monkeypatch):
     assert ray_compat.available_resources(ray) == {"node": {"CPU": 1}}
 
 
-def test_the_exit_hook_runs_before_rays():
+def test_ray_registers_its_exit_hook_as_it_is_imported():
     script = """
 import atexit
 hooks, register = [], atexit.register
 atexit.register = lambda hook, *args, **kwargs: (hooks.append(hook), register(hook, *args, **kwargs))[1]
 import ray
-from stoker._compat.ray import before_exit_hook
-before_exit_hook(print)
-assert ray.shutdown in hooks[:-1] and hooks[-1] is print, hooks
+assert ray.shutdown in hooks, hooks
 """
     with offline_environment() as environment:
         subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,12 +19,6 @@ def node_affinity(ray: Any, node: str, *, may_go_elsewhere: bool) -> Any:
     """A scheduling strategy. With `may_go_elsewhere`, a node that is full counts like one that is dead."""
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     return strategy(node, soft=may_go_elsewhere, _spill_on_unavailable=may_go_elsewhere)
-
-
-def before_exit_hook(callback: Callable[[], None]) -> Callable[[], None]:
-    """Run it at exit before Ray's own hook, which a `Finalizer` may follow. Returns a way to cancel that."""
-    atexit.register(callback)  # the newest runs first, and Ray registers its own as it is imported
-    return partial(atexit.unregister, callback)
 
 
 @contextmanager

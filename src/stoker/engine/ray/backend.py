@@ -245,7 +245,6 @@ class RayExecutor:
         """The actors go back to the backend, which vouches for them when it is closed."""
         slots, self._slots, self._job = self._slots, [], None
         for slot in slots:
-            slot.handle.bell = None
             if slot.requests:
                 slot.handle.cancel(slot.handle.next_generation)
         self._backend.take_back([slot.handle for slot in slots])

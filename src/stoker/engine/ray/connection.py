@@ -7,6 +7,7 @@ starts a local Ray, whose processes the kernel kills as soon as the thread that 
 
 from __future__ import annotations
 
+import atexit
 import functools
 import logging
 import os
@@ -17,7 +18,6 @@ from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
-from stoker._compat.ray import before_exit_hook
 from stoker.engine.ray import startup
 from stoker.errors import StokerError
 from stoker.interrupts import Bell, sigterm_handler_kept
@@ -98,7 +98,7 @@ class RayConnection:
         self._calls: queue.SimpleQueue[tuple[Pending[Any], Callable[..., Any], Any]] = queue.SimpleQueue()
         self._has_ended = False
         self._joined = self.post(self._connect)
-        self._cancel_exit_hook = before_exit_hook(self._stop_at_exit)
+        atexit.register(self._stop_at_exit)  # runs before the hook that Ray registered as it was imported
         self.thread = start_thread("ray", self._serve)
 
     @property
@@ -184,7 +184,7 @@ class RayConnection:
                 logger.debug("A call to Ray failed.", exc_info=True)
                 pending.set(error=error)
             del pending, function, args  # they may pin an object in Ray's store
-        self._cancel_exit_hook()
+        atexit.unregister(self._stop_at_exit)
         self._has_ended = True
         self._drop_calls()
         for handle in list(self.actors):

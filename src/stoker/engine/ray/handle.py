@@ -41,7 +41,7 @@ class ActorHandle:
         self.connection, self.placement, self.node = connection, placement, placement.node
         self.is_extra = is_extra  # it serves a second iterator, and reserves no core
         self.pool = Pool()  # where replies are copied to
-        self.bell: Bell | None = None  # rung at each reply, and at the death
+        self.bell = Bell()  # rung at each reply, and at the death
         self.partial_replies: deque[ActorReply] = deque()  # the finished parts of requests that are stalled
         self.is_starting = True  # it has not finished a `start_pass` of its present job
         self.is_ending = False
@@ -150,7 +150,7 @@ class ActorHandle:
             return  # or else it cannot see this worker's files, and we do without
         if partial_reply := done.result():
             self.partial_replies.append(self._copied_out(pickle.loads(partial_reply)))
-            self._ring()
+            self.bell.ring()
         self.connection.when_done(self.agent.partial_reply.remote(self._location.folder), self._listen)
 
     def _cancel(self) -> None:
@@ -167,7 +167,7 @@ class ActorHandle:
         except BaseException as error:
             pending.set(error=error.with_traceback(None))
             self._end(error)
-        self._ring()
+        self.bell.ring()
 
     def _copied_out(self, reply: ActorReply) -> ActorReply:
         """Its rows become results, in the trainer's memory and on the trainer's clock."""
@@ -220,11 +220,7 @@ class ActorHandle:
             self.connection.end_if_unused()  # first, so that whoever waits for the last actor waits for this
         finally:
             self.ended.set(Death(-1, cause, activity, is_fatal, stack))
-            self._ring()
-
-    def _ring(self) -> None:
-        if bell := self.bell:
-            bell.ring()
+            self.bell.ring()
 
 
 def _how_it_ended(error: BaseException | None, info: ExitInfo | None) -> str:

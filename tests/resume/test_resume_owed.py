@@ -1,6 +1,5 @@
 """A batch is owed until the trainer has it: after an error, after leaving a pass, and in `batches_done`."""
 
-import dataclasses
 import itertools
 import random
 import threading
@@ -318,7 +317,7 @@ def test_gaps_far_behind_the_newest_batch_do_not_stall_a_resume():
     loader = stoker.DataLoader(range(40 * 1024), 1024, sampler=range(40 * 1024), in_order=False)
     next(iter(loader))
     saved = loader_format.from_state(loader.state_dict(), 0, None)
-    saved = dataclasses.replace(saved, progress=saved.progress._replace(high=30, holes=(1, 2)))
+    saved = saved._replace(progress=saved.progress._replace(high=30, holes=(1, 2)))
     with stoker.DataLoader(
         loader.dataset, 1024, sampler=loader.sampler, in_order=False, device="cpu"
     ) as resumed:

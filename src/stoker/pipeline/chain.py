@@ -17,7 +17,7 @@ from stoker.pipeline.threaded import Prefetcher, ToDevice
 from stoker.resources import Closable, Deadline
 from stoker.state.pipeline_format import Position, SourcePosition, layers
 
-_SOURCE_NUMBER = -1  # in the key of the noise
+_SOURCE_NUMBER = -1  # in the key of `context().rng`
 
 
 class OpenChain:

@@ -148,7 +148,7 @@ class MapPlan:
 
     def _start_workers(self) -> None:
         spec, context, current = self._spec, self._context, self._context.current
-        job = MapJob(spec.function, (current.noise, current.epoch, context.number))
+        job = MapJob(spec.function, (current.base_seed, current.epoch, context.number))
         context.kept = context.kept or Backend(spec.executor)
         executor = context.kept.start(job, spec.num_workers)
         self._scheduler = Scheduler(executor, job, Limits(in_order=spec.in_order), self.counters.workers)
@@ -287,8 +287,8 @@ class MapJob:
         pass
 
     def run(self, payload: Any, deaths: int) -> Result:
-        (value, number), (noise, epoch, stage), env = payload, self.key, self.env
-        context = Context((noise, epoch, stage, number), epoch, number, env.worker_id, env.num_workers)
+        (value, number), (seed, epoch, stage), env = payload, self.key, self.env
+        context = Context((seed, epoch, stage, number), epoch, number, env.worker_id, env.num_workers)
         if env.own_process:
             seed_all(context.digest)
         try:

@@ -79,7 +79,7 @@ class PipelineRunner:
 
     def __init__(self, chain: Chain, seed: int | None) -> None:
         self.chain, self.seed, self.consumer = chain, seed, ConsumerCounters()
-        self._noise = secrets.randbits(63) if seed is None else seed
+        self._base_seed = secrets.randbits(63) if seed is None else seed
         self._rng_seeds: tuple[int, ...] = ()  # fixed by the first pass, or by a loaded state
         self._state, self._progress = PassState.BETWEEN, Progress(0)
         self._token = PassToken()  # the latest iterator's, which outlives a load_state_dict or set_epoch
@@ -168,7 +168,7 @@ class PipelineRunner:
             layout=source.shard_layout(),
             steps=chain.signature,
             seed=self.seed,
-            noise=self._noise if chain.signature or source.is_sequence else 0,
+            base_seed=self._base_seed if chain.signature or source.is_sequence else 0,
             epoch=progress.epoch,
             source_epoch=progress.source_epoch if position else source.present_epoch(),
             received=received,
@@ -198,7 +198,7 @@ class PipelineRunner:
         for layer in later if saved.steps == chain.signature else ():
             position = replace(layer, upstream=position)
         if self.seed is None and saved.seed is None:
-            self._noise, self._rng_seeds = saved.noise, saved.rng_seeds
+            self._base_seed, self._rng_seeds = saved.base_seed, saved.rng_seeds
         progress = Progress(
             saved.epoch, position, saved.received, saved.source_epoch, saved.first_draws, strict
         )
@@ -279,7 +279,7 @@ class PipelineRunner:
     def _begin_stages(self) -> PassContext:
         progress, self._rng_seeds = self._progress, self._present_rng_seeds()
         current = PassContext(
-            self._noise, progress.epoch, progress.strict, self._rng_seeds, progress.first_draws
+            self._base_seed, progress.epoch, progress.strict, self._rng_seeds, progress.first_draws
         )
         for context in self.chain.all_contexts:
             context.begin(current)
@@ -289,7 +289,8 @@ class PipelineRunner:
         """Each comes from its own generator, so a program that seeds only the one that it uses repeats."""
         if self._rng_seeds or self.seed is not None or not self.chain.source_context.is_replayed:
             return self._rng_seeds
-        return tuple(int.from_bytes(derive(each or self._noise)[:6], "little") for each in peek_rng_states())
+        digests = [derive(state or self._base_seed) for state in peek_rng_states()]
+        return tuple(int.from_bytes(digest[:6], "little") for digest in digests)
 
     def _reopen(self) -> OpenChain:
         """The stages are gone after a load or set_epoch, and may be broken after an interrupt or a fork."""

@@ -27,7 +27,7 @@ from stoker.state.serialize import Serialized, deserialize, serialize
 if TYPE_CHECKING:
     from stoker.device.stage import DeviceStage
 
-Item = tuple[Any, int, Position]  # the value, the number that keys its noise, and its position
+Item = tuple[Any, int, Position]  # the value, its number in the key of `context().rng`, and its position
 Items = Iterator[Item]  # read by one thread at a time, and not again once it has raised
 add_to_digest = cast(Callable[[int, Any], int], digests.extend)
 
@@ -69,7 +69,7 @@ class StageCounters:
 class PassContext:
     """What the stages of one pass have in common."""
 
-    noise: int  # the seed, or the random number that stands in for one
+    base_seed: int  # the user's seed, or the random number that stands in for one
     epoch: int
     strict: bool
     rng_seeds: tuple[int, ...]  # without a seed, what stands in for it in `random`, numpy and torch
@@ -89,7 +89,7 @@ class StageContext:
 
     def __init__(self, name: str, number: int, is_replayed: bool) -> None:
         self.counters = StageCounters(name)
-        self.number = number  # among the stages that count for noise
+        self.number = number  # among the stages that are `is_keyed`
         self.is_replayed = is_replayed
         self.device: DeviceStage | None = None  # its own
         self.upstream_device: DeviceStage | None = None
@@ -103,7 +103,7 @@ class StageContext:
     def call(self, number: int, function: Callable[..., Any], *args: Any, is_timed: bool = True) -> Any:
         """Call the user's function for an item."""
         current, started, had_drawn = self.current, perf_counter(), self._first_draw
-        context = Context((current.noise, current.epoch, self.number, number), current.epoch, number)
+        context = Context((current.base_seed, current.epoch, self.number, number), current.epoch, number)
         try:
             if not self.is_replayed or this_thread.background:
                 return call_in(context, function, args)
@@ -119,7 +119,7 @@ class StageContext:
                 self.counters.worked(number, perf_counter() - started)
 
     def _call_seeded(self, context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        seeds = self.current.rng_seeds or (self.current.noise,) * 3
+        seeds = self.current.rng_seeds or (self.current.base_seed,) * 3
         python, numpy, torch = (derive(seed, *context.key[1:]) for seed in seeds)
         with global_rng.preserved():
             global_rng.seed_all(python[:12] + numpy[12:24] + torch[24:])
@@ -144,7 +144,7 @@ class StageContext:
         """Compare the digests of the items that a resume has made again."""
         if saved is not None and saved != present:
             what = f"the digest of the items that {self.counters.name} made again"
-            advice = "It and the stages before it must be repeatable: draw noise from stoker.context().rng."
+            advice = "It and the stages before it must be repeatable: draw from stoker.context().rng."
             raise_or_warn(mismatch(what, saved, present, advice), self.current.strict)
 
     def device_stage(self, device: Any, transform: Callable[[Any], Any] | None = None) -> DeviceStage:
@@ -186,7 +186,7 @@ class StageSpec(ABC):
     name: str
     position_type: Any = None  # with None, it passes on the positions from upstream
     is_one_to_one = False
-    is_keyed = True  # it has a number in the key of the noise
+    is_keyed = True  # it has a number in the key of `context().rng`
     in_order = True
     replays = False  # a resume may start upstream before items that it has already read
     replays_itself = False  # and may then run its own part in them again

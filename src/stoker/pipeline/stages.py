@@ -18,7 +18,7 @@ from stoker.state.resumable import END
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.transport.size import estimate_bytes
 
-_FLUSH = -1  # the number that keys the noise of a flush
+_FLUSH = -1  # the item number of a flush
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 A position says where a new pass must start to go on just after one item. Each stage with something to
 remember wraps the position that it got from upstream, so the source's is the innermost. Once made, a position
-is never changed. The fields of the classes here are stored under their own names.
+is never changed. The fields of the classes here are stored under their own names, but for `_RENAMED`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from stoker.state.digest import Digest
 from stoker.state.serialize import Serialized
 
 _KEY = "pipeline_rank_"
+_RENAMED = {"base_seed": "noise"}  # a field's name here, and in a stored state
 
 
 class Unsaved(NamedTuple):
@@ -145,7 +146,7 @@ class SavedPipeline:
     layout: dict[str, Any] | None  # the source's shard; None in version 1
     steps: list[str]
     seed: int | None
-    noise: int  # the seed, or the random number that stood in for one
+    base_seed: int  # the user's seed, or the random number that stood in for one
     epoch: int
     source_epoch: int | None
     received: int
@@ -203,8 +204,8 @@ def to_state(saved: SavedPipeline) -> dict[str, Any]:
         if isinstance(value, Serialized):
             return {"part": parts.setdefault(value, len(parts) + 1)}
         if type(value) in _TYPE_NAMES:
-            names = [f.name for f in fields(value) if f.name != "reached"]
-            return {"type": _TYPE_NAMES[type(value)]} | {n: plain(getattr(value, n), n) for n in names}
+            own = {key: plain(getattr(value, name), key) for name, key in _stored_fields(type(value))}
+            return {"type": _TYPE_NAMES[type(value)], **own}
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
         return list(map(plain, value)) if isinstance(value, (tuple, DeliveryLog)) else value
@@ -234,13 +235,18 @@ def from_state(state: Mapping[str, Any], is_own_iterator: bool) -> tuple[str, Sa
         else:
             saved = _rich(head, parts)
         counts = [saved.received, *(getattr(layer, "count", 0) for layer in layers(saved.position))]
-        if min(counts) < 0 or {type(number) for number in (*counts, saved.epoch, saved.noise)} != {int}:
+        if min(counts) < 0 or {type(number) for number in (*counts, saved.epoch, saved.base_seed)} != {int}:
             raise stored.damaged(f"a count in {key!r}", counts, "integers")
     except Exception as error:
         if isinstance(error, StateMismatch) or is_interrupt(error):
             raise
         raise stored.damaged(f"the value of {key!r}", state[key], "a pipeline's position") from error
     return key.removeprefix(_KEY), saved
+
+
+def _stored_fields(kind: Any) -> list[tuple[str, str]]:
+    """The name of each field that is stored, and its key there."""
+    return [(f.name, _RENAMED.get(f.name, f.name)) for f in fields(kind) if f.name != "reached"]
 
 
 def _checksum(parts: Iterable[Serialized]) -> int:
@@ -257,7 +263,7 @@ def _rich(value: Any, parts: list[Serialized], name: str = "") -> Any:
     if "type" not in value:
         return {key: _rich(item, parts) for key, item in value.items()}
     kind = _TYPES[value["type"]]
-    return kind(**{f.name: _rich(value[f.name], parts, f.name) for f in fields(kind) if f.name in value})
+    return kind(**{name: _rich(value[key], parts, key) for name, key in _stored_fields(kind) if key in value})
 
 
 def _from_version_1(head: dict[str, Any], parts: list[Serialized], is_own_iterator: bool) -> SavedPipeline:
@@ -288,11 +294,11 @@ def _from_version_1(head: dict[str, Any], parts: list[Serialized], is_own_iterat
                 position = UnorderedPosition(position, DeliveryLog(log["trail"]), input_index, high, holes)
             case _:
                 raise ValueError(step)
-    same = ("source", "steps", "seed", "noise", "epoch", "source_epoch", "received", "world_size")
+    same = ("source", "steps", "seed", "base_seed", "epoch", "source_epoch", "received", "world_size")
     return SavedPipeline(
         length=check if kind == "sequence" else None,
         layout=None,
         position=position,
         first_draws={},
-        **{name: head[name] for name in same},
+        **{name: head[_RENAMED.get(name, name)] for name in same},
     )

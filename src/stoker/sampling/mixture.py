@@ -12,6 +12,7 @@ import math
 import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -105,16 +106,16 @@ class MixtureSampler(IndexedSampler):
         return epoch
 
 
+@dataclass
 class _Stretch:
     """The part of a mixture's endless stream that is one epoch."""
 
-    def __init__(self, stream: _Stream, begin: int, size: int) -> None:
-        self._stream = stream
-        self._begin = begin
-        self.size = size
+    stream: _Stream
+    begin: int
+    size: int
 
     def take(self, positions: Indices) -> Indices:
-        return self._stream.take(checked_positions(positions, self.size) + np.uint64(self._begin))
+        return self.stream.take(checked_positions(positions, self.size) + np.uint64(self.begin))
 
 
 class _Stream:
@@ -211,14 +212,16 @@ def _size_of(number: int, source: Any) -> int:
     # The length comes first, because a tensor of one sample also converts to an int.
     if isinstance(source, Sized) and not isinstance(source, str) and getattr(source, "ndim", None) != 0:
         return len(source)
+    return _checked_size(f"sources[{number}]", source, "a dataset with a length, or an int")
+
+
+def _checked_size(label: str, value: Any, advice: str) -> int:
     try:
-        size = operator.index(source)
+        size = operator.index(value)
     except TypeError:
-        raise TypeError(
-            f"sources[{number}] is of type {type(source).__name__}; use a dataset with a length, or an int"
-        ) from None
+        raise TypeError(f"{label} is of type {type(value).__name__}; use {advice}") from None
     if size < 0:
-        raise ValueError(f"sources[{number}] is {size}; use a size of 0 or more")
+        raise ValueError(f"{label} is {size}; use a size of 0 or more")
     return size
 
 
@@ -254,7 +257,8 @@ class ConcatIndices:
     """
 
     def __init__(self, sizes: Iterable[int]) -> None:
-        self.sizes = tuple(_checked_size(number, size) for number, size in enumerate(sizes))
+        advice = "an int, such as len(dataset)"
+        self.sizes = tuple(_checked_size(f"sizes[{place}]", size, advice) for place, size in enumerate(sizes))
         self._starts = [0, *accumulate(self.sizes)]
 
     def __len__(self) -> int:
@@ -266,15 +270,3 @@ class ConcatIndices:
             raise IndexError(f"index {index} is outside a concatenation of {self._starts[-1]} samples")
         number = bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
-
-
-def _checked_size(number: int, size: int) -> int:
-    try:
-        size = operator.index(size)
-    except TypeError:
-        raise TypeError(
-            f"sizes[{number}] is of type {type(size).__name__}; use an int, such as len(dataset)"
-        ) from None
-    if size < 0:
-        raise ValueError(f"sizes[{number}] is {size}; use a size of 0 or more")
-    return size

@@ -109,18 +109,16 @@ def permute_each(positions: Words, shape: Words, keys: Words) -> Words:
     """Send each position through a permutation of its own, given by its column of `shape` and its key."""
     values = np.empty_like(positions)
     ranked = shape[0] <= _MAX_RANKED_SIZE
-    if ranked.any():
-        values[ranked] = _rank(positions[ranked], shape[0, ranked], keys[ranked])
-    if not ranked.all():
-        walked = ~ranked
-        values[walked] = _walk(positions[walked], shape.compress(walked, axis=1), keys[walked])
+    walked = ~ranked
+    values[ranked] = _rank(positions[ranked], shape[0, ranked], keys[ranked])
+    values[walked] = _walk(positions[walked], shape.compress(walked, axis=1), keys[walked])
     return values
 
 
 def _rank(positions: Words, sizes: Words, keys: Words) -> Words:
     own = draw(keys, positions)
     ranks = np.zeros_like(positions)
-    for other in np.arange(int(sizes.max()), dtype=np.uint64)[:, None]:
+    for other in np.arange(int(sizes.max(initial=0)), dtype=np.uint64)[:, None]:
         ranks += (draw(keys, other) < own) & (other < sizes)
     return ranks
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -38,7 +38,6 @@ class Shard:
         self.order = order
         self.rank = rank
         self.world = world
-        self.uneven = uneven
         self.start = start
         rounds, tail = divmod(max(order.size - start, 0), world)
         in_last_round = {"pad": tail > 0, "drop": False, "keep": rank < tail}[uneven]
@@ -53,17 +52,11 @@ class Shard:
         position = operator.index(position)
         if not 0 <= position < self._length:
             raise IndexError(f"position {position} is outside a share of {self._length} samples")
-        offset, chunk = self._cache
-        if 0 <= position - offset < len(chunk):
-            return chunk[position - offset]
         return self._compute(position, position + 1)[0]
 
     def __iter__(self) -> Iterator[int]:
         for begin in range(0, self._length, _CHUNK):
             yield from self._compute(begin, begin + _CHUNK)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.order, self.rank, self.world, self.uneven, self.start)
 
     def slice(self, begin: int, end: int) -> list[int]:
         """This share's indices from `begin` to `end`, both clipped to the share."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from stoker.pipeline.source_stage import SourceStage
 from stoker.pipeline.stage import Items, PassContext, StageContext, StageSpec
 from stoker.pipeline.stages import Batch
 from stoker.pipeline.threaded import Prefetcher, ToDevice
-from stoker.resources import Closable, Deadline
+from stoker.resources import Closable, Deadline, this_process
 from stoker.state.pipeline_format import Position, SourcePosition, layers
 
 _SOURCE_NUMBER = -1  # in the key of `context().rng`
@@ -28,12 +27,12 @@ class OpenChain:
         self.items: Items = source_stage  # the last stage
         self.parts = current.parts  # the source's first
         self.parts.append(source_stage)
-        self._pid = os.getpid()
+        self._pid = this_process.pid
         self.is_stopped = False
 
     def is_usable(self) -> bool:
         """Not once it is stopped, nor in a forked child, which lacks its threads."""
-        return not self.is_stopped and (len(self.parts) == 1 or self._pid == os.getpid())
+        return not self.is_stopped and (len(self.parts) == 1 or self._pid == this_process.pid)
 
     @property
     def was_waiting(self) -> bool:

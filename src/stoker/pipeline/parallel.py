@@ -138,7 +138,7 @@ class MapPlan:
         self._bytes_in = self._bytes_out = self._count_in = self._count_out = 0  # each has one writer
         self.has_room = Bell()
         self._driving = threading.Lock()  # held by whoever is inside the scheduler
-        self._is_full = self._has_ended = self.exhausted = False
+        self._has_ended = self.exhausted = False
         self._error: BaseException | None = None
         self._scheduler: Scheduler | None = None
         self._thread: threading.Thread | None = None
@@ -200,22 +200,16 @@ class MapPlan:
     def fill(self) -> bool:
         """Read until there is no room. False at the end."""
         assert self._scheduler
-        self._is_full = False
         try:
             while (upstream := self._upstream) is not None:
                 if not self._is_below(1):
-                    self._is_full = True
-                    if not self._is_below(0.5):  # or else the ring may have been missed
-                        return True
-                    self._is_full = False
+                    return True
                 self._read_one(upstream, self._scheduler)
         except StopIteration:
             pass
         except BaseException as error:
             self._error = None if self._upstream is None else error
         self._has_ended = True
-        if not self._queue:
-            self.exhausted = True
         self._scheduler.wake()
         return False
 
@@ -245,9 +239,8 @@ class MapPlan:
     def take(self, most: int) -> list[Task]:
         queue = self._queue
         tasks = [queue.popleft() for _ in range(min(most, len(queue)))]
-        if self._has_ended and not queue:
-            self.exhausted = True
-        if self._is_full and self._is_below(0.5):
+        self.exhausted = self._has_ended and not queue
+        if self._is_below(0.5):
             self.has_room.ring()
         return tasks
 
@@ -259,7 +252,7 @@ class MapPlan:
             result.task.payload.clear()  # the scheduler's budget counts only the result's bytes
             self._bytes_out += result.task.position[2]
         self._count_out += len(results)
-        if self._is_full and self._is_below(0.5):
+        if self._is_below(0.5):
             self.has_room.ring()
 
     def describe(self, task: Task, activity: Activity | None, deaths: int) -> str:
@@ -292,7 +285,7 @@ class MapJob:
         if env.own_process:
             seed_all(context.digest)
         try:
-            return Result(call_in(context, self.function, (value,)))
+            return Result(call_in(context, self.function, value))
         except BaseException as error:  # raised from here, SystemExit would count as the worker's death
             # On a thread the consumer gets the very exception, as it does without workers.
             return Result(error=error, where=f"item {number}" if env.own_process else "")

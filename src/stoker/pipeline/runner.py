@@ -55,6 +55,10 @@ class PassState(Enum):
     LEFT = auto()  # a pass ended early: a saved state goes on with it, and iter() starts the next
 
 
+# Looking up a member on the class would cost each item 0.1 microseconds.
+BETWEEN, LOADED, RESUMING, RUNNING, LEFT = PassState
+
+
 @dataclass(slots=True)
 class Progress:
     """How far an epoch has got. It is replaced as a whole, so a signal handler never saves half a change."""
@@ -81,7 +85,7 @@ class PipelineRunner:
         self.chain, self.seed, self.consumer = chain, seed, ConsumerCounters()
         self._base_seed = secrets.randbits(63) if seed is None else seed
         self._rng_seeds: tuple[int, ...] = ()  # fixed by the first pass, or by a loaded state
-        self._state, self._progress = PassState.BETWEEN, Progress(0)
+        self._state, self._progress = BETWEEN, Progress(0)
         self._token = PassToken()  # the latest iterator's, which outlives a load_state_dict or set_epoch
         self._running: OpenChain | None = None  # kept until all of it has stopped
         self._next_epoch: int | None = None  # set in the middle of a pass
@@ -94,7 +98,7 @@ class PipelineRunner:
         self._halt()
         if self._next_epoch is not None:
             self.set_epoch(self._next_epoch)
-        elif self._state is PassState.LEFT:
+        elif self._state is LEFT:
             self._start_over(self._progress.epoch + (self._progress.received > 0))
         self._open()
         self.consumer.pass_started()
@@ -126,8 +130,8 @@ class PipelineRunner:
             raise
         if running.is_stopped:
             raise StopIteration
-        if self._state is PassState.RESUMING or not progress.received:
-            self._state, self.chain.source.unread = PassState.RUNNING, None
+        if self._state is RESUMING or not progress.received:
+            self._state, self.chain.source.unread = RUNNING, None
         self.consumer.batches += 1
         self.consumer.waited(started, time.monotonic())
         return value, position, progress
@@ -202,15 +206,15 @@ class PipelineRunner:
         progress = Progress(
             saved.epoch, position, saved.received, saved.source_epoch, saved.first_draws, strict
         )
-        self._state, self._progress, self._next_epoch = PassState.LOADED, progress, None
+        self._state, self._progress, self._next_epoch = LOADED, progress, None
 
     def set_epoch(self, epoch: int) -> None:
         progress = self._progress
-        if self._state is PassState.RUNNING and progress.received:
+        if self._state is RUNNING and progress.received:
             self._next_epoch = epoch
             return
         self._next_epoch = None
-        if self._state in (PassState.LOADED, PassState.RESUMING) and progress.received:
+        if self._state in (LOADED, RESUMING) and progress.received:
             if epoch == progress.epoch:
                 return
             if self._has_remainder():
@@ -247,7 +251,7 @@ class PipelineRunner:
         if not is_resumed:
             progress = Progress(progress.epoch, start, 0, source.present_epoch())
         self._progress, self._position_at_close, progress.is_reading = progress, None, False
-        self._state = PassState.RESUMING if is_resumed else PassState.RUNNING
+        self._state = RESUMING if is_resumed else RUNNING
         current, at_source = self._begin_stages(), stored.layers(start)[0]
         if source.is_one_shot and not chain.signature and not source.is_touched:
             source.unread = []
@@ -297,8 +301,8 @@ class PipelineRunner:
         if self._running and self._running.is_usable() and self._running.was_waiting:
             return self._running
         self._halt(rewinds=False)
-        if self._state is PassState.LEFT:
-            self._state = PassState.LOADED
+        if self._state is LEFT:
+            self._state = LOADED
         return self._open()
 
     def _end_with(self, error: BaseException, token: PassToken) -> None:
@@ -309,7 +313,7 @@ class PipelineRunner:
             # Where the source itself raised, it is for the source to say what comes next.
             self._leave(STOP_SECONDS, rewinds=not (running and running.source_stage.has_failed))
             return
-        self._state, self._progress = PassState.BETWEEN, Progress(self._progress.epoch + 1)
+        self._state, self._progress = BETWEEN, Progress(self._progress.epoch + 1)
         self._leave(STOP_SECONDS)
         source.unread = None
         source.needs_closing &= source.may_be_own_iterator  # any other may serve the next pipeline
@@ -320,11 +324,11 @@ class PipelineRunner:
         """Stop the stages, and leave the source as if nothing had been read ahead."""
         self._notice_fork()
         running, state, position = self._running, self._state, self._progress.position
-        if running and not running.is_stopped and position and rewinds and state is PassState.RUNNING:
+        if running and not running.is_stopped and position and rewinds and state is RUNNING:
             running.source_stage.used = stored.reached_in_source(position)
             running.source_stage.reads_ahead = len(running.parts) > 1 or self._progress.is_reading
-        if state in (PassState.RUNNING, PassState.RESUMING):
-            self._state = PassState.LEFT if state is PassState.RUNNING else PassState.LOADED
+        if state in (RUNNING, RESUMING):
+            self._state = LEFT if state is RUNNING else LOADED
         if running and not running.close(timeout):
             return False
         if self._running is running:
@@ -348,11 +352,11 @@ class PipelineRunner:
         """Leave the user's objects ready for a pass from the start."""
         progress = self._progress
         if progress.position is not None:
-            if self._state is PassState.LOADED:
+            if self._state is LOADED:
                 self.chain.source.rewind(stored.reached_in_source(progress.position), progress.strict)
             self._begin_stages()
             self.chain.restore(progress.position, abandon=progress.received > 0)
-        self._state, self._progress, self._position_at_close = PassState.BETWEEN, Progress(epoch), None
+        self._state, self._progress, self._position_at_close = BETWEEN, Progress(epoch), None
 
     def _notice_fork(self) -> None:
         """In a forked child, the threads and workers are the parent's."""

@@ -45,6 +45,7 @@ class SourceStage:
         self._schedule = SnapshotSchedule()
         self._start, self._snapshot = start, start.snapshot
         self._first: SourcePosition | None = None
+        self._is_in_memory = type(source.value) in (list, tuple, range)
         self._reads = start.count  # items asked of the source
         self._has_state = self._may_keep_place = self._must_not_be_empty = False
         self._lock = threading.RLock()  # a handler or the garbage collector may close us on our own thread
@@ -107,6 +108,8 @@ class SourceStage:
         return self
 
     def __next__(self) -> Item:
+        if self._is_in_memory:
+            return self._next_in_memory()
         try:
             with self._lock:
                 started, number, self._is_entered = perf_counter(), -1, True
@@ -129,6 +132,17 @@ class SourceStage:
                 raise Stopped
         self._counters.items += 1
         return value, number, position
+
+    def _next_in_memory(self) -> Item:
+        """A list cannot block or be closed, so it is read without the lock and is not timed."""
+        reader, index = self._reader, self._reader.count
+        if self._is_stopped:
+            raise Stopped
+        if index >= reader.length:
+            raise StopIteration
+        reader.count += 1
+        self._counters.items += 1
+        return reader.source[index], index, SourcePosition(index + 1, self._snapshot)
 
     def _read(self) -> tuple[Any, SourcePosition]:
         reader, schedule, earlier = self._reader, self._schedule, self._snapshot

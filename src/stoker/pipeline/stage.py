@@ -100,40 +100,40 @@ class StageContext:
         self.current, self._first_draw = current, deserialize(saved) if saved else None
         self._watch: global_rng.Watch | None = None  # from the trial call on
 
-    def call(self, number: int, function: Callable[..., Any], *args: Any, is_timed: bool = True) -> Any:
+    def call(self, number: int, function: Callable[[Any], Any], argument: Any, is_timed: bool = True) -> Any:
         """Call the user's function for an item."""
-        current, started, had_drawn = self.current, perf_counter(), self._first_draw
+        current, started = self.current, perf_counter()
         context = Context((current.base_seed, current.epoch, self.number, number), current.epoch, number)
+        had_drawn = self._first_draw
         try:
             if not self.is_replayed or this_thread.background:
-                return call_in(context, function, args)
-            if self._watch and not self._first_draw:
-                return self._call_watched(context, function, args)
-            return self._call_seeded(context, function, args)
+                return call_in(context, function, argument)
+            if self._watch and not had_drawn:
+                return self._call_watched(context, function, argument)
+            return self._call_seeded(context, function, argument)
         finally:
             if self._first_draw and not had_drawn and current.rng_seeds:
-                global_rng.advance(
-                    self._first_draw["states"]
-                )  # or the next pipeline would get the same seeds
+                # Otherwise the next pipeline would get the same seeds.
+                global_rng.advance(self._first_draw["states"])
             if is_timed:
                 self.counters.worked(number, perf_counter() - started)
 
-    def _call_seeded(self, context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _call_seeded(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         seeds = self.current.rng_seeds or (self.current.base_seed,) * 3
         python, numpy, torch = (derive(seed, *context.key[1:]) for seed in seeds)
         with global_rng.preserved():
             global_rng.seed_all(python[:12] + numpy[12:24] + torch[24:])
             if not self._first_draw:
-                return self._call_watched(context, function, args)
+                return self._call_watched(context, function, argument)
             if context.batch == self._first_draw["number"]:
                 global_rng.restore(self._first_draw["states"])
-            return call_in(context, function, args)
+            return call_in(context, function, argument)
 
-    def _call_watched(self, context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _call_watched(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         watch = self._watch = self._watch or global_rng.Watch()
         watch.changes()
         try:
-            return call_in(context, function, args)
+            return call_in(context, function, argument)
         finally:
             if states := watch.used():
                 global_rng.restore(states)
@@ -154,11 +154,11 @@ class StageContext:
         return self.device
 
 
-def call_in(context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def call_in(context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
     outer = this_thread.context
     try:
         this_thread.context = context
-        return function(*args)
+        return function(argument)
     except StopIteration as error:
         raise RuntimeError("A function in a pipeline raised StopIteration.") from error
     finally:

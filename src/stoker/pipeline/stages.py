@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice, repeat
 from typing import Any
 from zlib import crc32
 
@@ -121,8 +121,8 @@ class Unbatch(StageSpec):
 
     @staticmethod
     def _made_lazily(batch: Any, number: int, context: StageContext) -> Any:
-        values = iter(batch)
-        while (value := context.call(number, next, values, END)) is not END:
+        next_or = partial(next, iter(batch))
+        while (value := context.call(number, next_or, END)) is not END:
             yield value
             number += 1
 
@@ -149,19 +149,21 @@ class Window(StageSpec):
         values: list[Any] = []
         positions: list[Position] = []
         digests = array("I")  # of each value, from before the consumer could change it
-        count, overlaps, has_ended = start.count, self.replays, False
-        while True:
-            for value, _, position in () if has_ended else islice(upstream, self.size - len(values)):
+        count, size, step = start.count, self.size, self.step
+        for item in chain(upstream, repeat(None)):  # None past the end, for the partial windows
+            if item:
+                value, _, position = item
                 values.append(value)
                 positions.append(position)
-                digests.append(add_to_digest(0, value) if overlaps else 0)
-            has_ended = len(values) < self.size
-            if count == start.count and start.repeats:
+                digests.append(add_to_digest(0, value) if self.replays else 0)
+                if len(values) < size:
+                    continue
+            if start.repeats and count == start.count:
                 context.confirm(start.digest, crc32(digests[: start.repeats]))
-            if len(values) < (1 if self.partial else self.size):
+            if not item and not (self.partial and values):
                 return
-            window, position, reached = list(values), positions[: self.step][-1], positions[-1]
-            del values[: self.step], positions[: self.step], digests[: self.step]
+            window, position, reached = values.copy(), positions[:step][-1], positions[-1]
+            del values[:step], positions[:step], digests[:step]
             count += 1
             context.counters.items += 1
             yield window, count - 1, ReplayPosition(position, count, len(values), crc32(digests), reached)
@@ -175,10 +177,8 @@ class Gaps(StageSpec):
     window: Window
     name = "gaps"
     position_type = CountPosition
+    is_one_to_one = True  # for `length`: the window counts from the items as they were
     is_keyed = False
-
-    def length(self, upstream: int) -> int:
-        return upstream  # the window counts from the items as they were
 
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         window, seen = self.window, start.count
@@ -228,10 +228,10 @@ class Apply(StageSpec):
             self.stage.load_state_dict(deserialize(snapshot.state))
         for number, value in map(deserialize, snapshot.pushes):
             values: list[Any] = []
-            context.call(number, _collect, values, self.stage.push, value)
+            context.call(number, partial(_collect, partial(self.stage.push, value)), values)
             digest = reduce(add_to_digest, values, digest)
         if abandon:  # what it still holds belongs to the old pass
-            context.call(_FLUSH, _collect, [], self.stage.flush)
+            context.call(_FLUSH, partial(_collect, self.stage.flush), [])
         else:
             context.confirm(snapshot.digest, digest)
 
@@ -248,7 +248,7 @@ class Apply(StageSpec):
             if pushed:
                 schedule.before_step()
             values: list[Any] = []  # of a generator that raises, those before the error go first
-            _, error = attempt(context.call, number, _collect, values, call)
+            _, error = attempt(context.call, number, partial(_collect, call), values)
             if not values and error is None and (not repeats if is_flushed else schedule.room <= 0):
                 continue
             earlier, is_whole = snapshot, error is None
@@ -286,8 +286,8 @@ def _copy_of_push(number: int, value: Any, snapshot: StageSnapshot, room: int) -
     return pushed if pushed and (snapshot.state.objects or not pushed.objects) else None
 
 
-def _collect(into: list[Any], method: Callable[..., Any], *args: Any) -> None:
-    values = method(*args)
+def _collect(call: Callable[[], Any], into: list[Any]) -> None:
+    values = call()
     if values is not None and not holds_items(values):
         raise TypeError(f"push and flush must return a list or other iterable of items, got {values!r:.80}")
     into.extend(() if values is None else values)

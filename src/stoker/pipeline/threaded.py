@@ -185,12 +185,12 @@ class MapBatches(StageSpec):
                 if (group := next(groups, None)) is None:
                     return
                 values, number, places = group
-                results = context.call(number, self._process, values, own)
+                results = context.call(number, partial(self._process, own), values)
                 results = device.adopt(results) if device else results
             del group, values
             yield results, number, places
 
-    def _process(self, values: list[Any], device: DeviceStage | None) -> list[Any]:
+    def _process(self, device: DeviceStage | None, values: list[Any]) -> list[Any]:
         if device:
             call_context.context().device = device.device
         size, returned = len(values), self.function(values)

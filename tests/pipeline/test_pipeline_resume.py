@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from collections import UserList
 
 import pytest
 from pipeline_parts import (
@@ -284,3 +285,26 @@ def test_a_chain_that_cannot_resume_says_so_and_still_runs():
         with pytest.raises(StokerError, match="cannot resume exactly"):
             pipeline.state_dict()
         assert list(pipeline)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, UserList])
+def test_every_kind_of_sequence_gives_the_items_and_states_of_a_range(kind):
+    def build(source):
+        return Pipeline(source, seed=0).map(noisy).window(2, step=3, partial=True)
+
+    items, states = run_with_states(build(range(10)))
+    assert run_with_states(build(kind(range(10)))) == (items, states)
+    for received, state in enumerate(states):
+        assert list(resumed(lambda: build(kind(range(10))), state)) == items[received:]
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_set_epoch_inside_a_pass_applies_to_the_next(finishes):
+    pipeline = Pipeline(range(3)).map(lambda _: stoker.context().epoch)
+    iterator = iter(pipeline)
+    next(iterator)
+    pipeline.set_epoch(7)
+    assert next(iterator) == 0
+    if finishes:
+        assert list(iterator) == [0]
+    assert list(pipeline) == [7, 7, 7]

@@ -1,17 +1,20 @@
 """Windows, lengths, errors and bad input."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections import deque
 
 import pytest
 from pipeline_parts import Packer, Stream, resumed, run_with_states
 
 import stoker
 from stoker import Pipeline, StokerError
+from stoker.pipeline import parallel
 
 ONE_TO_ONE = {
     "inline": lambda p, fn: p.map(fn),
@@ -164,6 +167,35 @@ def test_a_blocked_source_holds_back_no_result(executor):
     for expected, item in enumerate(Pipeline(source()).map(abs, 2, executor)):
         assert item == expected
         received.release()
+
+
+def test_an_item_read_while_the_last_one_is_taken_is_not_forgotten(monkeypatch):
+    has_begun, is_taking, is_queued, is_delivered = (threading.Event() for _ in range(4))
+
+    class InterruptedQueue(deque):
+        def popleft(self):
+            if has_begun.is_set():
+                is_taking.set()
+                assert is_queued.wait(20)
+            return super().popleft()
+
+    def source():
+        yield 0
+        has_begun.wait(20)  # a pass's first result makes the scheduler ask again in any case
+        yield 1
+        is_taking.wait(20)
+        yield 2
+        is_queued.set()
+        assert is_delivered.wait(20), "only the end of the source would wake the scheduler"
+
+    monkeypatch.setattr(parallel, "deque", InterruptedQueue)
+    monkeypatch.setattr(parallel, "_SLOW_READ_SECONDS", math.inf)  # so that only the consumer takes
+    items = iter(Pipeline(source()).map(abs, 2))
+    assert next(items) == 0
+    has_begun.set()
+    assert [next(items), next(items)] == [1, 2]
+    is_delivered.set()
+    assert list(items) == []
 
 
 def test_map_batches_overlaps_reading_processing_and_consuming():

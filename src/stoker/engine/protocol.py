@@ -174,7 +174,10 @@ class Plan(Protocol):
     exhausted: bool  # no more tasks will come
 
     def take(self, most: int) -> list[Task]:
-        """The next tasks. If there are none yet, call the scheduler's `wake` once there are."""
+        """The next tasks.
+
+        After fewer than `most`, the plan is not asked again until it calls the scheduler's `wake` or `feed`.
+        """
 
     def pass_config(self, worker: int) -> Any:
         """What `Runner.start_pass` needs to go on after the results that have arrived from this worker."""

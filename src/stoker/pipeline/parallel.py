@@ -238,7 +238,10 @@ class MapPlan:
 
     def take(self, most: int) -> list[Task]:
         queue = self._queue
-        tasks = [queue.popleft() for _ in range(min(most, len(queue)))]
+        tasks: list[Task] = []
+        # The reader wakes the scheduler only from an empty queue, so too few tasks must leave it empty.
+        while queue and len(tasks) < most:
+            tasks.append(queue.popleft())
         self.exhausted = self._has_ended and not queue
         if self._is_below(0.5):
             self.has_room.ring()

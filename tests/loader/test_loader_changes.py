@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, RandomSampler, get_worker_info
 
 import stoker
+from stoker.collate.collator import Collator
 from stoker.fetch import probe
 from support.matrix import sampled
 from support.resuming import Counting, RewindingSampler
@@ -141,6 +142,23 @@ def test_a_steady_batch_takes_at_most_twenty_of_stokers_calls_in_the_trainer(opt
             next(batches)
             sys.setprofile(None)
     assert mean(calls[1000:]) <= 20
+
+
+@pytest.mark.parametrize("in_worker", [False, True])
+@pytest.mark.parametrize(
+    "leaf", [np.zeros(4, np.float32), torch.zeros(4), 1, 1.0], ids=lambda x: type(x).__name__
+)
+def test_collating_small_samples_takes_no_python_call_for_each(leaf, in_worker):
+    def calls(batch_size):
+        samples, events = [{"x": leaf, "y": (leaf, leaf)}] * batch_size, []
+        collator(samples)
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        collator(samples)
+        sys.setprofile(None)
+        return events.count("call")
+
+    collator = Collator(None, in_worker=in_worker)
+    assert calls(256) == calls(32)
 
 
 def test_a_new_batch_size_loads_no_sample_of_a_stateful_dataset_twice():

@@ -50,7 +50,7 @@ class Collator:
         self.in_worker = in_worker  # where torch stacks with `out=`, so the result is contiguous
         # Columns that were written as their samples came: the result and its rows, by the first row's id.
         self.written: dict[int, tuple[torch.Tensor, list[Any]]] = {}
-        self._stack = self._stack_in_worker if in_worker else _stack
+        self._stack = self._stack_in_worker if in_worker else self._stack_in_trainer
         self._registered: dict[Any, Any] = {}  # torch's handlers, as they were last seen
         self._handlers: dict[Any, Any] = {}  # the same, with ours in place of the stock ones
         self._leaves: dict[type, Any] = {}  # ours alone
@@ -162,6 +162,11 @@ class Collator:
             return result
         return None
 
+    def _stack_in_trainer(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
+        if batch[0].layout is not torch.strided or batch[0].is_nested:  # torch has its own errors for these
+            return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
+        return torch.stack(batch)
+
     def _stack_in_worker(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
         first = batch[0]
         if not is_plain(first):
@@ -235,13 +240,6 @@ class _ConvertLeaves(dict[type, Any]):
         return lambda batch, **_: _default_convert(_with_torch_strides(batch[0]))
 
 
-def _stack(batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
-    """The handler of tensors outside a worker process."""
-    if batch[0].layout is not torch.strided or batch[0].is_nested:  # torch has its own errors for these
-        return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
-    return torch.stack(batch)
-
-
 @functools.lru_cache(maxsize=256)
 def _batch_form(count: int, shape: Any, dtype: torch.dtype) -> tuple[Form, int]:
     """The form and size of a batch. It is the same object each time, so a message holds it once."""
@@ -249,6 +247,7 @@ def _batch_form(count: int, shape: Any, dtype: torch.dtype) -> tuple[Form, int]:
 
 
 def _is_stock(kind: type, handlers: Any) -> bool:
+    """The handler is torch's own, or one of ours, which are all methods of a `Collator`."""
     handler = (handlers or {}).get(kind)
     return handler is _STOCK[kind] or isinstance(getattr(handler, "__self__", None), Collator)
 

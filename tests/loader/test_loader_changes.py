@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import weakref
 from statistics import mean
 
 import numpy as np
@@ -98,6 +99,31 @@ def test_a_reused_buffer_gives_the_same_batch_however_fast_samples_are(size, mon
         monkeypatch.setattr(probe, "TIMED_SECONDS", seconds)
         found |= {tuple(batch[:, 0].tolist()) for batch in stoker.DataLoader(Reuses(), 4)}
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("is_stream", [False, True], ids=["map-style", "iterable"])
+@pytest.mark.parametrize("timed_seconds", [0.0, 1.0], ids=["timed", "not timed"])
+def test_a_large_sample_is_freed_before_the_next_is_loaded(is_stream, timed_seconds, monkeypatch):
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def load(index):
+        counts.append(len(alive))
+        return alive.setdefault(index, np.zeros(1 << 20, np.uint8)), index
+
+    class Large:
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return load(index)
+
+    class LargeStream(IterableDataset):
+        def __iter__(self):
+            return map(load, range(12))
+
+    monkeypatch.setattr(probe, "TIMED_SECONDS", timed_seconds)
+    assert len(list(stoker.DataLoader(LargeStream() if is_stream else Large(), 4))) == 3
+    assert counts == [0] * 12
 
 
 def test_stop_iteration_from_one_workers_iter_loses_no_other_workers_samples():

@@ -136,7 +136,9 @@ class MapStyleRunner(LoaderRunner):
                         continue
                 if not samples and self.has_stock_collate and count > 1:
                     writer = writer_for(sample, length_hint(remaining) + 1, self.collator)
-                samples.append(writer.write(sample) if writer else sample)
+                if writer:
+                    sample = writer.write(sample)  # frees the original, so that the next reuses its memory
+                samples.append(sample)
         finally:
             if fetches:
                 _cancel(fetches)

@@ -146,7 +146,9 @@ class _Stream(Resumable):
             writer = (
                 writer_for(first, size, runner.collator) if runner.has_stock_collate and size > 1 else None
             )
-            samples.append(writer.write(first) if writer else first)
+            if writer:
+                first = writer.write(first)  # frees the original, so that the next reuses its memory
+            samples.append(first)
             samples.extend(map(writer.write, remaining) if writer else remaining)  # it grows as it goes
             self.maybe_exhausted = ()
         self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
@@ -162,10 +164,11 @@ class _Stream(Resumable):
         status, probe = self._runner.status, self._runner.probe
         while True:
             started = status.sample(len(self.samples))
-            if (sample := next(self.iterator, END)) is END:
+            loaded = [*islice(self.iterator, 1)]
+            if not loaded:
                 return
             probe.timed(len(self.samples), time.monotonic() - started)
-            yield sample
+            yield loaded.pop()  # a variable would keep the sample while the next is loaded
 
 
 class StreamRunner(LoaderRunner):

@@ -48,13 +48,17 @@ def test_a_worker_that_hangs_up_and_lives_on_is_killed(tmp_path, act):
 
 @pytest.mark.parametrize("how", ["subprocess", "os.fork", "native fork"])
 def test_a_workers_own_child_does_not_hide_its_death(tmp_path, how):
-    """The child lives until this test closes the pipe."""
+    """The child lives until this test ends it."""
 
     def leave_a_child():
         os.close(keep_alive)
         if how == "subprocess":
-            subprocess.Popen(["cat"], stdin=lifetime, close_fds=False)
-        elif (os.fork if how == "os.fork" else ctypes.PyDLL(None).fork)() == 0:
+            pid = subprocess.Popen(["cat"], stdin=lifetime, close_fds=False).pid
+        else:
+            pid = (os.fork if how == "os.fork" else ctypes.PyDLL(None).fork)()
+        if pid:
+            (tmp_path / "child").write_text(str(pid))
+        else:
             os.read(lifetime, 1)
         os._exit(3)
 
@@ -62,6 +66,8 @@ def test_a_workers_own_child_does_not_hide_its_death(tmp_path, how):
     timeout = 0.2 if how == "native fork" else 0  # that death is found when Stoker looks at the worker
     try:
         check_recovers(Once(tmp_path, leave_a_child), "exit code 3", timeout=timeout)
+        # After a native fork it may wait for ever for the GIL, and never see the pipe close.
+        os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
     finally:
         os.close(lifetime)
         os.close(keep_alive)

@@ -15,6 +15,7 @@ from stoker.collate.collator import Collator
 from stoker.fetch import probe
 from support.matrix import sampled
 from support.resuming import Counting, RewindingSampler
+from support.torch_oracle import same_as_torch
 
 
 class Drawing:
@@ -124,6 +125,43 @@ def test_a_large_sample_is_freed_before_the_next_is_loaded(is_stream, timed_seco
     monkeypatch.setattr(probe, "TIMED_SECONDS", timed_seconds)
     assert len(list(stoker.DataLoader(LargeStream() if is_stream else Large(), 4))) == 3
     assert counts == [0] * 12
+
+
+class NextOnly:
+    def __init__(self):
+        self.left = list(range(10))
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+
+class RewindsItself(NextOnly, IterableDataset):
+    def __iter__(self):
+        self.left = list(range(10))
+        return self
+
+
+class GivesNextOnly(IterableDataset):
+    def __iter__(self):
+        return NextOnly()
+
+
+@pytest.mark.parametrize("make", [RewindsItself, GivesNextOnly])
+@pytest.mark.parametrize("timed_seconds", [0.0, 1.0], ids=["timed", "not timed"])
+def test_a_streams_iterator_is_only_asked_for_next(make, timed_seconds, monkeypatch):
+    monkeypatch.setattr(probe, "TIMED_SECONDS", timed_seconds)
+    batches = same_as_torch(lambda loader_class: list(itertools.islice(loader_class(make(), 3), 9)))
+    assert torch.cat(batches).tolist() == list(range(10))
+
+
+def test_a_sampler_that_rewinds_in_iter_ends():
+    def run(loader_class):
+        loader = loader_class(range(10), 3, sampler=RewindsItself(), drop_last=True)
+        return list(itertools.islice(loader, 9))
+
+    assert torch.cat(same_as_torch(run)).tolist() == list(range(9))
 
 
 def test_stop_iteration_from_one_workers_iter_loses_no_other_workers_samples():

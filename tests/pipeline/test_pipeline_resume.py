@@ -308,3 +308,24 @@ def test_set_epoch_inside_a_pass_applies_to_the_next(finishes):
     if finishes:
         assert list(iterator) == [0]
     assert list(pipeline) == [7, 7, 7]
+
+
+def test_unbatch_resumes_inside_a_batch_that_rewinds_in_iter():
+    class Three:
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            self.left = iter(range(3))
+            return self
+
+        def __next__(self):
+            return next(self.left)
+
+    def build():
+        return Pipeline(range(2)).map(lambda _: Three()).unbatch()
+
+    items, states = run_with_states(build())
+    assert items == [0, 1, 2] * 2
+    for received, state in enumerate(states[: len(items)]):
+        assert list(resumed(build, state)) == items[received:]

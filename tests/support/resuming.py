@@ -291,13 +291,14 @@ def plain(batch):
 def steps(loader):
     """One pass as plain lists, with "raised" for a batch that did."""
     iterator = iter(loader)
-    while True:
+    for _ in range(2000):  # callers keep a checkpoint of each step, so an endless pass would fill the memory
         try:
             yield plain(next(iterator))
         except StopIteration:
             return
         except KeyError:
             yield "raised"
+    raise AssertionError("the pass does not end")
 
 
 def indices(batches):

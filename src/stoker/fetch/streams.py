@@ -20,7 +20,7 @@ from stoker.fetch.runner import LoaderRunner
 from stoker.global_rng import RngStates
 from stoker.state import digest as digests
 from stoker.state.progress import Snapshot, WorkerState
-from stoker.state.resumable import END, Resumable
+from stoker.state.resumable import END, Resumable, items_of
 from stoker.state.serialize import Serialized, deserialize, serialize
 from stoker.state.user_states import restore_epoch, shown_epoch, state_if_opened
 
@@ -141,7 +141,7 @@ class _Stream(Resumable):
         self.is_fetching, runner.status.find_slot = True, samples.__len__
         context.slot = samples.__len__
         is_marked = self.is_suspect or probe.times_samples
-        remaining = islice(self._marked() if is_marked else self.iterator, size)
+        remaining = islice(self._marked() if is_marked else items_of(self.iterator), size)
         for first in remaining:
             writer = (
                 writer_for(first, size, runner.collator) if runner.has_stock_collate and size > 1 else None
@@ -164,8 +164,8 @@ class _Stream(Resumable):
         status, probe = self._runner.status, self._runner.probe
         while True:
             started = status.sample(len(self.samples))
-            loaded = [*islice(self.iterator, 1)]
-            if not loaded:
+            loaded = [next(self.iterator, END)]
+            if loaded[0] is END:
                 return
             probe.timed(len(self.samples), time.monotonic() - started)
             yield loaded.pop()  # a variable would keep the sample while the next is loaded

@@ -102,7 +102,8 @@ class Unbatch(StageSpec):
                     "Turn each batch into a list with map first."
                 )
             size = len(batch) if isinstance(batch, Sized) else None
-            values = self._made_lazily(batch, count - repeats, context) if size is None else iter(batch)
+            # `chain` calls the batch's __iter__ only once; another call might rewind it.
+            values = self._made_lazily(batch, count - repeats, context) if size is None else chain(batch)
             digest = reduce(add_to_digest, islice(values, repeats), 0)
             if repeats:
                 context.confirm(start.digest, digest)

@@ -21,7 +21,7 @@ from stoker.interrupts import is_interrupt
 from stoker.sampling.indexed import Batches
 from stoker.sampling.reader import SamplerReader, SamplerStart
 from stoker.state.progress import MOST_LAG, Progress, SamplerCursor, SamplerState
-from stoker.state.resumable import END
+from stoker.state.resumable import END, items_of
 from stoker.state.serialize import Serialized, deserialize, serialize
 
 _MOST_EARLIER = 64
@@ -111,7 +111,7 @@ class IteratedBatches(Batches):
         if self._free < math.inf:  # where the sampler's end comes is no longer known
             self._free = self.paced_from = 0
         if taken_back and before:
-            reader.iterator = chain(taken_back, reader.iterator)
+            reader.iterator = chain(taken_back, items_of(reader.iterator))
             reader.count, reader.digest = self._reads = (number, before.digest)
             reader.ended = self.ended = False
 

@@ -18,7 +18,7 @@ from stoker.call_context import canonical, derive, this_thread
 from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
 from stoker.sampling.source import DRAWS_AT_START, IndexSource
-from stoker.state.resumable import END, Resumable
+from stoker.state.resumable import END, Resumable, items_of
 from stoker.state.serialize import Serialized
 
 
@@ -62,7 +62,7 @@ class SamplerReader(Resumable):
                 self.samplers.is_batched and isinstance(indices, Iterator)
             )
             return list(indices) if is_fleeting else indices
-        batch = list(islice(self.iterator, self.size))
+        batch = list(islice(items_of(self.iterator), self.size))
         self.ended = len(batch) < self.size
         return END if not batch or (self.ended and self.samplers.drop_last) else batch
 

@@ -37,7 +37,7 @@ CORE := resume faults loader combined device engine state sampling pipeline tran
 
 $(OLDEST)/pytest:
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pytest-timeout torchdata
+	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pillow pytest-timeout torchdata
 
 test-oldest: $(OLDEST)/pytest
 	$(MAKE) $(IN_PARALLEL) $(CORE:%=pytest-%) PYTEST=$(OLDEST)/pytest

@@ -14,7 +14,7 @@ from stoker.pipeline.snapshots import SnapshotSchedule, size_of
 from stoker.pipeline.source_stage import SourceStage
 from stoker.pipeline.stage import Items, StageContext, StageSpec, add_to_digest, attempt, holds_items
 from stoker.state.pipeline_format import ApplyPosition, CountPosition, Position, ReplayPosition, StageSnapshot
-from stoker.state.resumable import END
+from stoker.state.resumable import END, items_of
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.transport.size import estimate_bytes
 
@@ -102,8 +102,10 @@ class Unbatch(StageSpec):
                     "Turn each batch into a list with map first."
                 )
             size = len(batch) if isinstance(batch, Sized) else None
-            # `chain` calls the batch's __iter__ only once; another call might rewind it.
-            values = self._made_lazily(batch, count - repeats, context) if size is None else chain(batch)
+            if size is None:
+                values = self._made_lazily(batch, count - repeats, context)
+            else:
+                values = items_of(iter(batch))
             digest = reduce(add_to_digest, islice(values, repeats), 0)
             if repeats:
                 context.confirm(start.digest, digest)

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LIBRARIES := .venv-libraries/bin
+LIBRARIES_INSTALLED := .venv-libraries/.installed
 
 .PHONY: install demo test test-full test-oldest lint bench soak dist check-install
 
@@ -13,12 +15,21 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[dev]'
 	touch $@
 
+# The other libraries have a virtualenv of their own, since torchvision needs a newer torch, and that takes 6 GB.
+$(LIBRARIES)/python:
+	$(PYTHON) -m venv .venv-libraries
+
+$(LIBRARIES_INSTALLED): pyproject.toml constraints-libraries.txt | $(LIBRARIES)/python
+	$(LIBRARIES)/python -m pip install --quiet --constraint constraints-libraries.txt \
+		torch==2.14.1 torchvision==0.29.1 --editable '.[dev-libraries]'
+	touch $@
+
 # ARGS goes to the command: make demo ARGS=photos/, make bench ARGS='throughput --quick'
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_images.py $(ARGS)
 
 # Each folder has a process of its own: one that has imported every framework is three times as slow to fork.
-SLOWEST := resume remote faults integrations loader
+SLOWEST := resume remote faults integrations libraries loader
 FOLDERS := $(SLOWEST) $(filter-out $(SLOWEST),$(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py)))))
 PYTEST := $(BIN)/pytest
 IN_PARALLEL := --no-print-directory --jobs=3 --keep-going --output-sync
@@ -26,10 +37,12 @@ IN_PARALLEL := --no-print-directory --jobs=3 --keep-going --output-sync
 pytest-%:
 	$(PYTEST) -q tests/$* $(ARGS)
 
-test: $(INSTALLED)
+pytest-libraries: PYTEST := $(LIBRARIES)/pytest
+
+test: $(INSTALLED) $(LIBRARIES_INSTALLED)
 	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%)
 
-test-full: $(INSTALLED)
+test-full: $(INSTALLED) $(LIBRARIES_INSTALLED)
 	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%) ARGS='--full $(ARGS)'
 
 OLDEST := .venv-oldest/bin

@@ -21,6 +21,10 @@ _PYTHON_RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
 numpy_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
 
 
+def bit_generator_of(legacy: np.random.RandomState) -> Any:
+    return legacy._bit_generator
+
+
 def numpy_words() -> bytes | None:
     """The state of numpy's global generator less a cached Gaussian; None if it is not the usual kind."""
     bits = numpy_bits()

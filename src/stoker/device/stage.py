@@ -22,8 +22,9 @@ from stoker.call_context import this_thread
 from stoker.device.containers import dense_tensors
 from stoker.device.streams import check_device, open_streams
 from stoker.device.transfer import PinnedPool, Transfer
-from stoker.device.transform_state import ModuleState, load, save
+from stoker.device.transform_state import load, save
 from stoker.errors import mismatch
+from stoker.state.module_state import ModuleState
 from stoker.state.serialize import Serialized, is_stateful
 
 __all__ = ["DeviceStage", "Staged", "check_device"]

@@ -161,7 +161,7 @@ class Resumable(ABC):
         if item is not END or not loaded:
             return item
         undo()
-        problem = _trace_of_empty_pass(self.name, [*loaded, before], self.present_state())
+        problem = trace_of_empty_pass(self.name, [*loaded, before], self.present_state())
         self.ended, self.iterator = False, self.iterate()
         item = self.read()
         if problem and item is not END and not self.follows_cut_pass:
@@ -169,7 +169,7 @@ class Resumable(ABC):
         return item
 
 
-def _trace_of_empty_pass(
+def trace_of_empty_pass(
     name: str, earlier: Iterable[Serialized | None], now: Serialized | None
 ) -> StateMismatch | None:
     """The problem, if the empty pass left a value that is in none of the earlier states."""

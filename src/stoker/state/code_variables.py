@@ -1,0 +1,135 @@
+"""The variables that a class or a function can reach by name: its own, its module's and its closure's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+# Large packages whose code draws only from the global generators, or for names rather than for data.
+_NOT_READ = sys.stdlib_module_names | {
+    *("PIL", "av", "cv2", "h5py", "numpy", "pandas", "pyarrow", "scipy", "skimage", "sklearn"),
+    *("datasets", "huggingface_hub", "tokenizers", "transformers"),
+    *("stoker", "torch", "torchaudio", "torchdata", "torchvision"),
+    *("boto3", "botocore", "fsspec", "matplotlib", "pydantic", "ray", "requests", "tqdm", "urllib3", "wandb"),
+}
+_WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
+_WRAPPED[functools.cached_property] = "func"
+
+
+class Variable(NamedTuple):
+    """A variable, whose value is `holder[key]`."""
+
+    path: str
+    holder: Any
+    key: Any
+
+
+class Attributes:
+    """An object's attributes as items, for those that are not in a `__dict__`."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return object.__getattribute__(self._owner, name)
+        except (AttributeError, ValueError):  # an empty slot or cell
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+
+def package_of(kind: Any) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def is_installed(code: Any) -> bool:
+    """A class or function that belongs to an installed package, and lasts as long as that."""
+    if package_of(code) in _NOT_READ or "<" in getattr(code, "__qualname__", "<"):
+        return False
+    module = sys.modules.get(code.__module__)
+    return "-packages" in str(vars(module).get("__file__") if type(module) is ModuleType else "")
+
+
+def variables_of(code: Any) -> Iterator[Variable]:
+    """The values may be functions and classes, which have variables in turn."""
+    if isinstance(code, type):
+        return _of_class(code)
+    return _of_function(code) if type(code) is FunctionType else iter(())
+
+
+def attributes_used(kind: type, method: Any) -> set[str]:
+    """The names in a method, and in the other methods of its class that it names."""
+    names: set[str] = set()
+    waiting = [method]
+    while waiting:
+        if type(function := _unwrapped(waiting.pop())) is FunctionType:
+            new = set(_names_in(function.__code__)) - names
+            names |= new
+            waiting += [vars(base).get(name) for name in new for base in kind.__mro__]
+    return names
+
+
+def _of_class(kind: type) -> Iterator[Variable]:
+    if package_of(kind) in _NOT_READ and package_of(kind) not in ("abc", "types"):  # made by a call
+        return
+    prefix, attributes = f"{_module_name(kind.__module__)}.{kind.__qualname__}", vars(kind)
+    for name, value in list(attributes.items()):
+        if type(value) in _WRAPPED:
+            yield Variable(f"{prefix}.{name}", (_unwrapped(value),), 0)
+        elif type(value) is FunctionType or not name.startswith("__"):
+            yield Variable(f"{prefix}.{name}", attributes, name)
+    for number in range(len(kind.__bases__)):
+        yield Variable(prefix, kind.__bases__, number)
+
+
+def _of_function(function: FunctionType) -> Iterator[Variable]:
+    scope, prefix = function.__globals__, f"{_module_name(function.__module__)}.{function.__qualname__}"
+    if "__wrapped__" in vars(function):
+        yield Variable(prefix, vars(function), "__wrapped__")
+    if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
+        return
+    names = _names_in(function.__code__)
+    yield from _of_module(scope, names, set())
+    imported = [module for name in names if (module := sys.modules.get(name)) is not None]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield Variable(f"{prefix}.{name}", Attributes(cell), "cell_contents")
+    for name in ("__defaults__", "__kwdefaults__"):
+        if getattr(function, name):
+            yield Variable(f"{prefix}.{name}", Attributes(function), name)
+    for module in imported:
+        yield from _of_module(getattr(module, "__dict__", {}), names, set())
+
+
+def _of_module(scope: dict[str, Any], names: tuple[str, ...], done: set[int]) -> Iterator[Variable]:
+    """Also `utils.rng`, where the names include both words."""
+    module = _module_name(scope.get("__name__"))
+    if id(scope) in done or module.partition(".")[0] in _NOT_READ:
+        return
+    done.add(id(scope))
+    for name in names:
+        if name in scope and issubclass(type(value := scope[name]), ModuleType):
+            yield from _of_module(object.__getattribute__(value, "__dict__"), names, done)
+        elif name in scope and not name.startswith("__"):
+            yield Variable(f"{module}.{name}", scope, name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _unwrapped(method: Any) -> Any:
+    return getattr(method, _WRAPPED[type(method)]) if type(method) in _WRAPPED else method
+
+
+def _module_name(name: object) -> str:
+    """A spawned process has the main script under another name."""
+    return "__main__" if name == "__mp_main__" else str(name)

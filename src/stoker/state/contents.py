@@ -1,0 +1,140 @@
+"""What a dataset, a sampler or a function holds that decides its batches, besides its data."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from stoker._compat import datasets as hugging_face
+from stoker._compat import webdataset
+from stoker.state import private_rng
+from stoker.state.serialize import is_stateful
+from stoker.state.walk import Place, Walk, is_dataset
+
+_COUNTS_PASSES = re.compile(r"epoch|iter|seed|(?<![a-z])(pass|round|cycle)", re.IGNORECASE)
+_SHARED = {
+    "multiprocessing.sharedctypes": ("SynchronizedBase",),
+    "multiprocessing.managers": ("BaseProxy",),
+    "multiprocessing.shared_memory": ("SharedMemory", "ShareableList"),
+    "multiprocessing.synchronize": ("Event",),
+    "ctypes": ("_SimpleCData", "Array", "Structure"),  # as RawValue and RawArray make them
+}
+_QUEUES = {
+    "queue": ("Queue", "SimpleQueue"),
+    "multiprocessing.queues": ("Queue", "SimpleQueue"),
+}
+
+
+class Contents:
+    """All that one walk found, by path.
+
+    Args:
+        roots: The user's objects by name.
+        stream: The name of the one that is iterated, if any.
+        apart: The name of one whose own `state_dict` the caller looks after.
+        skip: Objects not to look into.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        *,
+        stream: str | None = None,
+        apart: str | None = None,
+        skip: Iterable[Any] = (),
+    ) -> None:
+        self.generators: dict[str, Any] = {}
+        self.stateful: dict[str, Any] = {}  # objects with a state_dict, modules apart
+        self.modules: dict[str, Any] = {}  # torch modules that have more than parameters
+        self.counters: dict[str, Place] = {}  # integers by which a stream may count its passes
+        self.hugging_face: dict[str, Any] = {}  # its streams
+        self.shared: list[str] = []  # values that the trainer can change under a worker
+        self.unrepeatable: list[str] = []  # why a stream will not give the same samples again
+        self.is_fed_by_queue = False
+        self._arguments = (roots, stream, apart, tuple(skip))
+        self.stream, self._apart = stream and roots[stream], apart and roots[apart]
+        self._types = _classes(_SHARED), _classes(_QUEUES)
+        self.is_outdated = Walk(roots, self._notice, self._arguments[3]).is_outdated
+
+    def again(self) -> Contents:
+        roots, stream, apart, skip = self._arguments
+        return Contents(roots, stream=stream, apart=apart, skip=skip)
+
+    @property
+    def hides_shuffle_buffer(self) -> bool:
+        """The stream's own state would lose and repeat samples."""
+        return any(map(hugging_face.has_shuffle_buffer, (self.stream, *self.hugging_face.values())))
+
+    def _notice(self, value: Any, place: Place) -> bool:
+        kind, path, torch = type(value), place.path, sys.modules.get("torch")
+        is_in_stream = self.stream is not None and (*place.outer, value)[0] is self.stream
+        if kind is int:
+            is_counter = is_in_stream and _COUNTS_PASSES.search(place.key)
+            if is_counter and not hasattr(type(place.outer[-1]), "load_state_dict"):
+                self.counters[path] = place
+            return False
+        if kind in (list, dict, tuple):
+            return False
+        if private_rng.is_generator(value):
+            self.generators[path] = value
+        elif torch and issubclass(kind, torch.Tensor):
+            is_shared = _is_shared(value, torch) and not hugging_face.is_stream((None, *place.outer)[-1])
+            self.shared += [path] * is_shared
+            return is_shared
+        elif issubclass(kind, self._types[0]):
+            self.shared.append(path)
+        elif is_in_stream and issubclass(kind, self._types[1]):
+            self.is_fed_by_queue = True
+            self.unrepeatable.append(f"it takes its samples from the queue {path}")
+        elif is_in_stream and (reason := webdataset.unseeded_step(value)):
+            self.unrepeatable.append(reason)
+        elif hugging_face.is_stream(value):
+            self.hugging_face[path] = value
+        elif value is self._apart or not (hasattr(kind, "state_dict") and is_stateful(value)):
+            return False
+        elif torch and issubclass(kind, torch.nn.Module):
+            is_inner = any(isinstance(outer, torch.nn.Module) for outer in place.outer)
+            if is_inner or place.is_variable or not _has_more_than_parameters(value, torch):
+                return False
+            self.modules[path] = value
+        elif callable(value) or not (place.is_variable or self._is_covered(place)):
+            self.stateful[path] = value
+        else:
+            return False
+        return True
+
+    def _is_covered(self, place: Place) -> bool:
+        """It is inside a stream with a state of its own, which decides how its sources are resumed."""
+        if not place.outer or place.outer[0] is not self.stream:
+            return False
+        kinds = map(type, place.outer)
+        return any(hasattr(kind, "load_state_dict") and is_dataset(kind) for kind in kinds)
+
+
+def _classes(names: Mapping[str, tuple[str, ...]]) -> tuple[type, ...]:
+    """Those whose modules have been imported."""
+    return tuple(
+        getattr(sys.modules[module], name) for module in names.keys() & sys.modules for name in names[module]
+    )
+
+
+def _is_shared(tensor: Any, torch: Any) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001 (documented)
+        is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+        return bool(is_plain and not torch.nn.parameter.is_lazy(tensor) and tensor.is_shared())
+
+
+def _has_more_than_parameters(module: Any, torch: Any) -> bool:
+    """A module on a GPU does not count, since a forked worker cannot read it."""
+    buffers = list(module.buffers())
+    if not all(tensor.is_cpu for tensor in (*buffers, *module.parameters())):
+        return False
+    return bool(buffers) or any(_overridden_state(module.modules(), torch.nn.Module))
+
+
+def _overridden_state(layers: Iterable[Any], base: Any) -> Iterator[bool]:
+    kinds: set[Any] = set(map(type, layers))
+    for kind in kinds:
+        yield kind.get_extra_state is not base.get_extra_state or kind.state_dict is not base.state_dict

@@ -1,0 +1,230 @@
+"""The state that a user's objects keep outside the `state_dict` of the dataset itself.
+
+That is their private generators, the stateful objects inside them, and the integers by which a stream counts
+its passes. Each is an entry, named by its kind and its path, as in "rng dataset.transform.R".
+
+An object may make its generator only when it is first used. Its saved state then waits, and whoever loads
+a batch asks `found_late` afterwards, and if so loads the batch again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+from stoker import global_rng
+from stoker.call_context import derive, this_thread
+from stoker.interrupts import is_interrupt
+from stoker.state import private_rng
+from stoker.state.contents import Contents
+from stoker.state.module_state import ModuleState
+from stoker.state.resumable import END, trace_of_empty_pass
+from stoker.state.serialize import Serialized, deserialize, serialize
+from stoker.state.user_states import LoadedState
+from stoker.state.walk import Place
+
+InnerStates = dict[str, Serialized]  # by entry; one that is missing is as it first was, or else as it is
+
+STATE, MODULE, COUNT, EPOCH, RNG = "state ", "module ", "count ", "epoch ", "rng "
+
+
+def only(states: InnerStates, *kinds: str) -> InnerStates:
+    return {name: state for name, state in states.items() if name.startswith(kinds)}
+
+
+class _Entry(NamedTuple):
+    """One thing that has a state. `save` gives None while it cannot tell."""
+
+    owner: Any
+    save: Callable[[], Serialized | None]
+    load: Callable[[Serialized], None]
+
+
+class InnerState:
+    """Saves, restores and seeds what some `Contents` hold, and follows what is replaced or added later.
+
+    Args:
+        contents: A look at the user's objects.
+        is_copy: They are a worker's copies. So only what changes from now on is saved, and not the epoch of
+            a Hugging Face stream, which the copy shares with the trainer.
+        seeds: The generators are seeded for each batch, and so are not saved.
+    """
+
+    def __init__(self, contents: Contents, *, is_copy: bool = False, seeds: bool = False) -> None:
+        self._is_copy, self._seeds = is_copy, seeds
+        self._entries: dict[str, _Entry] = {}
+        self._first: InnerStates = {}  # left out of what is saved, for as long as they are unchanged
+        self._loaded: dict[str, LoadedState] = {}  # some objects apply a load only when they are read
+        self._waiting: InnerStates = {}  # for generators that do not exist yet
+        self._groups: dict[str, str] = {}  # for each generator, the path that its seed is derived from
+        self._unseeded: list[tuple[Any, Any]] = []  # generators with their states from before any seeding
+        self.look(contents)
+        if is_copy:
+            self._first |= self.capture()
+
+    @property
+    def is_empty(self) -> bool:
+        """There is nothing to save."""
+        return not (self._entries or self._waiting)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def look(self, contents: Contents | None = None) -> None:
+        """Take a new look, as at the start of a pass."""
+        self._groups = {}
+        self._adopt(contents or self.contents.again())
+
+    def found_late(self) -> bool:
+        """Follow any change. True if a generator has appeared that ought to have been restored or seeded."""
+        before = self.contents
+        if not before.is_outdated():
+            return False
+        self._adopt(before.again())
+        new = self.contents.generators.keys() - before.generators.keys()
+        return any(self._seeds or RNG + path in self._waiting for path in new)
+
+    def capture(self) -> InnerStates:
+        states = dict(self._waiting)
+        for name, entry in self._entries.items():
+            state = entry.save()
+            if name in self._loaded:
+                state = self._loaded[name].updated(state)
+            if state is not None and state != self._first.get(name):
+                states[name] = state
+        return states
+
+    def restore(self, states: InnerStates, *, is_between_passes: bool = False) -> None:
+        """Only what differs is loaded. Generators come last, since loading an object may move them."""
+        self.found_late()
+        for name, entry in self._entries.items():
+            if (wanted := states.get(name, self._first.get(name))) is None:
+                continue
+            earlier = self._loaded.get(name)
+            if wanted == entry.save() and not (earlier and earlier.given != wanted):
+                continue
+            entry.load(wanted)
+            if name.startswith(STATE):
+                if is_between_passes and self._is_source(entry.owner) and _is_exhausted(name, entry, wanted):
+                    self._loaded.pop(name, None)
+                else:
+                    self._loaded[name] = LoadedState(wanted, entry.save())
+        absent = {} if self._seeds else only(states, RNG)
+        self._waiting = {name: state for name, state in absent.items() if name not in self._entries}
+        if self.found_late():  # a load has made one
+            self.restore(only(states, RNG) | only(self.capture(), STATE, MODULE, COUNT))
+
+    def was_read(self) -> None:
+        """The objects have applied what they were given, so what they show is true again."""
+        self._loaded = {}
+
+    def seed(self, key: bytes) -> None:
+        """Seed each generator for one batch. Those that started in equal states get equal seeds."""
+        generators = self.contents.generators
+        known = {id(generator) for generator, _ in self._unseeded}
+        if not known.issuperset(map(id, generators.values())):
+            earlier = {id(generator): state for generator, state in self._unseeded}
+            self._unseeded = [
+                (each, earlier[id(each)] if id(each) in known else private_rng.get_state(each))
+                for each in generators.values()
+            ]
+        for path, generator in generators.items():
+            private_rng.seed(generator, derive(key, self._groups[path]))
+
+    def unseed(self) -> None:
+        """Put the generators back as they were before `seed`."""
+        for generator, state in self._unseeded:
+            private_rng.set_state(generator, state)
+        self._unseeded = []
+
+    @contextmanager
+    def set_to(self, states: InnerStates) -> Iterator[None]:
+        """Other states for the length of the block."""
+        present = self.capture()
+        self.restore(states)
+        try:
+            yield
+        finally:
+            self.restore(present)
+
+    def _adopt(self, contents: Contents) -> None:
+        self.contents, earlier = contents, self._entries
+        entries: dict[str, _Entry] = {}
+        for path, value in contents.stateful.items():
+            entries[STATE + path] = _stateful_entry(value, value)
+        for path, module in contents.modules.items():
+            known = earlier.get(MODULE + path)
+            if known is None or known.owner is not module:
+                known = _stateful_entry(module, ModuleState(module))
+            entries[MODULE + path] = known
+            self._first.setdefault(MODULE + path, _NO_STATE)
+        for path, place in contents.counters.items():
+            entries[COUNT + path] = _Entry(None, partial(_save_count, place), partial(_load_count, place))
+            if COUNT + path not in self._first and (count := _save_count(place)):
+                self._first[COUNT + path] = count
+        for path, stream in {} if self._is_copy else contents.hugging_face.items():
+            if stream is not contents.stream:
+                entries[EPOCH + path] = _epoch_entry(stream)
+        for path, generator in {} if self._seeds else contents.generators.items():
+            save, load = partial(private_rng.save, generator), partial(private_rng.load, generator)
+            entries[RNG + path] = _Entry(generator, save, load)
+        self._entries = entries
+        if self._seeds:
+            leaders: dict[Serialized, str] = {}
+            for path in sorted(contents.generators.keys() - self._groups.keys()):
+                self._groups[path] = leaders.setdefault(private_rng.save(contents.generators[path]), path)
+
+    def _is_source(self, value: Any) -> bool:
+        return self.contents.stream is not None and hasattr(type(value), "__iter__") and not callable(value)
+
+
+_NO_STATE = serialize({})
+
+
+def _stateful_entry(owner: Any, stateful: Any) -> _Entry:
+    def save() -> Serialized | None:
+        try:
+            return serialize(stateful.state_dict())
+        except Exception as error:  # it has a state only once it is iterated, or only inside a worker
+            if is_interrupt(error):
+                raise
+            return None
+
+    return _Entry(owner, save, lambda state: stateful.load_state_dict(deserialize(state)))
+
+
+def _epoch_entry(stream: Any) -> _Entry:
+    return _Entry(stream, lambda: serialize(stream.epoch), lambda state: stream.set_epoch(deserialize(state)))
+
+
+def _save_count(place: Place) -> Serialized | None:
+    try:
+        count = place.holder[place.key]
+    except LookupError:
+        return None
+    return serialize(count) if type(count) is int else None
+
+
+def _load_count(place: Place, state: Serialized) -> None:
+    place.holder[place.key] = deserialize(state)
+
+
+def _is_exhausted(name: str, entry: _Entry, loaded: Serialized) -> bool:
+    """Whether a source's state from the end of a pass would make its next pass empty: see `resumable`.
+
+    If so, that empty pass is made here. Otherwise the source is given the state again.
+    """
+    before = entry.save()
+    with nullcontext() if this_thread.background else global_rng.preserved():
+        iterator = iter(entry.owner)
+        is_empty = next(iterator, END) is END
+        if iterator is not entry.owner and hasattr(iterator, "close"):
+            iterator.close()
+    if not is_empty:
+        entry.load(loaded)
+    elif problem := trace_of_empty_pass(name.removeprefix(STATE), [loaded, before], entry.save()):
+        raise problem
+    return is_empty

@@ -1,0 +1,296 @@
+"""A bounded look at what a user's objects hold, and at the variables that their code uses.
+
+It runs none of their code. Each value gets a path that is the same in every process, such as
+"dataset.transform.rng" or, for a variable of a class or a module, "monai.transforms.Randomizable.R". Paths
+are part of the stored format.
+
+Records are not walked through: the items of a container are given up once several of their type have held
+nothing of interest.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from stoker.state import code_variables as code
+from stoker.state import private_rng
+from stoker.state.code_variables import Attributes, Variable, package_of
+
+_SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
+_SEQUENCES = (list, tuple, deque)
+_CHUNK = 256  # items of a container
+_DEEPEST, _MOST_VISITS = 40, 50_000
+# Pairs of items and visits. Once the barren items of one type have reached either, the rest are skipped.
+_RECORDS = ((8, 48), (2, 1000))
+_DATASETS = ((8, 5000), (2, 20_000))
+_OPEN_STANDARD = {"abc", "argparse", "collections", "functools", "types"}
+_CLOSED = (sys.stdlib_module_names - _OPEN_STANDARD) | {"h5py", "numpy", "pandas", "PIL", "pyarrow", "ray"}
+_FRAMEWORKS = {"accelerate", "ignite", "lightning", "lightning_fabric", "pytorch_lightning"}
+_LOOP_CLASSES = {("torch", name) for name in ("DataLoader", "GradScaler", "LRScheduler", "Optimizer")}
+_LOOP_CLASSES |= {("stoker", "Pipeline"), ("transformers", "Trainer")}
+
+
+class Place(NamedTuple):
+    """Where the walk met a value: `holder[key]`."""
+
+    path: str
+    holder: Any
+    key: Any
+    outer: tuple[Any, ...]  # the objects through which it was reached, outermost first
+    is_variable: bool  # it is, or is inside, a variable that code names
+
+
+Notice = Callable[[Any, Place], bool]  # True if the value is of interest
+
+
+def is_dataset(kind: type) -> bool:
+    """Datasets, samplers and iterators."""
+    return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+
+
+class Walk:
+    """One walk from some named objects. `notice` sees each object once, and each integer attribute.
+
+    It remembers the way to what was of interest, so that `is_outdated` can tell when to walk again.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], notice: Notice, skip: Iterable[Any] = ()) -> None:
+        self._notice = notice
+        self._seen: dict[int, tuple[Any, bool]] = {id(value): (value, False) for value in skip}
+        self._visits = self._found = 0
+        self._links: list[tuple[Any, Any, Any]] = []  # holder, key and value
+        self._sized: list[Any] = [sys.modules]  # a function may import what it needs
+        self._code: dict[Any, None] = {}  # the classes and functions met, in order
+        for name, root in roots.items():
+            self._visit(root, Place(name, None, None, (), False))
+        self._visit_code()
+        self._holders, self._keys, self._values = ([link[part] for link in self._links] for part in range(3))
+        self._sizes = list(map(len, self._sized))
+        del self._seen, self._links, self._code, self._notice
+
+    def is_outdated(self) -> bool:
+        """Something of interest may have been added or replaced since. It is cheap enough for each batch."""
+        try:
+            present = map(operator.getitem, self._holders, self._keys)
+            return list(map(len, self._sized)) != self._sizes or not all(
+                map(operator.is_, present, self._values)
+            )
+        except LookupError:
+            return True
+
+    def _visit(self, value: Any, place: Place) -> bool:
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        if len(place.outer) > _DEEPEST or self._visits > _MOST_VISITS:
+            return False
+        self._seen[id(value)], self._visits = (value, False), self._visits + 1
+        kind = type(value)
+        is_of_interest = False
+        if not (place.outer or place.is_variable) or not _is_training_loop(value):
+            is_of_interest = self._notice(value, place)
+            self._found += is_of_interest
+            if issubclass(kind, (dict, *_SEQUENCES)):
+                is_of_interest |= self._visit_items(value, place)
+            if kind not in (dict, *_SEQUENCES):
+                is_of_interest |= self._visit_parts(value, place)
+        self._seen[id(value)] = (value, is_of_interest)
+        return is_of_interest
+
+    def _visit_parts(self, value: Any, place: Place) -> bool:
+        kind = type(value)
+        if kind is FunctionType or issubclass(kind, type):
+            self._code[value] = None
+            return False
+        if kind in (MethodType, BuiltinMethodType):
+            return self._visit_method(value, place)
+        if issubclass(kind, functools.partial):
+            return self._visit_attributes(value, place, Attributes(value), ("func", "args", "keywords"))
+        if issubclass(kind, ModuleType) or package_of(kind) in _CLOSED or private_rng.is_generator(value):
+            return False
+        if package_of(kind) == "stoker" and not is_dataset(kind):
+            return False
+        self._code[kind] = None
+        attributes = _attributes_of(value)
+        self._sized.append(attributes)
+        names = [name for name in list(attributes) if name not in getattr(kind, "_not_walked", ())]
+        is_of_interest = self._visit_attributes(value, place, attributes, names)
+        if hasattr(kind, "__slots__"):
+            members = (item for base in kind.__mro__ for item in vars(base).values())
+            slots = [item.__name__ for item in members if type(item) is MemberDescriptorType]
+            is_of_interest |= self._visit_attributes(value, place, Attributes(value), slots)
+        return is_of_interest
+
+    def _visit_method(self, method: Any, place: Place) -> bool:
+        owner, function = method.__self__, getattr(method, "__func__", None)
+        if not _is_training_loop(owner):
+            return self._visit(owner, place)
+        self._code[function] = None
+        attributes, used = _attributes_of(owner), code.attributes_used(type(owner), function)
+        return self._visit_attributes(owner, place, attributes, [name for name in attributes if name in used])
+
+    def _visit_attributes(self, owner: Any, place: Place, holder: Any, names: Iterable[str]) -> bool:
+        outer, is_of_interest = (*place.outer, owner), False
+        for name in names:
+            try:
+                value = holder[name]
+            except LookupError:
+                continue
+            if value is None:
+                self._links.append((holder, name, None))
+            elif type(value) is int or type(value) not in _SCALARS:
+                inner = Place(f"{place.path}.{name}", holder, name, outer, place.is_variable)
+                is_of_interest |= self._visit_held(value, inner)
+        return is_of_interest
+
+    def _visit_held(self, value: Any, place: Place) -> bool:
+        if type(value) is int:
+            return self._notice(value, place)
+        is_of_interest = self._visit(value, place)
+        if place.holder is not None and (is_of_interest or callable(value)):
+            self._links.append((place.holder, place.key, value))
+        return is_of_interest
+
+    def _visit_items(self, container: Any, place: Place) -> bool:
+        is_plain, outer = type(container) in (list, dict, OrderedDict), (*place.outer, container)
+        holder = container if is_plain else None
+        barren: dict[type, tuple[int, int]] = {}
+        is_of_interest, is_empty = False, True
+        for chunk in _chunks(container):
+            open_kinds, goes_on, is_empty = {type(item) for _, item in chunk} - _SCALARS, False, False
+            for position, (key, item) in enumerate(chunk):
+                if not open_kinds:
+                    break
+                if (kind := type(item)) not in open_kinds:
+                    continue
+                name = repr(key) if type(key) in (str, int) else f"#{position}"
+                before = self._found, self._visits, len(self._links), len(self._sized)
+                holds = self._visit_held(item, Place(f"{place.path}[{name}]", holder, key, outer, place[4]))
+                is_of_interest |= holds
+                is_record = not (callable(item) or _is_torch_dataset(kind))
+                if is_record and not holds:
+                    del self._links[before[2] :], self._sized[before[3] :]
+                if self._found == before[0]:
+                    items, visits = barren.get(kind, (0, 0))
+                    items, visits = barren[kind] = items + 1, visits + max(1, self._visits - before[1])
+                    if any(items >= a and visits >= b for a, b in (_RECORDS if is_record else _DATASETS)):
+                        open_kinds.remove(kind)
+                        continue
+                goes_on |= self._found > before[0] or not is_record
+            if not (goes_on and open_kinds):
+                break
+        if is_plain and (is_of_interest or is_empty):
+            self._sized.append(container)
+        return is_of_interest
+
+    def _visit_code(self) -> None:
+        """The variables of the user's own code are followed each time, and a library's once in a process."""
+        done: set[Any] = set()
+        paths: set[str] = set()
+        while waiting := [each for each in self._code if each not in done]:
+            done.update(waiting)
+            installed = tuple(each for each in waiting if self._is_remembered(each))
+            variables = [*_library_variables(installed)] if installed else []
+            for each in waiting:
+                variables += () if self._is_remembered(each) else code.variables_of(each)
+            for variable in variables:
+                self._visit_variable(variable, paths)
+
+    def _is_remembered(self, each: Any) -> bool:
+        return code.is_installed(each)
+
+    def _visit_variable(self, variable: Variable, paths: set[str]) -> bool:
+        path, holder, key = variable
+        try:
+            value = holder[key]
+        except LookupError:
+            return False
+        if value is None:
+            self._links.append((holder, key, None))
+        if type(value) in _SCALARS:
+            return False
+        if id(value) not in self._seen:
+            while path in paths:  # two functions from one factory
+                path += "'"
+            paths.add(path)
+        is_of_interest = self._visit(value, Place(path, holder, key, (), True))
+        if is_of_interest:
+            self._links.append((holder, key, value))
+        return is_of_interest
+
+
+class _LibraryWalk(Walk):
+    """A walk from installed classes and functions, which lists their variables that hold a generator."""
+
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        self.variables: list[Variable] = []
+        super().__init__(
+            {str(number): root for number, root in enumerate(roots)},
+            lambda value, _: private_rng.is_generator(value),
+        )
+
+    def _is_remembered(self, each: Any) -> bool:
+        return False
+
+    def _visit_variable(self, variable: Variable, paths: set[str]) -> bool:
+        found = self._found
+        super()._visit_variable(variable, paths)
+        if self._found > found:
+            self.variables.append(variable)
+        return self._found > found
+
+
+@functools.lru_cache(maxsize=64)
+def _library_variables(roots: tuple[Any, ...]) -> list[Variable]:
+    return _LibraryWalk(roots).variables
+
+
+def _chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:
+    """Keys and items, read past any methods that a subclass overrides."""
+    base: Any = next(base for base in (dict, *_SEQUENCES) if issubclass(type(container), base))
+    pairs = iter(dict.items(container)) if base is dict else enumerate(base.__iter__(container))
+    try:
+        while chunk := list(islice(pairs, _CHUNK)):
+            yield chunk
+    except RuntimeError:  # another thread is changing it
+        return
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def _is_torch_dataset(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
+
+
+def _is_training_loop(value: Any) -> bool:
+    """A loader, an optimizer, a framework's object, or a trainer that holds one of the first two."""
+    kind = type(value)
+    if kind in (dict, *_SEQUENCES, FunctionType) or _is_loop_class(kind):
+        return _is_loop_class(kind)
+    if is_dataset(kind) or issubclass(kind, (type, ModuleType)):
+        return False
+    if any(package_of(base) in _FRAMEWORKS for base in kind.__mro__):
+        return True
+    return any(map(_is_loop_class, set(map(type, list(_attributes_of(value).values()))) - _SCALARS))
+
+
+def _is_loop_class(kind: type) -> bool:
+    return not _LOOP_NAMES.isdisjoint(map(_name_of, kind.__mro__)) and any(
+        (package_of(base), base.__name__) in _LOOP_CLASSES for base in kind.__mro__
+    )
+
+
+_LOOP_NAMES = {name for _, name in _LOOP_CLASSES}
+_name_of = operator.attrgetter("__name__")

@@ -45,7 +45,7 @@ CASES = {
     "stateful sampler": Case("map", "stateful sampler"),
     "stateful stream": Case("stateful stream"),
     "thread": Case("map", "stateful sampler", options=THREAD),
-    "device": Case("map", "shuffle", options={"device": "cpu"}),
+    "device": Case("map", "shuffle", options={"device": "cpu", "device_transform": list}),
     "process": Case("map", "shuffle", options={"num_workers": 1}),
 }
 

@@ -137,8 +137,8 @@ def long_waits(gate, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"executor": "thread"}, {"device": "cpu"}, {"device": "cpu", "num_workers": 0}],
-    ids=["process", "thread", "device", "device without workers"],
+    [{}, {"executor": "thread"}, {"device": "cpu"}],
+    ids=["process", "thread", "device"],
 )
 def test_a_long_wait_gets_one_warning(gate, long_waits, options):
     assert faults.indices_of(faults.run(Gated(gate), **options)) == list(range(LENGTH))
@@ -146,6 +146,13 @@ def test_a_long_wait_gets_one_warning(gate, long_waits, options):
     assert f"index {BAD}." in warning
     assert "stoker/engine" not in warning
     assert ("sample_timeout" in warning) == (options in ({}, {"device": "cpu"}))
+
+
+def test_a_long_wait_for_a_device_transform_gets_one_warning(gate, long_waits):
+    options = {"device": "cpu", "device_transform": Gated(gate).__getitem__}
+    assert len(list(stoker.DataLoader(range(LENGTH), None, **options))) == LENGTH
+    (warning,) = long_waits
+    assert "transforming a batch" in warning
 
 
 def test_a_long_wait_in_a_pipeline_gets_one_warning(gate, long_waits):

@@ -55,7 +55,6 @@ class ResetBySetEpoch(Endless):
 
 
 READS_AHEAD = {
-    "device": {"device": "cpu"},
     "thread": {"num_workers": 1, "executor": "thread"},
     "persistent thread": {"num_workers": 1, "executor": "thread", "persistent_workers": True, "seed": 0},
     "persistent process": {"num_workers": 1, "persistent_workers": True, "seed": 0},
@@ -304,7 +303,7 @@ def test_a_read_that_outlasts_the_leaving_is_put_back_later():
                 yield number
 
     is_inside, release = threading.Event(), threading.Event()
-    with stoker.DataLoader(Slow(), None, device="cpu") as loader:
+    with stoker.DataLoader(Slow(), None, **READS_AHEAD["thread"]) as loader:
         batches = iter(loader)
         assert next(batches) == 1
         assert is_inside.wait(60)

@@ -247,7 +247,7 @@ class Case:
     def uses_globals(self):
         """Whether the global generators repeat where the dataset runs."""
         get = self.options.get
-        is_threaded = get("executor") == "thread" if get("num_workers") else get("device") is not None
+        is_threaded = get("executor") == "thread" and get("num_workers")
         return not is_threaded and get("concurrency", 1) == 1
 
     @property

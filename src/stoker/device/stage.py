@@ -21,6 +21,7 @@ import torch
 from stoker.call_context import this_thread
 from stoker.device.containers import dense_tensors
 from stoker.device.streams import check_device, open_streams
+from stoker.device.trainers_rng import TrainersGenerators
 from stoker.device.transfer import PinnedPool, Transfer
 from stoker.device.transform_state import load, save
 from stoker.errors import mismatch
@@ -53,6 +54,9 @@ class DeviceStage:
         self._transform = transform
         self._pool = PinnedPool(self._streams, depth + 1) if self._streams else None
         self.device = self._streams.device if self._streams else torch.device(checked.type)
+        self.trainers_generators = TrainersGenerators(self.device)
+        # What a loader has learnt of the transform, which lasts from pass to pass: see `DeviceStep`.
+        self.draws_from_trainer, self.calls_amid_draws = False, 0
         if isinstance(transform, torch.nn.Module):
             transform.to(self.device)
         with self._behind_caller():
@@ -63,13 +67,16 @@ class DeviceStage:
         """Make the stage's device and side stream current on this thread. It may be nested."""
         return self._streams.side() if self._streams else nullcontext()
 
-    def send(self, batch: Any) -> Staged:
-        """Start the copy and the transform of a batch. If this raises, `snapshot` has the state after it."""
+    def send(self, batch: Any, on_copied: Callable[[], None] | None = None) -> Staged:
+        """Start the copy and the transform of a batch. If this raises, `snapshot` has the state after it.
+
+        `on_copied` is called before the transform, if the batch's host memory is no longer read by then.
+        """
         if this_thread.context is not None:  # the caller makes one for each batch
             this_thread.context.device = self.device
         with self.side_stream(), torch.no_grad():
             started = time.perf_counter()
-            with self._on_device(batch) as value:
+            with self._on_device(batch, on_copied) as value:
                 if self._transform is not None:
                     value = self._transform(value)
                 staged = self.adopt(value)
@@ -115,11 +122,13 @@ class DeviceStage:
         return True
 
     @contextmanager
-    def _on_device(self, batch: Any) -> Iterator[Any]:
+    def _on_device(self, batch: Any, on_copied: Callable[[], None] | None = None) -> Iterator[Any]:
         transfer = Transfer(self.device)
         try:
             with self._pool.lease() if self._pool else nullcontext() as transfer.slot:
                 moved = transfer.move(batch)
+            if on_copied and not transfer.reads_source:
+                on_copied()
             yield moved
         finally:
             # Holding a pinned source would not be enough: its owner may refill it for the next batch.

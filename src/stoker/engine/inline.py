@@ -16,8 +16,7 @@ class InlineScheduler(BaseScheduler):
         """`can_repeat` says that a task in which Ctrl-C landed may simply be run again."""
         super().__init__()
         self._can_repeat = can_repeat
-        self._env = WorkerEnv()
-        self._runner = job.open(self._env)
+        self._runner = job.open(WorkerEnv())
         self._running: list[Task] = []
 
     def start_pass(self, plan: Plan) -> None:
@@ -55,13 +54,9 @@ class InlineScheduler(BaseScheduler):
                 if self.closed:
                     self._shut_down(None)
 
-    def whereabouts(self) -> str:
-        """What it is doing, for another thread that has waited long."""
-        running, plan, status = self._running[:], self._plan, self._env.status
-        status.refresh()
-        if running and plan:
-            return f"loading {plan.describe(running[0], status.read(), 0)}"
-        return "moving or transforming a batch"
+    def put_back(self, task: Task) -> None:
+        """Have the next `next` run the latest result's task again."""
+        self._running = [task]
 
     def _shut_down(self, timeout: float | None) -> bool:
         self._runner.close()

@@ -104,6 +104,14 @@ class Config:
         return (self.persistent or self.uses_threads) and (self.is_stream or self.is_stateful)
 
     @property
+    def loads_ahead_for_device(self) -> bool:
+        """With no workers, `next()` also loads the batches after its own, for the device's thread."""
+        if self.workers or self.device is None:
+            return False
+        has_work = self.device_transform is not None or torch.device(self.device) != torch.device("cpu")
+        return has_work and not (self.is_stream or self.is_stateful)
+
+    @property
     def saves_dataset(self) -> bool:
         """The dataset has a state that lasts from one pass to the next, and snapshots hold it."""
         is_unsaved = self.is_stream and self.snapshot_every is None
@@ -117,8 +125,7 @@ class Config:
         """
         if self.persistent:
             return self.saves_dataset and not self.kind.carries_generators
-        reads_ahead = self.uses_threads or (self.device is not None and not self.workers)
-        return reads_ahead and self.saves_dataset and self.shared_dataset is not None
+        return self.uses_threads and self.saves_dataset and self.shared_dataset is not None
 
     @property
     def rewinds_here(self) -> bool:

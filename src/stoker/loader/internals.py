@@ -23,11 +23,11 @@ def batches_received(loader: DataLoader[Any]) -> int:
 
 
 def draws_from_trainer(loader: DataLoader[Any]) -> bool:
-    """Fetching a batch may draw from the trainer's generators, in the dataset or in the sampler."""
+    """Fetching a batch may draw from the trainer's generators, in the sampler, dataset or transform."""
     config = Config(loader)
     has_own_sampler = not (config.is_stream or config.source.is_indexed or config.source.free_batches)
     return config.kind.carries_generators and (
-        has_own_sampler or not (config.workers or config.device is not None)
+        has_own_sampler or not config.workers or config.device_transform is not None
     )
 
 

@@ -21,9 +21,9 @@ from stoker.interrupts import is_interrupt
 from stoker.loader.config import Config
 from stoker.loader.opening import Opening
 from stoker.loader.pool import WorkerPool
-from stoker.loader.prefetcher import has_batch
 from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
+from stoker.loader.steps import has_batch
 from stoker.resources import DROP_SECONDS, Finalizer, this_process
 from stoker.state.progress import Progress
 
@@ -138,7 +138,7 @@ class LoaderIterator:
                 if result is None or source is None:
                     self._reached_end(run)
                 if pool.inline_step and has_batch(result):
-                    pool.inline_step(result)
+                    pool.inline_step.apply(result)
                 if result.meta is None and run.needs_meta:
                     self.stop(DROP_SECONDS)  # the stream could not start or be found again
                     raise result.error

@@ -90,8 +90,6 @@ class Opening:
         if config.source.is_indexed:
             return IndexedBatches(config.source, epoch, saved.origin, saved.progress)
         depth = config.prefetch_factor * config.workers
-        if not depth and config.device is not None:
-            depth = config.device_prefetch + 1  # so that the device's thread never reads the sampler
         set_epoch = position.epochs.of_samplers(config.source)
         reader = config.kind.reader(config.source, set_epoch, epoch, position.strict)
         reader.maybe_exhausted = position.loaded_samplers

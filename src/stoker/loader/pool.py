@@ -9,9 +9,10 @@ from stoker.engine.inline import InlineScheduler
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.scheduler import BaseScheduler, Scheduler
 from stoker.loader.config import Config
-from stoker.loader.prefetcher import DevicePrefetcher, Step, can_pin, device_step, pin_step
+from stoker.loader.prefetcher import DevicePrefetcher
 from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
+from stoker.loader.steps import DeviceStep, PinStep, can_pin
 from stoker.resources import Deadline, Resources
 from stoker.state.user_states import shown_epoch
 
@@ -29,7 +30,7 @@ class WorkerPool:
         self.stage = shared.stage(config)
         self.scheduler: BaseScheduler | None = None
         self.prefetcher: DevicePrefetcher | None = None
-        self.inline_step: Step | None = None  # with no workers, pinning is done on the trainer's thread
+        self.inline_step: PinStep | None = None  # with no workers, pinning is done on the trainer's thread
         self._run: EpochRun | None = None
         self._left: EpochRun | None = None  # the pass before, if its workers have yet to rewind
 
@@ -62,19 +63,20 @@ class WorkerPool:
     def start_reading(self, run: EpochRun) -> None:
         """Without workers this waits for the first `next()`, which is when torch reads its sampler."""
         run.prime()
-        step = device_step(self.stage, run) if self.stage else pin_step() if self._pins else None
-        if step and (scheduler := self.scheduler) and (self.stage or self._config.workers):
-            prefetcher = DevicePrefetcher(scheduler, step, self._config, self._shared.thread())
+        stage, scheduler = self.stage, self.scheduler
+        if self._pins and not self._config.workers:
+            self.inline_step = PinStep()
+        elif (stage or self._pins) and scheduler and self.prefetcher is None:
+            step = DeviceStep(stage, run) if stage else PinStep()
+            prefetcher = DevicePrefetcher(scheduler, step, run, stage, self._shared.thread())
             self.prefetcher = self._resources.add(prefetcher)
-        else:
-            self.inline_step = step
 
     def recut(self, run: MapStyleRun) -> None:
         """The trainer has changed the batch size in the middle of the pass."""
-        has_thread = self.prefetcher is not None
-        if has_thread:
+        is_ahead = bool(self.prefetcher and self.prefetcher.jobs)
+        if is_ahead:
             self.pause(None)
-        if run.recut(must_restart=has_thread):
+        if run.recut(must_restart=is_ahead):
             self.start(run)
             if not self._config.workers:
                 self.start_reading(run)

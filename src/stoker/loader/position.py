@@ -196,8 +196,7 @@ class Position:
 
     def _inside_run(self, run: EpochRun, lag: int) -> Checkpoint:
         config, saved = run.config, run.checkpoint(lag)
-        is_inline = not config.workers and config.device is None
-        if is_inline and not lag and run.progress is not run.start.progress and run.is_at_rest:
+        if not config.workers and not lag and run.progress is not run.start.progress and run.is_at_rest:
             worker = dataset_state.up_to_date(saved.progress.workers[0], config)
             if worker is not saved.progress.workers[0]:
                 saved = saved._replace(progress=saved.progress._replace(workers=(worker,)))

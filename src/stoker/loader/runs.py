@@ -42,6 +42,7 @@ class EpochRun(Plan):
     needs_meta = False  # a result without one ends the pass
     error: BaseException | None = None  # what the sampler raised instead of ending
     batch_size = 0
+    can_take_early = False  # with no workers: nobody can tell if the sampler is read for the next task now
 
     def __init__(self, config: Config, start: Checkpoint, epoch_config: EpochConfig) -> None:
         self.config, self.start, self.epoch_config = config, start, epoch_config
@@ -151,6 +152,10 @@ class MapStyleRun(EpochRun):
     @property
     def is_at_rest(self) -> bool:
         return not self._in_flight and self._history[-1] is self.progress
+
+    @property
+    def can_take_early(self) -> bool:  # type: ignore[override]
+        return max(self.progress.high, max(self._in_flight, default=-1) + 1) < self._batches.paced_from
 
     def prime(self) -> None:
         self._batches.pace(self.progress)

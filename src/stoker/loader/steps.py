@@ -1,0 +1,143 @@
+"""What is done to a loaded batch in the trainer's process: pinning it, or the device stage."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stoker._compat import torch as torch_private
+from stoker.call_context import Context, derive, this_thread
+from stoker.checks import warn_user
+from stoker.engine.protocol import Result
+from stoker.fetch.batch import is_for_trainer
+from stoker.loader.config import Config
+from stoker.loader.runs import EpochRun
+from stoker.state.serialize import Serialized
+
+if TYPE_CHECKING:
+    from stoker.device.stage import DeviceStage, Staged
+
+_FIRST_TRIALS, _TRIAL_EVERY = (1, 4, 16, 64), 256  # in calls during which someone drew
+
+
+def has_batch(result: Result) -> bool:
+    return result.error is None and not (result.meta and result.meta.is_empty)
+
+
+class Step(ABC):
+    """Work on each batch of one pass, in order."""
+
+    needs_turn = False  # the next batch must be done while the trainer waits for it
+
+    @abstractmethod
+    def apply(self, result: Result, is_in_turn: bool, on_copied: Callable[[], None]) -> Serialized | None:
+        """Change the result, and return the transform's state. See `DeviceStage.send` for `on_copied`."""
+
+
+class PinStep(Step):
+    """Pins on the device that is current on the trainer's thread, where it is made."""
+
+    def __init__(self) -> None:
+        self._module: Any = torch.get_device_module()
+        self._device, self._trainer = self._module.current_device(), threading.get_ident()
+
+    def apply(self, result: Result, is_in_turn: bool = True, on_copied: object = None) -> None:
+        try:
+            if threading.get_ident() != self._trainer:
+                self._module.set_device(self._device)
+            result.value = torch_private.pin_memory(result.value)
+        except Exception as error:
+            if is_for_trainer(error):
+                raise
+            result.value, result.error = None, error
+
+
+class DeviceStep(Step):
+    """Sends each batch through the device stage, and keeps the transform's draws apart from the trainer's.
+
+    Whose draw moved a global generator can be told only while the trainer waits. So a pass's first batch is
+    a trial, done in its turn, and so is a later one now and then if somebody draws while the transform runs.
+    A transform that is seen to draw gets every batch in its turn, with `seed` under generators seeded for it.
+    """
+
+    def __init__(self, stage: DeviceStage, run: EpochRun) -> None:
+        self._stage, self._run, self._seed = stage, run, run.config.seed
+        self._root = (run.start.seeds.base if self._seed is None else self._seed) or 0
+        # On one of Stoker's threads, as inside a pipeline, it is not the trainer that waits.
+        self.needs_turn = self._watches = (
+            run.config.device_transform is not None and not this_thread.background
+        )
+        self._may_have_raced = False
+
+    def apply(self, result: Result, is_in_turn: bool, on_copied: Callable[[], None]) -> Serialized | None:
+        stage, epoch, key = self._stage, self._run.epoch, self._run.key(result)
+        context = this_thread.context = Context((self._root, epoch, *key), epoch, key[0])
+        context.at("device")
+        try:
+            if not self._watches:
+                staged = stage.send(result.value, on_copied)
+            elif is_in_turn:
+                staged = self._send_in_turn(result.value, context)
+            else:
+                staged = self._send_ahead(result.value, on_copied)
+            result.value = staged
+            return staged.transform_state
+        except Exception as error:
+            result.value, result.error = None, error
+            return stage.snapshot()
+        finally:
+            this_thread.context = None
+
+    def _send_in_turn(self, batch: Any, context: Context) -> Staged:
+        stage, generators = self._stage, self._stage.trainers_generators
+        with nullcontext() if self._seed is None else generators.seeded(derive(context.digest, "device")):
+            if stage.draws_from_trainer:
+                return stage.send(batch)
+            generators.watch()
+            try:
+                staged = stage.send(batch)
+            finally:
+                stage.draws_from_trainer = generators.have_moved()
+        self.needs_turn = stage.draws_from_trainer
+        if stage.draws_from_trainer and self._may_have_raced and self._seed is not None:
+            raise ValueError(
+                "device_transform began to draw from the global generators in the middle of a pass, while it "
+                "ran ahead of the trainer, so seed= did not reach those draws. Draw from "
+                "stoker.context().generator, or draw for every batch, the first included."
+            )
+        return staged
+
+    def _send_ahead(self, batch: Any, on_copied: Callable[[], None]) -> Staged:
+        stage = self._stage
+        before = stage.trainers_generators.marks()
+        staged = stage.send(batch, on_copied)
+        if stage.trainers_generators.marks() != before:
+            self._may_have_raced, stage.calls_amid_draws = True, stage.calls_amid_draws + 1
+            self.needs_turn |= (
+                stage.calls_amid_draws in _FIRST_TRIALS or not stage.calls_amid_draws % _TRIAL_EVERY
+            )
+        return staged
+
+
+def can_pin(config: Config) -> bool:
+    """With torch's warnings."""
+    if not config.pin_memory:
+        return False
+    if config.pin_memory_device:
+        warn_user(
+            "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+            f"ignore pin_memory_device='{config.pin_memory_device}'."
+        )
+    if not torch.accelerator.is_available():
+        reason = "no accelerator is found, then"
+    elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
+        reason = "not supported on MPS now,"
+    else:
+        return True
+    warn_user(f"'pin_memory' argument is set as true but {reason} device pinned memory won't be used.")
+    return False

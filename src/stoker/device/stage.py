@@ -60,7 +60,8 @@ class DeviceStage:
         if isinstance(transform, torch.nn.Module):
             transform.to(self.device)
         with self._behind_caller():
-            stateful = ModuleState(transform) if isinstance(transform, torch.nn.Module) else transform
+            is_module = isinstance(transform, torch.nn.Module)
+            stateful = ModuleState(transform, "the device transform") if is_module else transform
             self._state = stateful if is_stateful(stateful) else None
 
     def side_stream(self) -> AbstractContextManager[None]:

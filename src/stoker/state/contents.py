@@ -116,7 +116,10 @@ class Contents:
 def _classes(names: Mapping[str, tuple[str, ...]]) -> tuple[type, ...]:
     """Those whose modules have been imported."""
     return tuple(
-        getattr(sys.modules[module], name) for module in names.keys() & sys.modules for name in names[module]
+        getattr(sys.modules[module], name)
+        for module in names
+        if module in sys.modules
+        for name in names[module]
     )
 
 

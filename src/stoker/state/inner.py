@@ -158,7 +158,7 @@ class InnerState:
         for path, module in contents.modules.items():
             known = earlier.get(MODULE + path)
             if known is None or known.owner is not module:
-                known = _stateful_entry(module, ModuleState(module))
+                known = _stateful_entry(module, ModuleState(module, path))
             entries[MODULE + path] = known
             self._first.setdefault(MODULE + path, _NO_STATE)
         for path, place in contents.counters.items():

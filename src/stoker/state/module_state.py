@@ -14,8 +14,9 @@ class ModuleState:
     batch norm's running statistics and everything that is written through `.data`.
     """
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, name: str) -> None:
+        """`name` is what messages call it."""
+        self._module, self._name = module, name
         self._parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
         self._norms = {
             f"{prefix}.{name}".removeprefix("."): layer
@@ -49,16 +50,14 @@ class ModuleState:
     def load_state_dict(self, state: Any) -> None:
         whole = self._module.state_dict()
         if not isinstance(state, dict):
-            raise mismatch("the type of a module's state", type(state).__name__, "dict")
+            raise mismatch(f"the type of {self._name}'s state", type(state).__name__, "dict")
         whole.update({name: self._initial[name].clone() for name in self._changed & self._initial.keys()})
         whole.update(state)
         try:
             self._module.load_state_dict(whole)
         except RuntimeError as error:
             present = [name for name in self._module.state_dict() if name not in self._parameters]
-            raise mismatch(
-                f"the state of {type(self._module).__name__}", list(state), present[:8], str(error)
-            ) from error
+            raise mismatch(f"{self._name}'s state", list(state), present[:8], str(error)) from error
         self._changed = set(state)
 
 

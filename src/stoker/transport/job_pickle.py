@@ -69,6 +69,7 @@ def write(job: object) -> tuple[int, Contents]:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 extents.append((file.tell(), data.nbytes))
                 file.write(data)
+            file.seek(0)  # at its end, `inherited_files` would look for who writes to it
     except BaseException:
         os.close(descriptor)
         raise

@@ -9,9 +9,10 @@ from collections import deque
 from operator import attrgetter
 from typing import Any
 
+from stoker._compat import lmdb
 from stoker.call_context import this_thread
 from stoker.engine.encoding import EncodingLoop
-from stoker.engine.process import tuning
+from stoker.engine.process import thread_pools, tuning
 from stoker.engine.process.inspection import Reporter
 from stoker.engine.process.sockets import keep_private, watch_parent
 from stoker.engine.protocol import Job, Request, Result, StartPass, WorkerEnv
@@ -46,10 +47,11 @@ def main(
     watch_parent(parent_watch)
     reporter = Reporter(descriptors[1], descriptors[2])
     tuning.tune_process()
+    lmdb.allow_reopening()
 
     def load_job() -> Job:
         loaded: Job = job_pickle.read(descriptors[3], job) if isinstance(job, job_pickle.Contents) else job
-        tuning.limit_threads(tuning.pools_to_limit() if pools is None else pools)
+        thread_pools.limit_threads(thread_pools.pools_to_limit() if pools is None else pools)
         return loaded
 
     channel = Channel(connection)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from stoker.engine.process import tuning
+from stoker.engine.process.inherited_files import own_offsets
 from stoker.engine.process.inspection import find_process, is_running
 from stoker.engine.process.processes import UNKNOWN_CODE, ChildProcess
 from stoker.engine.process.sockets import arm_parent_watch, passing_on, private_pair
@@ -46,7 +47,7 @@ class ForkServer:
         with ExitStack() as ours, ExitStack() as theirs:
             self._connection, connection = private_pair(ours, theirs)
             self._parent_watch, watch = private_pair(ours, theirs)
-            with passing_on(connection, watch):
+            with passing_on(connection, watch), own_offsets():
                 pid = os.fork()
             if pid == 0:
                 try:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import errno
 import gc
 import logging
+import multiprocessing
 import os
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from stoker._compat.multiprocessing import without_missing_script
-from stoker.engine.process import child, tuning
+from stoker.engine.process import child, thread_pools
 from stoker.engine.process.fork_server import ForkServer, ForkServerLost
+from stoker.engine.process.inherited_files import own_offsets
 from stoker.engine.process.processes import ChildProcess, MultiprocessingChild
 from stoker.engine.process.sockets import passing_on
 from stoker.engine.protocol import Job
@@ -39,7 +41,7 @@ class Launcher:
         self.descriptors: list[int] = []  # what each worker is sent: the pickled job, unless it is forked
         self.fork_server: ForkServer | None = None
         self._contents: job_pickle.Contents | None = None
-        self._pools = tuning.pools_to_limit() if self.method == "fork" else None
+        self._pools = thread_pools.pools_to_limit() if self.method == "fork" else None
         self._needs_fork_server = self.method == "fork"
         if self.method != "fork":
             self._prepare_to_spawn(job)
@@ -76,7 +78,8 @@ class Launcher:
         arguments = (connection, self._contents or self._job(), self._pools, worker, self._num_workers)
         name = f"StokerWorker-{worker}"
         process = self._context.Process(target=child.main, args=arguments, name=name, daemon=True)
-        with passing_on(connection), nullcontext() if self.method == "fork" else without_missing_script():
+        for_method = own_offsets() if self.method == "fork" else without_missing_script()
+        with passing_on(connection), _children_allowed(), for_method:
             process.start()
         return MultiprocessingChild(process, is_child=self.method != "forkserver")
 
@@ -93,6 +96,20 @@ class Launcher:
             advice += "Open files, locks and connections inside each worker, as stoker.LazyDataset does."
             raise type(error)(f"{error}. {advice}") if type(error) is TypeError else error from None
         self.descriptors.append(descriptor)
+
+
+@contextmanager
+def _children_allowed() -> Iterator[None]:
+    """multiprocessing denies a daemon children, lest they be orphaned. Workers die with their parent."""
+    process = multiprocessing.current_process()
+    if not process.daemon:
+        yield
+        return
+    try:
+        process.daemon = False
+        yield
+    finally:
+        process.daemon = True
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from stoker.diagnostics.monitor import Monitor
 from stoker.diagnostics.outside import OutsideWatcher
 from stoker.engine.encoding import EncodingLoop
 from stoker.engine.failure import Failure
-from stoker.engine.process import tuning
+from stoker.engine.process import thread_pools, tuning
 from stoker.engine.process.child import sent_fields
 from stoker.engine.process.inspection import STATUS_BYTES, Reporter
 from stoker.engine.protocol import Job, Request, Result, StartPass, WorkerEnv
@@ -179,9 +179,9 @@ class StokerWorker:
 
     def _load(self, job: SerializedJob) -> Any:
         self._reporter.note_memory()
-        tuning.limit_threads(tuning.pools_to_limit())
+        thread_pools.limit_threads(thread_pools.pools_to_limit())
         loaded = job.load()
-        tuning.limit_threads(tuning.pools_to_limit())  # those that it has brought in
+        thread_pools.limit_threads(thread_pools.pools_to_limit())  # those that it has brought in
         # The agent has been starting meanwhile. It could not explain a death before it has our files.
         while self._folder.exists() and next(self._agent_looks, None) is not None:
             time.sleep(_AGENT_PAUSE)

@@ -1,10 +1,11 @@
 """`on_error`, `max_errors` and `loader.errors`."""
 
+import itertools
 import json
 
 import pytest
 import torch
-from torch.utils.data import Dataset, Subset, SubsetRandomSampler
+from torch.utils.data import BatchSampler, Dataset, Subset, SubsetRandomSampler
 
 import stoker
 from support import faults
@@ -56,6 +57,28 @@ def test_skip_leaves_the_sample_out_logs_it_and_lists_it(workers, make, width, c
     assert all((batch["data"].floor() == batch["index"][:, None]).all() for batch in batches)
     assert listed == [(index, OSError, f"file {index} is corrupt") for index in SOME]
     assert warnings == [f"Skipped index {index}: OSError: file {index} is corrupt" for index in SOME]
+
+
+@everywhere
+@pytest.mark.parametrize("batching", ["loader", "batch sampler"])
+def test_with_drop_last_skip_fills_the_batch_as_replace_does(workers, batching):
+    def make(on_error):
+        options = {"drop_last": True, "shuffle": True}
+        if batching == "batch sampler":
+            batches = BatchSampler(SubsetRandomSampler(range(LENGTH)), BATCH, drop_last=True)
+            options = {"batch_size": 1, "batch_sampler": batches}
+        return faults.loader(Corrupt(), on_error=on_error, seed=0, **options, **WORKERS[workers])
+
+    with make("replace") as replacing, make("skip") as first, make("skip") as resumed:
+        expected = outcomes(replacing)
+        with faults.logged_warnings() as warnings:
+            found = [faults.plain(batch) for batch in itertools.islice(first, 4)]
+            resumed.load_state_dict(first.state_dict())
+            found += outcomes(resumed)
+        assert sorted(bad.index for bad in resumed.errors) == list(SOME)
+    assert found == expected
+    assert {len(indices) for indices, _ in found} == {BATCH}
+    assert [text.split()[0] for text in warnings] == ["Replaced"] * len(SOME)
 
 
 @everywhere

@@ -1,9 +1,10 @@
-"""A dataset that each worker builds for itself."""
+"""A dataset that each process builds for itself."""
 
 import multiprocessing
 import os
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from loader_datasets import Noisy, NoisyStream, identity
 from torch.utils.data import Subset, get_worker_info
 
 import stoker
-from support.torch_oracle import draws, same_as_torch, seed_all
+from support.torch_oracle import LOADERS, draws, same_as_torch, seed_all
 
 
 class Handle:
@@ -57,11 +58,74 @@ def test_with_a_length_only_workers_build_it(method):
     assert events == []
 
 
-def test_without_a_length_the_trainer_builds_one_and_drops_it():
+@pytest.mark.parametrize("length", [None, 6])
+def test_the_trainer_and_all_its_threads_share_one_copy(length):
     events = []
-    dataset = stoker.LazyDataset(Handle, (6,), {"events": events})
-    assert len(list(stoker.DataLoader(dataset, 2, num_workers=1))) == 3
-    assert (len(dataset), events) == (6, ["opened", "closed"])
+    dataset = stoker.LazyDataset(Handle, (6,), {"events": events}, length=length)
+    for options in ({"num_workers": 1}, {"num_workers": 3, "executor": "thread"}, {"concurrency": 2}, {}):
+        with stoker.DataLoader(dataset, 2, **options) as loader:
+            assert len([*loader, *loader]) == 6
+    assert (len(dataset), dataset[5][0], events) == (6, 5, ["opened"])
+
+
+class OnlyOnce:
+    """Like LMDB, it refuses a second open, and a forked child inherits the refusal."""
+
+    open_now = weakref.WeakSet()
+
+    def __init__(self):
+        if self.open_now:
+            raise OSError("already open")
+        self.open_now.add(self)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return os.getpid()
+
+
+@pytest.mark.parametrize("loader_class", LOADERS)
+def test_a_handle_that_opens_once_is_opened_by_a_worker_after_the_trainer(loader_class):
+    dataset = stoker.LazyDataset(OnlyOnce)
+    assert dataset[0] == os.getpid()
+    assert os.getpid() not in list(loader_class(dataset, None, num_workers=1, multiprocessing_context="fork"))
+    assert dataset[0] == os.getpid()
+
+
+def test_a_copy_gives_way_to_another_datasets_only_until_it_is_read():
+    train, valid = stoker.LazyDataset(OnlyOnce), stoker.LazyDataset(lambda: OnlyOnce())  # noqa: PLW0108
+    assert (len(train), len(valid), train[0]) == (2, 2, os.getpid())
+    with pytest.raises(OSError, match="already open"):
+        valid[0]
+
+
+class Counting:
+    calls = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return self.calls
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+def test_on_a_thread_its_state_is_that_of_the_dataset_itself():
+    def run(make):
+        first, second = (stoker.DataLoader(make(), None, num_workers=1, executor="thread") for _ in range(2))
+        with first, second:
+            seen = [*first, next(iter(first))]
+            second.load_state_dict(first.state_dict())
+            return [*seen, *second, *second]
+
+    assert run(lambda: stoker.LazyDataset(Counting)) == run(Counting) == list(range(1, 25))
 
 
 def test_asking_for_the_length_leaves_the_generators_alone():

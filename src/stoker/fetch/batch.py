@@ -122,7 +122,7 @@ class Batch:
                 if not self.is_sample_error(raised):
                     raise
                 self._known_bad |= {canonical(index)}  # it is reported in its own turn
-        reason = f'on_error="replace" found no good sample to put in its place, among {len(self._known_bad)}'
+        reason = f"on_error found no good sample to put in its place, among {len(self._known_bad)}"
         raise refusal(error, reason) from error
 
     def _candidates(self, slot: int) -> Iterator[Any]:

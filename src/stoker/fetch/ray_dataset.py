@@ -57,9 +57,6 @@ class RemoteDataset(LazyDataset[Any]):
             raise AttributeError("The dataset that the workers built has no set_epoch")
         return partial(setattr, self, "epoch")
 
-    def build(self) -> Any:
-        return self.instance()
-
     def instance(self) -> Any:
         dataset = built.find(self._info.token)
         if dataset is None:

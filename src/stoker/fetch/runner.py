@@ -82,8 +82,8 @@ class LoaderRunner(ABC):
         is_seen = self.config.batch_transform is not None
         self.encodes = self.has_stock_collate and self.env.arena is not None and not is_seen
         self.probe.stop_comparing()
-        load = (was_new and self._has_own_copy) or config.is_resumed or config.is_replacement
-        if self._has_own_copy and (
+        load = (was_new and self.env.own_process) or config.is_resumed or config.is_replacement
+        if self.env.own_process and (
             self.config.rewinds or (self.config.is_stateful and not self.config.is_stream)
         ):
             self._state_at_start = (load and config.state.opening.state) or state_if_opened(self.dataset)
@@ -140,11 +140,6 @@ class LoaderRunner(ABC):
         self.transform_seconds = time.monotonic() - started
         return batch
 
-    @property
-    def _has_own_copy(self) -> bool:
-        is_thread = self.config.thread_started is not None
-        return self.env.own_process or (is_thread and self.dataset is not self.config.dataset)
-
     def _rewind(self, received: WorkerState) -> None:
         """Undo what this worker read ahead of the trainer in the pass that was left."""
         opening = Snapshot(received.opening.generators, self._state_at_start or received.opening.state)
@@ -156,10 +151,10 @@ class LoaderRunner(ABC):
         if env.own_process:
             self._start_process()
         elif config.thread_started is None:
-            self._build_and_shard(LazyDataset.instance, 1)
+            self._build_and_shard(1)
         else:
             try:
-                self._build_and_shard(LazyDataset.build, 1)
+                self._build_and_shard(1)
                 if config.worker_init_fn:
                     # It may well seed the generators, which are the trainer's. The trainer is waiting.
                     with _thread_start, global_rng.preserved():
@@ -179,15 +174,15 @@ class LoaderRunner(ABC):
         seed_datapipe(self.dataset, shared_seed)
         self.collator.install()
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset)
-        self._build_and_shard(lambda lazy: lazy.instance(), env.num_workers)
+        self._build_and_shard(env.num_workers)
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset)
         if self.config.worker_init_fn:
             self.config.worker_init_fn(env.worker_id)
         self.randomness.started()
 
-    def _build_and_shard(self, build: Callable[[LazyDataset[Any]], Any], num_workers: int) -> None:
+    def _build_and_shard(self, num_workers: int) -> None:
         if isinstance(self.dataset, LazyDataset):
-            self.dataset, self._dataset_epoch = build(self.dataset), None
+            self.dataset, self._dataset_epoch = self.dataset.instance(), None
         if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
             world, rank = self.config.world, self.config.process_rank
             number = self.env.worker_id % num_workers

@@ -56,7 +56,8 @@ class Config:
         self.seed = None if loader.seed is None else operator.index(loader.seed)
         self.concurrency: int = loader.concurrency
         self.max_buffer_bytes: int | None = loader.max_buffer_bytes
-        self.on_error: str = loader.on_error
+        is_whole = getattr(loader.batch_sampler, "drop_last", False)  # then every batch has to be full
+        self.on_error: str = "replace" if loader.on_error == "skip" and is_whole else loader.on_error
         self.max_errors: int | None = loader.max_errors
         self.max_retries: int = loader.max_retries
         self.sample_timeout: float | None = loader.sample_timeout
@@ -89,9 +90,9 @@ class Config:
     @property
     def shared_dataset(self) -> Any:
         """The dataset that loading reads, if that is the trainer's own object."""
-        if isinstance(self.dataset, LazyDataset):
-            return None if self.workers else self.dataset.instance()
-        return None if self.uses_processes else self.dataset
+        if self.uses_processes:
+            return None
+        return self.dataset.instance() if isinstance(self.dataset, LazyDataset) else self.dataset
 
     @property
     def pins_batches(self) -> bool:

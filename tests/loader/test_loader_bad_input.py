@@ -62,11 +62,9 @@ def test_an_exception_arrives_at_its_batch_and_the_pass_goes_on(error, workers):
     [
         (threading.Lock, TypeError, "index 1"),
         (lambda: (n for n in ()), TypeError, "index 1"),
-        (lambda: torch.ones(2, requires_grad=True) * 2, RuntimeError, "detach"),
-        (lambda: torch.ones(2).to_sparse().requires_grad_() * 2, RuntimeError, "detach"),
         (FailsToLoad, ValueError, "could not be unpickled"),
     ],
-    ids=["lock", "generator", "graph", "sparse_graph", "unloadable"],
+    ids=["lock", "generator", "unloadable"],
 )
 def test_a_sample_that_cannot_travel_raises_at_its_place(sample, kind, words):
     dataset = Calls(lambda index: sample() if index == 1 else index, 3)

@@ -137,7 +137,7 @@ def random_structure(rng, depth=2):
 
 @contextlib.contextmanager
 def torch_mended():
-    """torch refuses reversed arrays, and its workers cast a batch to the dtype of its first sample."""
+    """torch refuses reversed arrays, and its workers refuse gradients and cast to the first dtype."""
     as_tensor, stack = torch.as_tensor, torch.stack
 
     def as_tensor_in_any_order(data):
@@ -146,6 +146,8 @@ def torch_mended():
 
     def stack_and_promote(tensors, dim=0, out=None):
         if out is not None and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            if any(tensor.requires_grad for tensor in tensors):
+                return stack(tensors, dim).detach().requires_grad_()
             out = out.to(functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors]))
         return stack(tensors, dim, out=out)
 

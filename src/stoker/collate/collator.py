@@ -1,7 +1,8 @@
 """torch's default collate, with faster leaves that write straight into shared blocks.
 
 Whatever is in any way unexpected goes to torch's own functions, so results and errors are torch's. It
-differs in two cases: it takes reversed arrays, and a worker promotes mixed dtypes as the trainer would.
+differs in that it takes reversed arrays and ignores torch's default device, and in that a worker, like the
+trainer, promotes mixed dtypes and takes tensors that require grad.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from stoker._compat.torch import STOCK_COLLATE, collate, default_collate_fn_map
+from stoker.default_device import CPU, may_be_set, on_cpu
 from stoker.transport.arena import Arena, Block
 from stoker.transport.codec import BUFFER_OVERHEAD, Packed, decode
 from stoker.transport.segments import LARGE_BYTES, UINT8, Form, TensorBytes
@@ -35,7 +37,6 @@ _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
 _ARRAYS, _KEYS = {np.ndarray, np.memmap}, {str, int}
 _Buffer: Any = pickle.PickleBuffer
 _default_convert: Any = torch.utils.data.default_convert
-_CPU = torch.device("cpu")
 _dtype, _shape, _form = attrgetter("dtype"), attrgetter("shape"), attrgetter("form")
 
 
@@ -62,6 +63,9 @@ class Collator:
         if default_collate_fn_map != self._registered:
             self._read_handlers()
         try:
+            if may_be_set():
+                with CPU:
+                    return self._walk(samples, to_send)
             return self._walk(samples, to_send)
         finally:
             self.written.clear()
@@ -97,10 +101,11 @@ class Collator:
 
     def convert(self, sample: Any) -> Any:
         """`default_convert`, which also takes reversed arrays."""
-        try:
-            return _default_convert(sample)
-        except ValueError:
-            return collate([sample], collate_fn_map=_ConvertLeaves())
+        with on_cpu():
+            try:
+                return _default_convert(sample)
+            except ValueError:
+                return collate([sample], collate_fn_map=_ConvertLeaves())
 
     def discard(self) -> None:
         """Forget what a writer has written for a batch that failed."""
@@ -123,7 +128,7 @@ class Collator:
             form, nbytes = _batch_form(shape[0], shape[1:], dtype)
             if nbytes >= LARGE_BYTES and (view := self._arena.view(nbytes)) is not None:
                 return tensor_over(view, form)
-        return torch.empty(shape, dtype=dtype, device=_CPU)
+        return torch.empty(shape, dtype=dtype, device=CPU)
 
     def _read_handlers(self) -> None:
         self._registered = dict(default_collate_fn_map)
@@ -180,12 +185,17 @@ class Collator:
                 dtype = functools.reduce(torch.promote_types, dtypes)
         except (AttributeError, TypeError):  # one is no tensor
             return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
-        if to_send and (target := self._target(count, first.shape, dtype)) is not None:
-            out = target.tensor if type(target) is Block else tensor_over(target, target.form)
-            if torch.stack(batch, out=out) is out:  # or else a later sample is of a subclass
-                self._bare.append(target)
-                return _Buffer(target)
-        return torch.stack(batch, out=self.empty((count, *first.shape), dtype))
+        try:
+            if to_send and (target := self._target(count, first.shape, dtype)) is not None:
+                out = target.tensor if type(target) is Block else tensor_over(target, target.form)
+                if torch.stack(batch, out=out) is out:  # or else a later sample is of a subclass
+                    self._bare.append(target)
+                    return _Buffer(target)
+            return torch.stack(batch, out=self.empty((count, *first.shape), dtype))
+        except RuntimeError:
+            if not any(getattr(sample, "requires_grad", False) for sample in batch):
+                raise
+        return torch.stack(batch)  # autograd refuses `out=`
 
     def _arrays(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
         first = batch[0]
@@ -193,7 +203,7 @@ class Collator:
             if joined := _join(batch):
                 return self._from_bytes(joined, len(batch), first.shape, TORCH_DTYPES[first.dtype], to_send)
             if first.dtype in TORCH_DTYPES:
-                tensors = [torch.as_tensor(_with_torch_strides(sample)) for sample in batch]
+                tensors = [torch.as_tensor(_with_torch_strides(sample), device=CPU) for sample in batch]
                 return self._stack(tensors, collate_fn_map, to_send)
         return _STOCK[np.ndarray](list(map(_with_torch_strides, batch)), collate_fn_map=collate_fn_map)
 
@@ -281,5 +291,5 @@ def _with_torch_strides(value: Any) -> Any:
 def _are_dense(batch: Sequence[Any]) -> bool:
     first = batch[0]
     return (first.is_cpu and first.layout is torch.strided and not first.is_nested) and all(
-        isinstance(item, torch.Tensor) and not item.requires_grad for item in batch
+        isinstance(item, torch.Tensor) for item in batch
     )

@@ -88,7 +88,8 @@ class TorchPass(PassKind):
         return bool(source.epoch_holders) or takes_epoch(self._dataset)
 
     def _draw(self) -> torch.Tensor:
-        return torch.empty((), dtype=torch.int64).random_(generator=self._generator)
+        device = "cpu" if self._generator is None else self._generator.device
+        return torch.empty((), dtype=torch.int64, device=device).random_(generator=self._generator)
 
     def _draw_shared(self) -> int | None:
         if not self._is_datapipe:

@@ -15,6 +15,7 @@ from torch.utils.data import RandomSampler
 
 from stoker import global_rng
 from stoker.call_context import canonical, derive, this_thread
+from stoker.default_device import CPU, iter_on_cpu
 from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
 from stoker.sampling.source import DRAWS_AT_START, IndexSource
@@ -70,6 +71,8 @@ class SamplerReader(Resumable):
         sampler = self.source
         if type(sampler) is RandomSampler and sampler.generator is None:
             return chain.from_iterable(self._shuffle())
+        if type(sampler) is RandomSampler and sampler.generator.device == CPU:
+            return iter_on_cpu(sampler)
         return iter(sampler)
 
     def extend_digest(self, item: Any) -> int:
@@ -106,7 +109,7 @@ class SamplerReader(Resumable):
     def _shuffle(self) -> Iterator[Iterator[Any]]:
         """RandomSampler's own draw, made here so that the state holds one number for it."""
         if self.start.shuffle_seed is None:
-            self.start.shuffle_seed = int(torch.empty((), dtype=torch.int64).random_().item())
+            self.start.shuffle_seed = int(torch.empty((), dtype=torch.int64, device=CPU).random_().item())
         yield _iterate_with_seed(self.source, self.start.shuffle_seed)
 
 
@@ -154,7 +157,8 @@ def _iterate_with_seed(sampler: Any, seed: int) -> Iterator[Any]:
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     ):
-        return iter(torch.randperm(len(sampler), generator=generator).tolist())  # quicker to step through
+        order = torch.randperm(len(sampler), generator=generator, device=CPU)
+        return iter(order.tolist())  # quicker to step through
     seeded = copy.copy(sampler)
     seeded.generator = generator
-    return islice(seeded, len(seeded))  # run to its end, it would shuffle once more for nothing
+    return islice(iter_on_cpu(seeded), len(seeded))  # run to its end, it would shuffle once more for nothing

@@ -176,5 +176,5 @@ def _untagged(entry: dict[str, Any], objects: list[object]) -> Any:
     import torch
 
     if not raw:
-        return torch.empty(shape, dtype=getattr(torch, dtype))
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     return torch.frombuffer(bytearray(raw), dtype=getattr(torch, dtype)).reshape(shape).clone()

@@ -50,7 +50,7 @@ class TensorReducer:
     """Reduces the tensors of one pickle. Those that share a storage still do afterwards.
 
     `for_decode` is for batches: a small view travels without the large storage behind it, and `decode`
-    makes each tensor that fills its storage.
+    makes each tensor that fills its storage. One that requires grad arrives as a leaf, without its graph.
     """
 
     def __init__(self, *, for_decode: bool) -> None:
@@ -62,11 +62,6 @@ class TensorReducer:
         """A reduction, or NotImplemented for a tensor that torch has to pickle itself."""
         if is_plain(tensor) and not (tensor.requires_grad or tensor.__dict__):
             return self._reduce_plain(tensor)
-        if type(tensor) is torch.Tensor and not tensor.is_leaf:
-            raise RuntimeError(
-                "Cowardly refusing to serialize non-leaf tensor which requires_grad, since autograd "
-                "does not support crossing process boundaries. Call detach() on it first."
-            )
         if tensor.layout in _SPARSE and type(tensor) is torch.Tensor and tensor.is_cpu:
             return _reduce_sparse(tensor)
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:

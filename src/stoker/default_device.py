@@ -1,0 +1,34 @@
+"""Keeping `torch.set_default_device` away from the indices and batches that a loader makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import has_torch_function
+
+CPU = torch.device("cpu")
+_AS_IT_IS = nullcontext()
+
+
+def may_be_set() -> bool:
+    """False unless a default device, or another mode of torch's, is active. It takes 30 ns."""
+    return has_torch_function((None,))
+
+
+def on_cpu() -> AbstractContextManager[object]:
+    """For a call into torch that makes tensors without naming their device."""
+    return CPU if may_be_set() else _AS_IT_IS
+
+
+def iter_on_cpu(sampler: Iterable[Any]) -> Iterator[Any]:
+    """The indices of one of torch's random samplers, which make such calls as they are read."""
+    indices = iter(sampler)
+
+    def step() -> Any:
+        with CPU:
+            return next(indices, None)
+
+    return iter(step, None) if may_be_set() else indices

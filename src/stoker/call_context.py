@@ -103,6 +103,11 @@ class Context:
             self._generator = torch.Generator(self.device).manual_seed(seed)
         return self._generator
 
+    @property
+    def has_drawn(self) -> bool:
+        """User code has asked for one of the generators."""
+        return self._rng is not None or self._generator is not None
+
     def at(self, part: str, slot: Callable[[], int] = int) -> None:
         """Move on to another user function within the same batch."""
         self.part, self.slot, self._generator = part, slot, None

@@ -35,6 +35,11 @@ def capture() -> RngStates:
     return {name: read() for name, read in _READERS.items() if name != "torch" or name in sys.modules}
 
 
+def marks() -> list[bytes]:
+    """Bytes that change when anyone draws. Unlike `capture`, this is safe while another thread does."""
+    return list(map(bytes, generator_memory().values()))
+
+
 def restore(states: RngStates) -> None:
     if "python" in states:
         words, gaussian = states["python"]

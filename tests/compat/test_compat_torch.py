@@ -82,3 +82,18 @@ def test_a_persistent_iterator_is_kept_where_torch_keeps_its_own():
     assert None in torch_private.without_iterator(vars(loader)).values()
     torch_private.keep_iterator(loader, None)
     assert torch_private.persistent_iterator(loader) is None
+
+
+def test_version_of_counts_changes_in_place():
+    tensor = torch.zeros(2)
+    assert torch_private.version_of(tensor) < torch_private.version_of(tensor.add_(1))
+    with torch.inference_mode():
+        assert torch_private.version_of(torch.zeros(2)) == 0
+
+
+def test_worker_info_notes_what_is_read(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)
+    torch_private.set_worker_info(1, 2, 3, "data", reads := set())
+    assert not reads & {"id", "num_workers"}
+    assert torch.utils.data.get_worker_info().id == 1
+    assert reads & {"id", "num_workers"} == {"id"}

@@ -3,16 +3,18 @@
 import itertools
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
 import torch
+from device_transforms import RunningSum
 from simulated_device import DEVICE
 from torch.utils.data import BatchSampler, SequentialSampler
 
 import stoker
 from support.matrix import sampled
-from support.resuming import Case, check_every_step, seed_trainer, trainer_generators, unbroken
+from support.resuming import Case, check_every_step, check_point, seed_trainer, trainer_generators, unbroken
 
 
 def unchanged(batch):
@@ -178,3 +180,81 @@ def test_the_trainers_draws_are_not_taken_for_the_transforms():
         torch.rand(())
         has_drawn.set()
         assert list(batches) == list(range(1, 20))
+
+
+class OwnNoise:
+    """Its generators have no seed, and one is made only when it is first called."""
+
+    def __init__(self):
+        self.rng, self.generator = np.random.default_rng(), None
+
+    def __call__(self, batch):
+        if self.generator is None:
+            self.generator = torch.Generator()
+            self.generator.seed()
+        marks, noise = batch
+        return marks, noise.add_(self.rng.random() + torch.rand((), generator=self.generator))
+
+
+class OwnAndOtherNoise(OwnNoise):
+    def __call__(self, batch):
+        marks, noise = add_noise(super().__call__(batch))
+        return marks, noise + stoker.context().rng.random()
+
+
+class WithTransform(Case):
+    def loader(self, entropy=0):
+        return Case.loader(self.with_options(device_transform=self.options["device_transform"]()), entropy)
+
+
+@pytest.mark.parametrize("kind", [OwnNoise, OwnAndOtherNoise])
+@pytest.mark.parametrize("randomness", ["seed", "neither"])
+def test_a_transforms_private_generators_resume(kind, randomness):
+    case = WithTransform(
+        "map", "shuffle", randomness, {"num_workers": 1, "device": "cpu", "device_transform": kind}
+    )
+    batches, points = unbroken(case, 2)
+    for point in points[randomness != "seed" :]:  # without a seed, the first draw comes from the system
+        check_point(case, point, batches)
+
+
+def test_a_change_to_the_dataset_applies_to_the_next_batch():
+    class Scaled(Samples):
+        def __init__(self):
+            super().__init__()
+            self.options = types.SimpleNamespace(scale=1.0)
+
+        def __getitem__(self, index):
+            return index * self.options.scale
+
+    def run(transform, **options):
+        dataset, seen = Scaled(), []
+        with stoker.DataLoader(dataset, 2, **options) as loader:
+            for batch in loader:
+                seen.append(transform(batch).tolist())
+                if len(seen) % 4 == 0:
+                    dataset.options.scale += 1
+        return seen
+
+    assert run(unchanged, device="cpu", device_transform=RunningSum()) == run(RunningSum())
+
+
+def test_weights_may_change_between_passes_and_not_inside_one():
+    model = torch.nn.Linear(1, 1)
+    with stoker.DataLoader(torch.ones(20, 1), device="cpu", device_transform=model) as loader:
+        list(loader)
+        torch.nn.init.ones_(model.weight)
+        list(loader)
+        with pytest.raises(ValueError, match="parameter of the device transform"):
+            [torch.nn.init.ones_(model.weight) for _ in loader]
+
+
+def test_a_result_that_the_next_call_overwrites_is_refused():
+    constant, buffer = torch.ones(1), torch.zeros(1)
+    with stoker.DataLoader(range(9), device="cpu", device_transform=lambda _: constant) as loader:
+        assert len(list(loader)) == 9
+    with (
+        stoker.DataLoader(range(9), device="cpu", device_transform=buffer.copy_) as loader,
+        pytest.raises(ValueError, match="Return a clone"),
+    ):
+        list(loader)

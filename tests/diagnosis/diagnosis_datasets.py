@@ -73,19 +73,19 @@ class Noise:
 class Noisy(Numbers):
     """Workers draw unequally often, so their generators are never in the same state."""
 
-    def __init__(self, kind="Generator", use="draw"):
-        self.size, self.use, self.transforms = 32, use, [Noise(kind)]
+    def __init__(self, kind="Generator", use="draw", seed=0):
+        self.size, self.use, self.transforms = 32, use, [Noise(kind, seed)]
 
     def __getitem__(self, index):
         (noise,) = self.transforms
         if self.use == "reseed for each sample":
-            noise.reseed(index + 1)
+            noise.reseed(index)
         draws = 0 if self.use == "never" else index + 1
         return {"index": index, "noise": float(sum(noise() for _ in range(draws)))}
 
 
 def reseed_worker(worker):
-    get_worker_info().dataset.transforms[0].reseed(worker + 1)
+    get_worker_info().dataset.transforms[0].reseed(get_worker_info().seed % 2**32)
 
 
 class Stream(IterableDataset):
@@ -98,6 +98,16 @@ class Stream(IterableDataset):
         if self.rng:
             self.rng.shuffle(order)
         return map(self.sample, order[info.id :: info.num_workers] if info and self.is_sharded else order)
+
+
+class Generated(IterableDataset):
+    """Each worker gives `make(count)`."""
+
+    def __init__(self, make, count=100):
+        self.make, self.count = make, count
+
+    def __iter__(self):
+        return iter(self.make(self.count))
 
 
 def with_noise(index):
@@ -211,7 +221,40 @@ def pipeline():
 
 
 def private_generator():
+    return loader(Noisy())
+
+
+def private_generator_without_workers():
+    return loader(Noisy(), seed=None, num_workers=0)
+
+
+def unseeded_generator():
+    return loader(Noisy(seed=None), seed=None, num_workers=0)
+
+
+def copied_generator():
     return loader(Noisy(), seed=None)
+
+
+def restarted_generator():
+    return loader(Noisy(), seed=None, num_workers=1)
+
+
+def shuffled_whole():
+    return Generated(lambda count: random.sample(range(count), count), 2000)
+
+
+def synthetic():
+    return Generated(lambda count: [(torch.rand(2), number % 10) for number in range(count)])
+
+
+def remote_and_noisy():
+    class Remote(Noisy):
+        def __getitem__(self, index):
+            time.sleep(0.01)
+            return super().__getitem__(index)
+
+    return Remote()
 
 
 def counter():

@@ -16,9 +16,9 @@ import torch
 from typer.testing import CliRunner
 
 import stoker
+from stoker.cli.fields import fields_of
 from stoker.cli.main import app
 from stoker.cli.profile.search import Setting, Trial, recommended
-from stoker.cli.verify.jobs import fields_of
 from support.monitor_logs import eventually
 
 FILE = diagnosis_datasets.__file__
@@ -187,6 +187,17 @@ def test_profile_counts_duplicates_that_differ_by_noise_and_advises_no_more_work
 
 
 @full
+def test_profile_takes_a_synthetic_stream_for_what_it_is():
+    assert "unsharded" not in run("profile", f"{FILE}:synthetic", "--budget", 5, "--json")[1]
+
+
+def test_profile_tries_no_threads_on_a_dataset_that_draws_from_a_shared_generator():
+    status, output, _ = run("profile", f"{FILE}:remote_and_noisy", "--budget", 5, "--batch-size", 2, "--json")
+    tried = {name for trial in json.loads(output)["trials"] for name in trial["arguments"]}
+    assert (status, tried & {"concurrency", "executor"}) == (0, set())
+
+
+@full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_command(number):
     command = psutil.Popen(
@@ -202,7 +213,13 @@ def test_nothing_outlives_the_command(number):
 
 
 @pytest.mark.parametrize(
-    "factory", ["sound", *in_full("torchs", "without_workers", "unordered", "sharded", "pipeline")]
+    "factory",
+    [
+        "sound",
+        "synthetic",
+        *in_full("torchs", "without_workers", "unordered", "sharded", "pipeline"),
+        *in_full("private_generator", "private_generator_without_workers"),
+    ],
 )
 def test_verify_passes_a_sound_loader(factory):
     status, output, errors = run("verify", f"{FILE}:{factory}", "--json")
@@ -216,10 +233,9 @@ def test_verify_passes_a_sound_loader(factory):
     [
         ("counter", "resume", "batch[1]", "counter"),
         *in_full(
-            ("private_generator", "resume", "batch['noise']", "private-generator"),
+            ("unseeded_generator", "repeat", "batch['noise']", "private-generator"),
             ("mutation", "resume", "batch", "mutation"),
             ("reused_buffer", "hold", "batch", "mutation"),
-            ("threads", "repeat", "batch['noise']", "threads"),
             ("set_order", "repeat", "batch[0]", "construction"),
             ("own_sampler", "repeat", "batch", "sampler"),
         ),
@@ -232,6 +248,27 @@ def test_verify_names_the_field_and_the_cause(monkeypatch, factory, check, field
     failed = next(each for each in found["checks"] if not each["ok"])
     assert (status, failed["kind"], failed["difference"]["field"]) == (1, check, field)
     assert found["cause"]["kind"] == cause
+
+
+@full
+def test_verify_names_threads_that_share_a_generator():
+    status, output, _ = run("verify", f"{FILE}:threads", "--json")
+    assert (status, json.loads(output)["cause"]["kind"]) == (1, "threads")
+
+
+@pytest.mark.parametrize(
+    ("factory", "kind"),
+    [
+        ("unsharded", "unsharded-stream"),
+        ("restarted_generator", "shared-generator"),
+        *in_full(("shuffled_whole", "unsharded-stream"), ("copied_generator", "shared-generator")),
+    ],
+)
+def test_verify_fails_on_duplicates(factory, kind):
+    status, output, _ = run("verify", f"{FILE}:{factory}", "--batches", 4, "--json")
+    found = json.loads(output)
+    assert (status, found["ok"], [each["kind"] for each in found["findings"]]) == (1, False, [kind])
+    assert [check["ok"] for check in found["checks"] if check["kind"] == "duplicates"] == [False]
 
 
 def test_verify_prints_the_first_difference():

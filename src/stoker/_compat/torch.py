@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data._utils import collate as _collate
@@ -24,15 +24,35 @@ STOCK_COLLATE: dict[str, Any] = {
 is_profiling: Any = torch.autograd._profiler_enabled  # type: ignore[attr-defined,unused-ignore]
 
 
-def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
-    """Make `torch.utils.data.get_worker_info()` answer in this process."""
-    _worker._worker_info = _worker.WorkerInfo(
-        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
-    )
+class WorkerInfo(_worker.WorkerInfo):  # type: ignore[misc,unused-ignore]
+    """torch's, which notes the names of the attributes that are read."""
+
+    __slots__ = ()
+    reads: ClassVar[set[str]] = set()
+
+    def __getattribute__(self, name: str) -> Any:
+        WorkerInfo.reads.add(name)
+        return super().__getattribute__(name)
+
+
+def set_worker_info(
+    worker_id: int, num_workers: int, seed: int, dataset: Any, reads: set[str] | None = None
+) -> None:
+    """Make `torch.utils.data.get_worker_info()` answer in this process. `reads` gets the names asked for."""
+    kind, WorkerInfo.reads = (_worker.WorkerInfo, set()) if reads is None else (WorkerInfo, reads)
+    _worker._worker_info = kind(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
 def pin_memory(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the tensor's in-place changes. It is 0 where torch keeps none."""
+    try:
+        return tensor._version
+    except RuntimeError:  # made under inference_mode
+        return 0
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

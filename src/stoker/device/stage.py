@@ -11,22 +11,23 @@ still read it. And no host memory is written or freed while a copy from it is in
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from stoker.call_context import this_thread
 from stoker.device.containers import dense_tensors
+from stoker.device.overwrites import OverwriteCheck
 from stoker.device.streams import check_device, open_streams
 from stoker.device.trainers_rng import TrainersGenerators
 from stoker.device.transfer import PinnedPool, Transfer
-from stoker.device.transform_state import load, save
-from stoker.errors import mismatch
-from stoker.state.module_state import ModuleState
-from stoker.state.serialize import Serialized, is_stateful
+from stoker.device.transform_state import KeptTransform
+from stoker.state.serialize import Serialized
 
 __all__ = ["DeviceStage", "Staged", "check_device"]
 
@@ -45,44 +46,53 @@ class Staged:
 class DeviceStage:
     """One side stream and one pool of pinned memory. Make it on the consumer's thread.
 
-    A transform that is an `nn.Module` is moved to the device, in place, and its mode is left alone.
+    A transform that is an `nn.Module` is moved to the device, in place, and its mode is left alone. With
+    `seeds`, its private generators are seeded for each batch; otherwise they are saved with its state.
     """
 
-    def __init__(self, device: Any, transform: Callable[[Any], Any] | None = None, depth: int = 2) -> None:
+    def __init__(
+        self, device: Any, transform: Callable[[Any], Any] | None = None, depth: int = 2, seeds: bool = False
+    ) -> None:
         checked = check_device(device)
         self._streams = open_streams(checked)
-        self._transform = transform
         self._pool = PinnedPool(self._streams, depth + 1) if self._streams else None
         self.device = self._streams.device if self._streams else torch.device(checked.type)
+        self._overwrites = None if transform is None else OverwriteCheck(transform)
         self.trainers_generators = TrainersGenerators(self.device)
         # What a loader has learnt of the transform, which lasts from pass to pass: see `DeviceStep`.
         self.draws_from_trainer, self.calls_amid_draws = False, 0
         if isinstance(transform, torch.nn.Module):
             transform.to(self.device)
-        with self._behind_caller():
-            is_module = isinstance(transform, torch.nn.Module)
-            stateful = ModuleState(transform, "the device transform") if is_module else transform
-            self._state = stateful if is_stateful(stateful) else None
+        with self._between_sends():
+            upload = partial(DeviceStage._upload, weakref.proxy(self))  # so that dropping it frees the pool
+            self._transform = KeptTransform(_unchanged if transform is None else transform, upload, seeds)
 
     def side_stream(self) -> AbstractContextManager[None]:
         """Make the stage's device and side stream current on this thread. It may be nested."""
         return self._streams.side() if self._streams else nullcontext()
 
-    def send(self, batch: Any, on_copied: Callable[[], None] | None = None) -> Staged:
+    def send(
+        self, batch: Any, on_copied: Callable[[], None] | None = None, *, is_in_turn: bool = False
+    ) -> Staged:
         """Start the copy and the transform of a batch. If this raises, `snapshot` has the state after it.
 
-        `on_copied` is called before the transform, if the batch's host memory is no longer read by then.
+        Args:
+            batch: On the host.
+            on_copied: Called before the transform, if the batch's host memory is no longer read by then.
+            is_in_turn: The trainer waits for this batch, and `trainers_generators` is watching.
         """
         if this_thread.context is not None:  # the caller makes one for each batch
             this_thread.context.device = self.device
         with self.side_stream(), torch.no_grad():
             started = time.perf_counter()
             with self._on_device(batch, on_copied) as value:
-                if self._transform is not None:
-                    value = self._transform(value)
-                staged = self.adopt(value)
+                undo_draws = self.trainers_generators.undo if is_in_turn else bool
+                staged = self.adopt(self._transform(value, undo_draws))
                 staged.seconds = time.perf_counter() - started
-            staged.transform_state = None if self._state is None else save(self._state)
+            if self._overwrites:
+                tensors = staged.tensors if self._streams else dense_tensors(staged.value)
+                self._overwrites.after_call(tensors, is_ahead=not is_in_turn)
+            staged.transform_state = self._transform.save()
         return staged
 
     def adopt(self, value: Any) -> Staged:
@@ -102,19 +112,13 @@ class DeviceStage:
 
     def snapshot(self) -> Serialized | None:
         """The transform's present state. No `send` may be running; state on the device is waited for."""
-        if self._state is None:
-            return None
-        with self._behind_caller():
-            return save(self._state)
+        with self._between_sends():
+            return self._transform.save()
 
     def restore(self, saved: Serialized | None) -> None:
         """Load a `Staged.transform_state` or a snapshot; None loads nothing. No `send` may be running."""
-        if saved is None:
-            return
-        if self._state is None:
-            raise mismatch("whether the device transform has a state", True, False)
-        with self._behind_caller():
-            load(self._state, saved, self._upload)
+        with self._between_sends():
+            self._transform.load(saved)
 
     def close(self, timeout: float | None = None) -> bool:
         """Wait for the copies in flight and free the pool. Batches stay valid, and the stage usable."""
@@ -142,9 +146,15 @@ class DeviceStage:
             return moved
 
     @contextmanager
-    def _behind_caller(self) -> Iterator[None]:
+    def _between_sends(self) -> Iterator[None]:
         """The side stream, behind the caller's work so far, which may have written the transform."""
+        if self._overwrites:
+            self._overwrites.restart()
         with self.side_stream(), torch.no_grad():
             if self._streams is not None:
                 self._streams.wait_for_origin()
             yield
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from stoker import global_rng
-from stoker._compat.rng import generator_memory
 
 
 class TrainersGenerators:
@@ -23,7 +22,7 @@ class TrainersGenerators:
 
     def marks(self) -> list[bytes]:
         """Bytes that change when anyone draws."""
-        return [*map(bytes, generator_memory().values()), self._on_device()]
+        return [*global_rng.marks(), self._on_device()]
 
     def watch(self) -> None:
         """Remember the present states, for `have_moved` and `undo`."""

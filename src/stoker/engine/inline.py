@@ -44,7 +44,7 @@ class InlineScheduler(BaseScheduler):
                 started, self.was_waiting = time.monotonic(), self._can_repeat
                 result = self._runner.run(running[0].payload, 0)
                 self.was_waiting = False
-                result.task, result.worker, result.seconds = running.pop(), 0, time.monotonic() - started
+                result.task, result.worker, result.seconds = running.pop(0), 0, time.monotonic() - started
                 plan.arrived([result])
                 if result.error is not None:
                     annotate(result.error, str(result.where))
@@ -54,9 +54,9 @@ class InlineScheduler(BaseScheduler):
                 if self.closed:
                     self._shut_down(None)
 
-    def put_back(self, task: Task) -> None:
-        """Have the next `next` run the latest result's task again."""
-        self._running = [task]
+    def put_back(self, tasks: list[Task]) -> None:
+        """Have the tasks of the latest results run again."""
+        self._running = tasks + self._running
 
     def _shut_down(self, timeout: float | None) -> bool:
         self._runner.close()

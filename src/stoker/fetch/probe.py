@@ -7,23 +7,21 @@ import heapq
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.diagnostics.clues import ProbeReadings
 from stoker.diagnostics.counters import LONG_SECONDS, SLOWEST
-from stoker.fetch.messages import WHOLE_BATCH
-from stoker.fetch.stored_generators import StoredGenerators
-from stoker.state import digest
+from stoker.engine.protocol import WorkerEnv
+from stoker.fetch.generator_watch import GLOBAL_GENERATORS, GeneratorWatch, checksum_of
+from stoker.fetch.messages import WHOLE_BATCH, WorkerConfig
+from stoker.fetch.stream_tally import StreamTally
 
 TIMED_SECONDS = 100e-6  # cheaper samples are neither timed nor marked, which would slow them by over 3%
 # Time in the dataset earns credit, and each sample spends TIMED_SECONDS of it. So a worker's first 200
 # samples are timed, and after a slow one among cheap ones, as many as leave the average above that mark.
 _FIRST_CREDIT, _MOST_CREDIT = 0.02, 2.0
-_CHECKED_BATCHES = (1, 2, 4, 8, 16, 64)
-_SAMPLES_A_BATCH = 8
-# With fewer, the shards of a stream could begin alike by chance.
-_TELLING_SAMPLES, _TELLING_VALUES = 16, 3
+_CHECKED_BATCHES = (1, 2, 3, 8, 16, 64)
 _MEASURE_EVERY = 0.05
 
 
@@ -33,41 +31,41 @@ class WorkerProbe:
     No failure in here reaches the user: a dataset may hold anything.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
         self.measure_at = _next_tick()
         self._readings: dict[str, Any] = {}
-        self._batches = self._samples = 0
-        self._generators: StoredGenerators | None = None
-        self._is_stream = self._has_peers = False
-        self.first_values: set[digest.Digest] | None = None  # a stream's, while they are of interest
+        self._batches, self._has_peers = 0, False
+        self._private_generators: Callable[[], Mapping[str, Any]] = dict
+        self._watch: GeneratorWatch | None = None
+        self.info_reads: set[str] | None = set() if config.is_stream else None  # see `StreamTally`
+        self.tally: StreamTally | None = None  # while it is of interest
         self.times_samples, self._credit = True, _FIRST_CREDIT
         self._slowest = [0.0] * SLOWEST  # a heap
         self._slow: list[tuple[float, int]] = []
         self._has_timed = False  # a sample of the present batch
 
-    def compare_with_peers(self, copied: Mapping[str, Any], *, is_stream: bool) -> None:
-        """Before the first batch. `copied` has the user's objects of which each worker has its own."""
-        self._has_peers, self._is_stream = True, is_stream
-        self.first_values = set() if is_stream else None
+    def start_comparing(self, generators: Callable[[], Mapping[str, Any]], env: WorkerEnv) -> None:
+        """Before a new worker's first pass. `generators` gives the private ones that it has now."""
+        config = self._config
+        self._has_peers = env.num_workers > 1
+        if not env.own_process or not (config.is_stream or config.seed is None):
+            return
+        # The global ones differ by worker and epoch, unless the user's code seeds them.
+        also = GLOBAL_GENERATORS if config.worker_init_fn and config.seed is None else {}
+        self._private_generators = generators
         with contextlib.suppress(Exception):
-            self._generators = StoredGenerators(copied)
+            self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_stream)
+        if self._has_peers and self.info_reads is not None:
+            self.tally, self.measure_at = StreamTally(self.info_reads), 0.0
 
     def stop_comparing(self) -> None:
-        self._has_peers, self._generators, self.first_values = False, None, None
-
-    def read(self, samples: Sequence[Any], *, is_last: bool) -> None:
-        """Look at a stream's samples until they are varied enough to be compared."""
-        assert self.first_values is not None
-        self._samples += len(samples)
-        with contextlib.suppress(Exception):
-            for sample in samples[:: 1 + len(samples) // _SAMPLES_A_BATCH]:
-                if len(self.first_values) < _TELLING_VALUES:
-                    self.first_values.add(digest.extend(0, sample))
-        if len(self.first_values) >= _TELLING_VALUES and (is_last or self._samples >= _TELLING_SAMPLES):
-            self._readings["digest_tells"], self.first_values = True, None
+        self._has_peers, self._watch, self.tally = False, None, None
 
     def measure(self, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call it, and note how long it queued for a core, and how long it neither ran nor queued."""
+        if self.tally and self.tally.is_beginning:
+            return self.tally.call(function, argument)
         if not self._batches:  # imports and opening files are not what loading is like
             return function(argument)
         # The whole process's CPU time, as a thread may be waiting for its fellows.
@@ -98,26 +96,32 @@ class WorkerProbe:
         if not self._has_timed and seconds > self._slowest[0]:
             self.timed(WHOLE_BATCH, seconds)
         self._batches, self._has_timed = self._batches + 1, False
-        if self._has_peers and self._batches in _CHECKED_BATCHES:
+        if self._batches in _CHECKED_BATCHES:
             with contextlib.suppress(Exception):
                 self._check()
+        if self.tally:
+            with contextlib.suppress(Exception):
+                self._report_stream(self.tally)
         if not (self._slow or self._readings):
             return (), None
         slow, self._slow, readings, self._readings = self._slow, [], self._readings, {}
         return tuple(slow), ProbeReadings(**readings) if readings else None
 
     def _check(self) -> None:
-        generators = self._generators
-        if generators and self._is_stream and self._batches == 1:
-            generators.overlook_draws()  # all workers rightly shuffle the shards alike
-        elif generators and (marks := generators.drawn()):
-            self._readings["generators"] = marks
-        if self._batches == _CHECKED_BATCHES[-1]:
-            self.stop_comparing()
-        if self._batches == 1 and hasattr(os, "sched_getaffinity"):
+        if self._watch and (marks := self._watch.marks(self._batches)):
+            self._readings["marks"] = marks
+        if self._batches == 1 and self._has_peers and hasattr(os, "sched_getaffinity"):
             cores = os.sched_getaffinity(0)
             if len(cores) == 1 < (os.cpu_count() or 1):
                 self._readings["only_core"] = (socket.gethostname(), *cores)
+
+    def _report_stream(self, tally: StreamTally) -> None:
+        if (beginning := tally.beginning()) is not None:  # private generators may differ by worker too
+            self._readings["beginning"] = hash((beginning, checksum_of(self._private_generators())))
+        if whole := tally.whole():
+            self._readings["whole"] = whole
+        if tally.is_over:
+            self.tally = None
 
 
 def _next_tick() -> float:

@@ -24,6 +24,7 @@ from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.messages import EpochConfig, WorkerConfig
 from stoker.fetch.probe import WorkerProbe
 from stoker.fetch.randomness import randomness_for
+from stoker.state.contents import Contents
 from stoker.state.progress import Snapshot, WorkerState
 from stoker.state.serialize import Serialized
 from stoker.state.user_states import state_if_opened
@@ -45,7 +46,7 @@ class LoaderRunner(ABC):
         self.config, self.env, self.status = config, env, env.status
         self.dataset = config.dataset
         self.randomness = randomness_for(config.seed, env.own_process)
-        self.probe = WorkerProbe()
+        self.probe = WorkerProbe(config)
         self.collator = Collator(env.arena, in_worker=env.own_process)
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0  # of the present batch
         self._collate: Callable[[Any], Any] = config.collate_fn
@@ -82,16 +83,16 @@ class LoaderRunner(ABC):
         is_seen = self.config.batch_transform is not None
         self.encodes = self.has_stock_collate and self.env.arena is not None and not is_seen
         self.probe.stop_comparing()
+        if was_new:
+            names = ("collate_fn", "batch_transform")
+            roots = {"dataset": self.dataset, **{name: getattr(self.config, name) for name in names}}
+            self.probe.start_comparing(lambda: Contents(roots).generators, self.env)
         load = (was_new and self.env.own_process) or config.is_resumed or config.is_replacement
         if self.env.own_process and (
             self.config.rewinds or (self.config.is_stateful and not self.config.is_stream)
         ):
             self._state_at_start = (load and config.state.opening.state) or state_if_opened(self.dataset)
         self.go_to(config.state, load=load)
-        if was_new and self.env.num_workers > 1:
-            copied = {name: getattr(self.config, name) for name in ("collate_fn", "batch_transform")}
-            copied = {"dataset": self.dataset, **copied} if self.env.own_process else {}
-            self.probe.compare_with_peers(copied, is_stream=self.config.is_stream)
 
     @abstractmethod
     def go_to(self, state: WorkerState, *, load: bool) -> None:
@@ -173,9 +174,10 @@ class LoaderRunner(ABC):
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
         seed_datapipe(self.dataset, shared_seed)
         self.collator.install()
-        torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset)
+        reads = self.probe.info_reads
+        torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         self._build_and_shard(env.num_workers)
-        torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset)
+        torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         if self.config.worker_init_fn:
             self.config.worker_init_fn(env.worker_id)
         self.randomness.started()

@@ -152,8 +152,8 @@ class _Stream(Resumable):
             samples.extend(map(writer.write, remaining) if writer else remaining)  # it grows as it goes
             self.maybe_exhausted = ()
         self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
-        if probe.first_values is not None:
-            probe.read(samples, is_last=self.ended)
+        if probe.tally:
+            probe.tally.read(samples, is_last=self.ended)
         if not samples or (self.ended and runner.config.drop_last):
             runner.collator.discard()
             runner.fetch_seconds = time.monotonic() - started

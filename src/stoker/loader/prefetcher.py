@@ -24,6 +24,7 @@ from stoker.engine.protocol import Result
 from stoker.engine.scheduler import BaseScheduler
 from stoker.engine.supervisor import WaitTimedOut
 from stoker.interrupts import Bell
+from stoker.loader.attributes import AttributeWatch
 from stoker.loader.runs import EpochRun
 from stoker.loader.steps import Step, has_batch
 from stoker.resources import Deadline, ThreadPool
@@ -64,6 +65,8 @@ class DevicePrefetcher:
         # While the trainer loads ahead: the generators that such a batch must not draw from.
         loads_ahead = run.config.loads_ahead_for_device and not this_thread.background
         self._generators = stage.trainers_generators if stage and loads_ahead else None
+        self._stage = stage
+        self._attributes: AttributeWatch | None = None  # as they were when the latest batch was loaded ahead
         self._bell, self._queue = Bell(), queue.SimpleQueue[_Job | None]()
         self._is_closed = self._has_failed = False
         self._running = threading.Lock()  # held until the thread has left for good
@@ -75,6 +78,8 @@ class DevicePrefetcher:
     def next(self) -> Result | None:
         jobs, started = self.jobs, time.monotonic()
         timed_out: BaseException | None = None
+        if jobs and self._attributes and self._attributes.has_changed():
+            self._take_back()
         while True:
             self.was_waiting = False
             if not jobs and (self._is_closed or not self._start_in_turn()):
@@ -122,6 +127,8 @@ class DevicePrefetcher:
         result = self._get()
         if generators and generators.have_moved():
             self._generators = None
+        if self._attributes:
+            self._attributes.remember()
         if result:
             self._hand_over(_Job(result, is_in_turn=True))
         return result is not None
@@ -142,16 +149,33 @@ class DevicePrefetcher:
             return None
         assert isinstance(scheduler, InlineScheduler)
         self._wait(self.jobs[-1], "is_copied", None)  # a collator may fill the same buffer again
+        roots = {
+            name: getattr(self._config, name) for name in ("shared_dataset", "collate_fn", "batch_transform")
+        }
+        attributes = self._attributes = self._attributes or AttributeWatch(roots)
         generators.watch()
         try:
             result = self._get()
         finally:
             has_drawn = generators.undo()
+            attributes.remember()
         if result and has_drawn:
             self._generators = None
-            scheduler.put_back(result.task)
+            scheduler.put_back([result.task])
             return None
         return result
+
+    def _take_back(self) -> None:
+        """The trainer has changed the dataset, so what was loaded ahead is loaded again, each in its turn."""
+        assert isinstance(self._scheduler, InlineScheduler)
+        assert self._stage is not None
+        self.was_waiting = False
+        self._wait(self.jobs[-1], "is_done", None)
+        if not self._is_closed:
+            self._stage.restore(self._run.received.transform)
+            self._scheduler.put_back([job.result.task for job in self.jobs if job.result])
+            self._generators, self._attributes, self._has_failed = None, None, False
+            self.jobs.clear()
 
     def _get(self) -> Result | None:
         try:

@@ -51,7 +51,8 @@ class LoaderState:
     def stage(self, config: Config) -> DeviceStage | None:
         if config.device is None:
             return None
-        key = (config.device, config.device_transform, config.device_prefetch)
+        seeds = config.seed is not None and config.device_transform is not None
+        key = (config.device, config.device_transform, config.device_prefetch, seeds)
         if self._stage is None or self._stage[0] != key:
             from stoker.device.stage import DeviceStage
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from stoker.call_context import canonical
 from stoker.checks import warn_user
 from stoker.diagnostics.bottleneck import Circumstances, explained
-from stoker.diagnostics.clues import Comparison, ProbeReadings
+from stoker.diagnostics.clues import Comparison, Origin, ProbeReadings
 from stoker.diagnostics.counters import LONG_SECONDS, ConsumerCounters, Slow, Slowest, WorkerCounters
 from stoker.diagnostics.findings import Finding, printable
 from stoker.diagnostics.stats import Stats, share
@@ -47,7 +48,7 @@ class StatsCollector(ConsumerCounters):
             is_stream=config.is_stream,
             is_bound=config.pins_batches,
         )
-        self._comparison = Comparison(config.workers)
+        self._comparison = self._comparison.for_next_pass(config.workers)
 
     def add(self, result: Result, run: EpochRun, waiting_since: float | None) -> None:
         """`waiting_since` is None unless the trainer gets a batch."""
@@ -69,8 +70,8 @@ class StatsCollector(ConsumerCounters):
                 self._measured += readings.measured_seconds
                 self._blocked += readings.blocked_seconds
                 self._queued += readings.queued_seconds
-                if readings.generators or readings.digest_tells or readings.only_core:
-                    self._compare(result.worker, readings, meta.digest)
+                if readings.marks or readings.beginning or readings.whole or readings.only_core:
+                    self._compare(result, run, readings)
         if waiting_since is not None:
             self.batches += 1
             self.samples += samples
@@ -129,8 +130,11 @@ class StatsCollector(ConsumerCounters):
         if seconds >= LONG_SECONDS and not is_first:
             self._circumstances.long_samples.add(seconds, len(indices) if is_batch else 1)
 
-    def _compare(self, worker: int, readings: ProbeReadings, digest: object) -> None:
-        for finding in self._comparison.add(worker, readings, digest):
+    def _compare(self, result: Result, run: EpochRun, readings: ProbeReadings) -> None:
+        config, index = run.config, None
+        if not config.is_stream:
+            index = canonical(as_list(run.key(result)[1], config.source.is_batched)[-1:])
+        for finding in self._comparison.add(Origin(run.epoch, result.worker, index), readings):
             if finding.kind not in self._findings:
                 self._findings = {**self._findings, finding.kind: finding}  # `stats` may be reading the old
                 warn_user(printable(str(finding)))

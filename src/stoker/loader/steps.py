@@ -96,15 +96,14 @@ class DeviceStep(Step):
     def _send_in_turn(self, batch: Any, context: Context) -> Staged:
         stage, generators = self._stage, self._stage.trainers_generators
         with nullcontext() if self._seed is None else generators.seeded(derive(context.digest, "device")):
-            if stage.draws_from_trainer:
-                return stage.send(batch)
             generators.watch()
             try:
-                staged = stage.send(batch)
+                staged = stage.send(batch, is_in_turn=True)
             finally:
-                stage.draws_from_trainer = generators.have_moved()
+                stage.draws_from_trainer |= generators.have_moved()
         self.needs_turn = stage.draws_from_trainer
         if stage.draws_from_trainer and self._may_have_raced and self._seed is not None:
+            self._may_have_raced = False
             raise ValueError(
                 "device_transform began to draw from the global generators in the middle of a pass, while it "
                 "ran ahead of the trainer, so seed= did not reach those draws. Draw from "

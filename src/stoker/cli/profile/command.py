@@ -84,8 +84,10 @@ def _print(search: Search, best: Trial | None) -> None:
         if best.setting.workers and not search.ranked("stoker")[0].setting.workers:
             console.print("  num_workers=0 is faster alone, but workers load while the trainer computes.")
         if best.setting.is_threaded:
-            console.print("  The dataset must be safe to call from several threads. Its random augmentation")
-            console.print("  repeats only if it draws from stoker.context().rng.")
+            console.print("  The dataset must be safe to call from several threads.")
+        if "dataset" in search.draws:
+            console.print("  Threads and concurrency were not tried: they would share a generator that the")
+            console.print("  dataset draws from. To use them, draw from stoker.context().rng.")
 
 
 def _print_trials(console: Console, search: Search, best: Trial) -> None:

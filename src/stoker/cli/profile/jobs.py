@@ -21,21 +21,25 @@ import torch
 from torch.utils import data
 from torch.utils.data import Dataset
 
+from stoker import global_rng
 from stoker.cli.host import BadTarget
 from stoker.cli.profile.search import FOR_WORKERS, Facts, Setting
 from stoker.cli.subject import Emit, Subject
-from stoker.diagnostics.clues import unsharded_stream
-from stoker.diagnostics.contents import walk
 from stoker.diagnostics.monitor import Monitor
+from stoker.fetch.generator_watch import checksum_of
+from stoker.fetch.lazy import LazyDataset
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import keeps_state
 from stoker.pipeline.api import Pipeline
 from stoker.resources import start_thread
+from stoker.state.contents import Contents
+from stoker.state.walk import Walk
 
 _EMIT_SECONDS = 0.05
 _SAMPLES_OF_RESOURCES = 24
 _TRIED = ("num_workers", "executor", "concurrency", "persistent_workers")
 _NOT_LOADING = ("device", "device_transform", "device_prefetch", "pin_memory", "pin_memory_device", "monitor")
+_WATCHED_BATCHES = 16
 _SHOWN = 8
 _LEAST_SHARE = 0.01
 _LIBRARIES = (
@@ -56,6 +60,35 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     workers = given.get("num_workers", 0) if subject.is_loader else None
     is_plain = not (subject.is_stream or keeps_state(subject.dataset))
     emit(Facts(kept, workers, subject.is_stream, is_plain))
+
+
+def draws(subject: Subject, emit: Emit, batch_size: int) -> None:
+    """Emits which parts of a map-style loader draw from a generator that threads would share."""
+    loader = _loader(subject, batch_size, Setting(0))
+    dataset = loader.dataset.instance() if isinstance(loader.dataset, LazyDataset) else loader.dataset
+    is_batched, transform = loader.batch_sampler is not None, loader.batch_transform or (lambda batch: batch)
+    contents = Contents({"dataset": dataset, "collate_fn": loader.collate_fn, "batch_transform": transform})
+    found: set[str] = set()
+
+    def watched(part: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        before = global_rng.marks(), checksum_of(contents.again().generators)
+        value = function(argument)
+        if (global_rng.marks(), checksum_of(contents.again().generators)) != before:
+            found.add(part)
+            emit(found)
+        return value
+
+    # Two samples of each batch, so that a slow dataset is heard from in time.
+    for indices in itertools.islice(loader.batch_sampler if is_batched else loader.sampler, _WATCHED_BATCHES):
+        if not is_batched:
+            samples = watched("dataset", dataset.__getitem__, indices)
+        elif fetch := getattr(dataset, "__getitems__", None):
+            samples = watched("dataset", fetch, list(indices)[:2])
+        else:
+            samples = [watched("dataset", dataset.__getitem__, index) for index in list(indices)[:2]]
+        watched("batch", lambda samples: transform(loader.collate_fn(samples)), samples)
+        if "dataset" in found:
+            return
 
 
 def rate(subject: Subject, emit: Emit, batch_size: int, setting: Setting) -> None:
@@ -85,7 +118,8 @@ class LineTimer:
 
     def __init__(self, dataset: Any) -> None:
         # A dataset from a library, such as torchvision's, is traced too.
-        kinds = {type(value) for _, value in walk({"dataset": dataset}, 50)}
+        kinds: set[type] = set()
+        Walk({"dataset": dataset}, lambda value, _: bool(kinds.add(type(value))))  # type: ignore[func-returns-value]
         datasets = [kind for kind in kinds if issubclass(kind, Dataset) or kind is type(dataset)]
         methods = [getattr(kind, name, None) for kind in datasets for name in ("__getitem__", "__iter__")]
         self._is_traced = {
@@ -166,16 +200,6 @@ def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: s
                 emitted = time.perf_counter()
         epoch_samples = epoch_samples or _some(loader.stats().samples)
         emit((loader.stats().findings, epoch_samples))
-
-
-def duplicates(subject: Subject, emit: Emit, batch_size: int, workers: int, samples: int) -> None:
-    """Counting also finds a stream whose copies differ by their random augmentation."""
-    loader = _loader(subject, batch_size, Setting(1))
-    for _ in loader:
-        pass
-    alone = loader.stats().samples
-    if alone * workers == samples:
-        emit([unsharded_stream(f"One worker gives {alone:,} samples, and {workers} give {samples:,}.")])
 
 
 def _spelled(name: str, value: Any) -> str:

@@ -24,7 +24,7 @@ _LINES_SHARE, _WATCH_SHARE, _LEAST_TRIALS_SHARE = 0.1, 0.2, 0.5  # of the budget
 _SHORTEST_TRIAL = 0.4
 _BATCHES_A_TRIAL = 3
 _MARGIN = 1.1  # a more demanding setting has to win by this much
-_THREADS_MARGIN = 1.3  # and threads, which cost the global generators' repeatability, by this much more
+_THREADS_MARGIN = 1.3  # and threads, which need a thread-safe dataset, by this much more
 _FINALISTS, _FINALS_WORTH = 3, 4  # the best few are tried again, for the time of this many trials
 # Without workers, loading adds to every step. That is right only if it adds next to nothing,
 # or if workers take longer even with a step, as long as the loading or longer, to hide behind.
@@ -127,6 +127,9 @@ class Search:
         self.lines: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
         self.untried = 0
+        self.draws: set[str] = (
+            set()
+        )  # "dataset" and "batch", if those draw from a generator that threads share
         self._deadline = time.monotonic() + budget
         affinity = getattr(os, "sched_getaffinity", None)
         self._cores = min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_WORKERS)
@@ -134,6 +137,8 @@ class Search:
     def run(self) -> None:
         self._show("Timing the dataset's lines")
         self.lines = self._run("lines", _LINES_SHARE * self._budget).value or []
+        if self.facts.is_plain:
+            self.draws = self._run("draws", _LINES_SHARE * self._budget).value or set()
         self._diagnose()  # which may overrun on a busy machine
         self._deadline = max(self._deadline, time.monotonic() + _LEAST_TRIALS_SHARE * self._budget)
         least = _SHORTEST_TRIAL
@@ -168,7 +173,8 @@ class Search:
         """The most telling first, since the budget may end early."""
         facts, cores = self.facts, self._cores
         usual = 1 if self._found("unsharded-stream") else cores
-        overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if facts.is_plain]
+        can_overlap = facts.is_plain and "dataset" not in self.draws
+        overlapped = [Setting(cores, concurrency=count) for count in _CONCURRENCY if can_overlap]
         waits = self._found("waiting-on-io") or self._found("slow-samples")
         likeliest = overlapped[0] if overlapped and self._found("waiting-on-io") else Setting(usual)
         torchs = Setting(usual if facts.workers is None else facts.workers, "torch")
@@ -179,7 +185,7 @@ class Search:
         settings += overlapped if waits else []
         if not {*_FOR_PROCESSES, "worker_init_fn"} & set(facts.arguments):
             settings += [Setting(0), Setting(0, "torch")]
-            settings += [Setting(cores, executor="thread")] if facts.is_plain else []
+            settings += [Setting(cores, executor="thread")] if facts.is_plain and not self.draws else []
         settings += overlapped[:1]
         counts = [cores, 2 * cores, cores // 2, cores // 4, facts.workers or 0, 4 * cores * waits]
         for count in [1] if self._found("unsharded-stream") else counts:
@@ -211,7 +217,8 @@ class Search:
                 if each.kind in _FROM_LOGS:
                     self.findings.append(Finding(each.kind, each.title, each.evidence[0], each.remedy))
         if self.facts.is_stream and samples and not self._found("unsharded-stream"):
-            self.findings += self._run("duplicates", seconds, workers, samples).value or ()
+            finding = self._host.run("duplicates.find", seconds, self._batch_size).value
+            self.findings += [finding] if finding else []
 
     def _found(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)

@@ -18,7 +18,6 @@ class Evidence:
 
     before: Contents
     is_threaded: bool
-    is_stateful: bool
     order: str = ""  # a checksum of the first indices
     batches: list[Any] = dataclasses.field(default_factory=list)
     draws_globally: bool = False
@@ -33,13 +32,8 @@ class Evidence:
 def likely_cause(ours: Evidence | None, theirs: Evidence | None, *, repeats: bool) -> Finding:
     if ours is None or theirs is None:
         return _unknown(repeats)
-    if ours.is_threaded and ours.draws_globally:
-        return Finding(
-            "threads",
-            "threads draw from the global generators",
-            "Loading uses random, numpy.random or torch's generator, which threads share with the trainer.",
-            'Draw from stoker.context().rng, or use executor="process" and concurrency=1.',
-        )
+    if cause := threads_that_draw(ours):
+        return cause
     if ours.order != theirs.order:
         return Finding(
             "sampler",
@@ -47,10 +41,23 @@ def likely_cause(ours: Evidence | None, theirs: Evidence | None, *, repeats: boo
             "It gave other indices in another process.",
             "Seed the sampler's own generator, or use shuffle=True with seed=.",
         )
-    # What is left in a dataset that has state_dict may well be saved, so that is looked at last.
     moved, differs = _moved_by_loading(ours), _between(ours, theirs)
-    cause = (differs or moved) if ours.is_stateful and not repeats else (moved or differs)
+    cause = moved if repeats else (differs or moved)
     return cause or _unknown(repeats)
+
+
+def threads_that_draw(found: Evidence) -> Finding | None:
+    shared = (
+        "random, numpy.random or torch's generator" if found.draws_globally else found.changed("generator")
+    )
+    if not (found.is_threaded and shared):
+        return None
+    return Finding(
+        "threads",
+        "threads draw from a shared generator",
+        f"Loading uses {shared}, and threads reach it in an order that depends on timing.",
+        'Draw from stoker.context().rng, or use executor="process" and concurrency=1.',
+    )
 
 
 def changed_after_delivery(field: str) -> Finding:
@@ -64,9 +71,6 @@ def changed_after_delivery(field: str) -> Finding:
 
 def _moved_by_loading(found: Evidence) -> Finding | None:
     save = "save it in the dataset's state_dict and load_state_dict"
-    if path := found.changed("generator"):
-        evidence = f"Loading draws from {path}, which no seed and no checkpoint of the loader reaches."
-        return Finding("private-generator", "a private generator", evidence, _USE_CONTEXT)
     if path := found.changed("number"):
         evidence = f"Loading changes {path}, so a sample depends on what was loaded before it."
         return Finding("counter", "a shared counter", evidence, f"Compute it from the index, or {save}.")
@@ -82,7 +86,8 @@ def _between(ours: Evidence, theirs: Evidence) -> Finding | None:
     differing = [path for path, value in ours.before.items() if theirs.before.get(path) != value]
     if path := min(differing, key=lambda path: ours.before[path][0] == "number", default=None):
         if ours.before[path][0] == "generator":
-            return Finding("private-generator", "a private generator", f"{path} has no seed.", _USE_CONTEXT)
+            remedy = "Give it a seed. For a map-style dataset, seed= on the loader does that."
+            return Finding("private-generator", "a private generator", f"{path} has no seed.", remedy)
         return Finding(
             "construction",
             "the dataset is built differently each time",
@@ -104,11 +109,11 @@ def _unknown(repeats: bool) -> Finding:
             "unsaved-state",
             "state that the checkpoint does not hold",
             "A run repeats from its start, so something that loading changes is not restored.",
-            "Look for generators, counters and caches in the dataset, the sampler and the transforms.",
+            "Look for counters, caches and iterators in the dataset, the sampler and the transforms.",
         )
     return Finding(
         "unknown",
         "something that depends on timing or on the process",
-        "No generator, counter or mutation was found in the dataset.",
+        "No counter or mutation was found in the dataset.",
         "Look at worker_init_fn, at what workers share, and at a pipeline's seed and in_order.",
     )

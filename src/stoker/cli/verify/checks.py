@@ -8,8 +8,10 @@ from itertools import zip_longest
 from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
-from stoker.cli.verify.causes import changed_after_delivery, likely_cause
+from stoker.cli.verify.causes import changed_after_delivery, likely_cause, threads_that_draw
 from stoker.diagnostics.findings import Finding
+
+_COUNTING_SECONDS = 20.0
 
 Fields = dict[str, tuple[str, str]]  # by path: a checksum, and a few words for the user
 
@@ -51,14 +53,16 @@ class Run:
     notes: list[str]
     steps: list[Step] = dataclasses.field(default_factory=list)
     changed_later: Difference | None = None
-    findings: list[Finding] = dataclasses.field(default_factory=list)
+    findings: list[Finding] = dataclasses.field(default_factory=list)  # each is a kind of duplicate
+    is_stream: bool = False
+    workers: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
     """The outcome of one of the checks of `stoker verify`."""
 
-    kind: str  # "repeat", "resume" or "hold"
+    kind: str  # "repeat", "resume", "hold" or "duplicates"
     title: str
     difference: Difference | None = None
     error: str | None = None
@@ -85,7 +89,8 @@ class Verification:
         show("Loading and saving checkpoints")
         answer = self._run(first, "unbroken", self._batches, True)
         if answer.value is None:
-            raise BadTarget(f"the first run failed: {self._problem(answer)}")
+            self._explain_refusal(answer)
+            return
         reference = self.reference = answer.value
         show("Repeating in a new process")
         title = f"repeats {len(reference.steps)} batches in a new process"
@@ -103,6 +108,32 @@ class Verification:
         self.checks.append(Check("hold", "leaves delivered batches unchanged", reference.changed_later))
         if reference.changed_later and not self.cause:
             self.cause = changed_after_delivery(reference.changed_later.field)
+        show("Looking for duplicates")
+        self._look_for_duplicates()
+
+    def _explain_refusal(self, answer: Answer) -> None:
+        """With `seed`, the loader refuses threads that share a generator. That is a failed check."""
+        found = self._run(self._hosts[0], "evidence").value if answer.error.startswith("ValueError") else None
+        self.cause = found and threads_that_draw(found)
+        if not self.cause:
+            raise BadTarget(f"the first run failed: {self._problem(answer)}")
+        self.checks.append(Check("repeat", "repeats in a new process", error=answer.error))
+
+    def _look_for_duplicates(self) -> None:
+        reference, findings = self.reference, self.reference.findings
+        if (
+            reference.is_stream
+            and reference.workers > 1
+            and "unsharded-stream" not in [f.kind for f in findings]
+        ):
+            seconds = min(self._timeout, _COUNTING_SECONDS)
+            if finding := self._hosts[0].run("duplicates.find", seconds, self._batch_size).value:
+                findings.append(finding)
+        if findings:  # a passed check would claim more than was looked at
+            error = " ".join(f"{finding.title}." for finding in findings)
+            self.checks.append(
+                Check("duplicates", "gives no sample or random augmentation twice", error=error)
+            )
 
     def _compare(self, kind: str, title: str, expected: list[Step], answer: Answer) -> None:
         if answer.value is None:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
-import hashlib
 import io
 import itertools
-import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
@@ -16,26 +13,26 @@ import numpy as np
 import torch
 
 from stoker import global_rng
+from stoker.cli.fields import fields_of, leaf
 from stoker.cli.host import BadTarget
 from stoker.cli.subject import Emit, Subject, seed_globals
 from stoker.cli.verify.causes import Contents, Evidence
-from stoker.cli.verify.checks import Fields, Run, Step
-from stoker.diagnostics.contents import walk
+from stoker.cli.verify.checks import Run, Step
+from stoker.fetch.generator_watch import checksum_of
 from stoker.fetch.lazy import LazyDataset
-from stoker.fetch.stored_generators import checksum, is_private_generator, state_of
 from stoker.loader.data_loader import DataLoader
 from stoker.pipeline.api import Pipeline
+from stoker.state import contents, private_rng
 from stoker.state.serialize import is_stateful
+from stoker.state.walk import Place, Walk
 
 _EPOCHS = 2
 _WORKERS = 2
-_OBJECTS = 500
+_GLIMPSE = 8  # batches for each worker
 _HASHED_BYTES = 256 << 20
 _HASHED_ITEMS = 10_000
 _PROBED_BATCHES = 2
 _ABOUT_THE_DATA = ("shared-generator", "unsharded-stream")
-_DEEPEST = 12
-_SCALARS = (str, bytes, int, float, complex, type(None))
 
 
 def unbroken(subject: Subject, emit: Emit, batch_size: int, batches: int, saves: bool) -> None:
@@ -60,7 +57,13 @@ def unbroken(subject: Subject, emit: Emit, batch_size: int, batches: int, saves:
     for received, step in enumerate(run.steps, 1):
         if received not in places or received == len(run.steps):
             step.checkpoint = b""
-    run.findings = [each for each in loader.stats().findings if each.kind in _ABOUT_THE_DATA]
+    if saves and isinstance(loader, DataLoader):
+        run.is_stream, run.workers = subject.is_stream, loader.num_workers
+        if in_first == batches:  # enough of the next epoch for its random numbers to be compared
+            loader.set_epoch(1)
+            for _ in itertools.islice(loader, _GLIMPSE * loader.num_workers):
+                pass
+        run.findings = [each for each in loader.stats().findings if each.kind in _ABOUT_THE_DATA]
     emit(run)
 
 
@@ -80,10 +83,13 @@ def evidence(subject: Subject, emit: Emit, batch_size: int) -> None:
         return
     dataset = loader.dataset.instance() if isinstance(loader.dataset, LazyDataset) else loader.dataset
     roots = {"dataset": dataset, "collate_fn": loader.collate_fn, "batch_transform": loader.batch_transform}
-    is_threaded = loader.concurrency > 1 or (
-        loader.executor == "thread" if loader.num_workers else loader.device is not None
-    )
-    found = Evidence(_contents(roots), is_threaded, is_stateful(dataset))
+    is_threaded = loader.concurrency > 1 or (loader.executor == "thread" and loader.num_workers > 0)
+    if (
+        loader.seed is not None and not subject.is_stream
+    ):  # as the loader does, so their own seeds do not matter
+        for generator in contents.Contents(roots).generators.values():
+            private_rng.seed(generator, bytes(32))
+    found = Evidence(_contents(roots), is_threaded)
     emit(found)
     options: dict[str, Any] = {"batch_size": loader.batch_size}
     if not subject.is_stream:
@@ -137,82 +143,37 @@ def _steps(loader: Any, first_epoch: int, received: int, count: int) -> Iterator
 
 def _contents(roots: dict[str, Any]) -> Contents:
     """The kind and a checksum of what the user's objects hold."""
-    contents = {}
-    for path, value in walk(roots, _OBJECTS):
-        if is_private_generator(value):
-            contents[path] = ("generator", str(checksum(state_of(value))))
-        elif isinstance(value, (int, float, itertools.count)):
-            contents[path] = ("number", repr(value))
-        elif isinstance(value, (Synchronized, ctypes._SimpleCData)):  # noqa: SLF001 (documented)
-            contents[path] = ("number", repr(value.value))
-        elif isinstance(value, (torch.Tensor, np.ndarray)) and value.nbytes <= _HASHED_BYTES:
-            contents[path] = ("data", leaf(value)[0])
-        elif type(value) in (list, dict):
-            items = list(value.values() if isinstance(value, dict) else value)
-            plain = (str, int, float, torch.Tensor, np.ndarray)
-            sums = [leaf(item)[0] for item in items[:_HASHED_ITEMS] if isinstance(item, plain)]
-            contents[path] = ("data", leaf([len(items), sums])[0])
-    return contents
+    found: Contents = {}
+
+    def notice(value: Any, place: Place) -> bool:
+        if private_rng.is_generator(value):
+            found[place.path] = ("generator", str(checksum_of({"": value})))
+        elif not any(map(is_stateful, place.outer[1:])):  # checkpoints hold what is inside those
+            found.update(_described(place.path, value))
+            if not place.is_variable:  # the walk passes over floats
+                floats = {
+                    name: item for name, item in getattr(value, "__dict__", {}).items() if type(item) is float
+                }
+                found.update(
+                    {f"{place.path}.{name}": ("number", repr(item)) for name, item in floats.items()}
+                )
+        return False
+
+    Walk(roots, notice)
+    return found
 
 
-def fields_of(value: Any, path: str = "batch", depth: int = _DEEPEST) -> Fields:
-    """A batch as a checksum for each of its fields, which can be compared between processes."""
-    parts = _parts(value) if depth else None
-    if not parts:
-        return {path: leaf(value)}
-    fields: Fields = {}
-    for name, part in parts:
-        fields |= fields_of(part, path + name, depth - 1)
-    return fields
-
-
-def leaf(value: Any) -> tuple[str, str]:
-    if isinstance(value, torch.Tensor):
-        return _tensor(value)
-    if isinstance(value, (np.ndarray, np.generic)):
-        array = np.asarray(value)
-        content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-        return _array(f"{array.dtype}{list(array.shape)}", content, array.flat[:3].tolist())
-    if isinstance(value, (set, frozenset)):
-        value = sorted(map(repr, value))
-    if isinstance(value, (*_SCALARS, list, tuple, dict)):
-        return _checksum(repr(value).encode(errors="backslashreplace")), f"{value!r:.60}"
-    try:
-        content = value.tobytes() if hasattr(value, "tobytes") else pickle.dumps(value)
-    except Exception:  # nothing can be known of it but its type
-        content = type(value).__name__.encode()
-    return _checksum(content), f"a {type(value).__name__}"
-
-
-def _parts(value: Any) -> list[tuple[str, Any]] | None:
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(f".{name}", item) for name, item in zip(value._fields, value, strict=True)]
-    if isinstance(value, (list, tuple)):
-        is_flat = len(value) > 16 and all(isinstance(item, _SCALARS) for item in value)
-        return None if is_flat else [(f"[{number}]", item) for number, item in enumerate(value)]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    if isinstance(value, (torch.Tensor, np.ndarray)) or callable(value) or hasattr(value, "tobytes"):
-        return None
-    return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
-
-
-def _tensor(tensor: torch.Tensor) -> tuple[str, str]:
-    if tensor.is_nested:
-        return leaf([_tensor(part)[0] for part in tensor.unbind()])[0], "a nested tensor"
-    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = plain.cpu().resolve_conj().resolve_neg().as_subclass(torch.Tensor).reshape(-1)
-    flat = flat.clone(memory_format=torch.contiguous_format) if flat.stride() != (1,) else flat
-    kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    return _array(kind, flat.view(torch.uint8).numpy().data, flat[:3].tolist())
-
-
-def _array(kind: str, content: Any, first: list[Any]) -> tuple[str, str]:
-    shown = ", ".join(f"{item:.6g}" if isinstance(item, float) else f"{item!r:.20}" for item in first)
-    return kind + _checksum(content), f"{kind} starting {shown}"
-
-
-def _checksum(content: Any) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
+def _described(path: str, value: Any) -> Contents:
+    if isinstance(value, (int, itertools.count)):
+        return {path: ("number", repr(value))}
+    if isinstance(value, (Synchronized, ctypes._SimpleCData)):  # noqa: SLF001 (documented)
+        return {path: ("number", repr(value.value))}
+    if isinstance(value, (torch.Tensor, np.ndarray)) and value.nbytes <= _HASHED_BYTES:
+        return {path: ("data", leaf(value)[0])}
+    if type(value) in (list, dict):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, _HASHED_ITEMS)
+        sums = [
+            leaf(item)[0] for item in items if isinstance(item, (str, int, float, torch.Tensor, np.ndarray))
+        ]
+        return {path: ("data", leaf([len(value), sums])[0])}
+    return {}

@@ -9,6 +9,7 @@ import sys
 import tarfile
 import tempfile
 import zipfile
+from unittest import mock
 
 import pytest
 from loader_datasets import Calls, identity
@@ -207,6 +208,17 @@ def test_the_trainer_keeps_its_locks(path, lock):
         lock(file, fcntl.LOCK_EX)
         loader = load(is_locked, 2)
         assert [*loader, *loader] == [True] * 4
+
+
+def test_one_search_finds_the_objects_of_all_temporary_files(monkeypatch):
+    search = mock.Mock(wraps=inherited_files._search)
+    monkeypatch.setattr(inherited_files, "_search", search)
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(tempfile.TemporaryFile())
+        loader = load(identity)
+        assert [*loader, *loader] == [*range(COUNT)] * 2
+    assert search.call_count == 1
 
 
 def test_each_of_many_descriptors_gets_its_own_offset(path):

@@ -47,7 +47,7 @@ class ForkServer:
         with ExitStack() as ours, ExitStack() as theirs:
             self._connection, connection = private_pair(ours, theirs)
             self._parent_watch, watch = private_pair(ours, theirs)
-            with passing_on(connection, watch), own_offsets():
+            with passing_on(connection, watch), own_offsets(for_its_children=True):
                 pid = os.fork()
             if pid == 0:
                 try:

@@ -10,6 +10,7 @@ Locks are not affected. The parent closes nothing, and a new child has no POSIX 
 from __future__ import annotations
 
 import fcntl
+import functools
 import gc
 import io
 import os
@@ -17,16 +18,21 @@ import stat
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _NOT_AGAIN = os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_NOFOLLOW | getattr(os, "O_TMPFILE", 0)
 _FILE_TYPES = set(map(id, (io.FileIO, io.BufferedRandom, io.TextIOWrapper)))  # not every class has a hash
 
-_forking = threading.local()
 _Identity = tuple[int, int]  # device and inode
+_Search = Callable[[], dict[int | None, list[Any]]]  # all file objects, by descriptor
+
+_forking = threading.local()
+_servers_files: Sequence[_OpenFile] | None = None  # in a fork server: the trainer's, at that fork
 _objects: dict[int, tuple[_Identity, list[weakref.ref[Any]]]] = {}  # by descriptor
 _kept_shared: set[int] = set()  # the descriptors of `_SharedWrites`
 
@@ -41,10 +47,10 @@ class _OpenFile(NamedTuple):
 
 
 @contextmanager
-def own_offsets() -> Iterator[None]:
-    """Give a child that this thread forks its own offsets."""
+def own_offsets(*, for_its_children: bool = False) -> Iterator[None]:
+    """Give a child that this thread forks its own offsets. A fork server only keeps them for its children."""
     try:
-        _forking.is_wanted = True
+        _forking.is_wanted, _forking.is_server = True, for_its_children
         yield
     finally:
         _forking.is_wanted, _forking.files = False, ()
@@ -53,12 +59,14 @@ def own_offsets() -> Iterator[None]:
 def _before_fork() -> None:
     if getattr(_forking, "is_wanted", False):
         with suppress(OSError):  # no /proc; or no descriptor is left, and then the worker cannot start
-            _forking.files = list(_readable_files())
+            _forking.files = list(_readable_files()) if _servers_files is None else _servers_files
 
 
 def _in_child() -> None:
+    global _servers_files
     files, _forking.files, _forking.is_wanted = getattr(_forking, "files", ()), (), False
-    for file in files:
+    _servers_files = files if files and _forking.is_server else None
+    for file in files if _servers_files is None else ():
         with suppress(OSError):  # closed by now, or no longer ours to open
             _reopen(file)
 
@@ -68,12 +76,12 @@ os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 def _readable_files() -> Iterator[_OpenFile]:
     """In the parent, where time delays the next fork. The child passes over what is no regular file."""
-    outputs = _outputs()
+    outputs, search = _outputs(), functools.cache(_search)
     for descriptor in set(map(int, os.listdir(_DESCRIPTORS))) - _kept_shared:
         try:
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
-                yield from _read_write_file(descriptor, flags, outputs)
+                yield from _read_write_file(descriptor, flags, outputs, search)
             elif flags & os.O_ACCMODE != os.O_WRONLY:
                 yield _OpenFile(descriptor, flags, _tell(descriptor))
         except OSError:  # a pipe, or closed since the listing
@@ -90,7 +98,9 @@ def _outputs() -> set[_Identity]:
     return found
 
 
-def _read_write_file(descriptor: int, flags: int, outputs: set[_Identity]) -> Iterator[_OpenFile]:
+def _read_write_file(
+    descriptor: int, flags: int, outputs: set[_Identity], search: _Search
+) -> Iterator[_OpenFile]:
     """Nothing if it stays shared. One at its end may be data just written, or a log that workers add to."""
     status = os.fstat(descriptor)
     identity = (status.st_dev, status.st_ino)
@@ -98,7 +108,7 @@ def _read_write_file(descriptor: int, flags: int, outputs: set[_Identity]) -> It
         return
     writer = None
     if _tell(descriptor) >= status.st_size:
-        for file in _file_objects(descriptor, identity):
+        for file in _file_objects(descriptor, identity, search):
             with suppress(OSError, RuntimeError, ValueError):
                 file.flush()  # or each worker would write the trainer's buffer once more
             writer = file if type(file) is io.FileIO else writer
@@ -107,15 +117,21 @@ def _read_write_file(descriptor: int, flags: int, outputs: set[_Identity]) -> It
     yield _OpenFile(descriptor, flags, _tell(descriptor), writer)
 
 
-def _file_objects(descriptor: int, identity: _Identity) -> list[Any]:
-    """Python's objects over a descriptor. Finding them takes a pass over all objects, so it is done once."""
+def _file_objects(descriptor: int, identity: _Identity, search: _Search) -> list[Any]:
+    """Python's objects over a descriptor. A search takes tens of milliseconds, so they are remembered."""
     known_identity, known = _objects.get(descriptor, (None, []))
     files = [reference() for reference in known]
     if known_identity != identity or any(_descriptor_of(file) != descriptor for file in files):
-        files = [each for each in gc.get_objects() if id(type(each)) in _FILE_TYPES]
-        files = [file for file in files if _descriptor_of(file) == descriptor]
+        files = search().get(descriptor, [])
         _objects[descriptor] = (identity, [weakref.ref(file) for file in files])
     return files
+
+
+def _search() -> dict[int | None, list[Any]]:
+    objects, found = gc.get_objects(), defaultdict(list)
+    for file in compress(objects, map(_FILE_TYPES.__contains__, map(id, map(type, objects)))):
+        found[_descriptor_of(file)].append(file)
+    return found
 
 
 def _descriptor_of(file: Any) -> int | None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import stoker
 from stoker.sampling.mixture import MixtureSampler
 from stoker.sampling.samplers import DistributedSampler, SeededShuffle
 
@@ -106,6 +107,18 @@ def test_rank_comes_from_the_process_group(make, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "5")
     assert list(make()) == list(make(num_replicas=5, rank=3))
     assert list(make(num_replicas=2, rank=0)) == list(make(num_replicas=1, rank=0))[::2]
+
+
+@pytest.mark.parametrize("make", SHARDED)
+def test_a_sampler_from_before_the_process_group_is_refused(make, monkeypatch):
+    early, alone = make(), make(num_replicas=1)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda: 1)
+    with pytest.raises(ValueError, match="before the process group"):
+        list(stoker.DataLoader(range(10), sampler=early))
+    assert len(list(stoker.DataLoader(range(10), sampler=alone))) == 10
+    assert len(list(early)) == 10  # as a framework's wrapper reads it
 
 
 @pytest.mark.parametrize("make", SHARDED)

@@ -33,7 +33,7 @@ from stoker.sampling.permutation import (
     permute_each,
     shapes,
 )
-from stoker.sampling.samplers import IndexedSampler, Scalar, resolve_rank
+from stoker.sampling.samplers import IndexedSampler, Scalar
 from stoker.sampling.shard import check_share
 
 _WHOLE = 2**32  # A node's share is a fraction of this.
@@ -77,7 +77,7 @@ class MixtureSampler(IndexedSampler):
                 f"num_samples is {num_samples}; use 1 to 2**62, or None for the sum of the sizes"
             )
         self.seed = checked_int("seed", seed)
-        self.rank, self.num_replicas = resolve_rank(rank, num_replicas)
+        self.rank, self.num_replicas = self._resolve_rank(rank, num_replicas)
         check_share(self.rank, self.num_replicas, self.uneven)
 
         exact_weights = [Fraction(weight) for weight in self.weights]

@@ -24,6 +24,7 @@ class IndexedSampler(Sampler[int], ABC):
     rank: int = 0
     num_replicas: int = 1
     uneven: Uneven = "pad"
+    _found_no_group = False  # and so took itself for the only rank
 
     @abstractmethod
     def order(self, epoch: int) -> Order:
@@ -36,11 +37,23 @@ class IndexedSampler(Sampler[int], ABC):
     def set_epoch(self, epoch: int) -> None:
         self.epoch = checked_int("epoch", epoch)
 
+    def check_ranks(self) -> None:
+        """For a loader that reads it directly. A framework that wraps it does the sharding itself."""
+        if self._found_no_group and self.num_replicas == 1 and (group_rank() or (0, 1))[1] > 1:
+            raise ValueError(
+                f"This {type(self).__name__} was made before the process group, so every rank would load the "
+                "same samples; make it after init_process_group(), or pass both num_replicas and rank"
+            )
+
     def __iter__(self) -> Iterator[int]:
         return iter(self._shard())
 
     def __len__(self) -> int:
         return len(self._shard())
+
+    def _resolve_rank(self, rank: int | None, num_replicas: int | None) -> tuple[int, int]:
+        self._found_no_group = num_replicas is None and group_rank() is None
+        return _resolve_rank(rank, num_replicas)
 
     def _shard(self) -> Shard:
         return Shard(self.order(self.epoch), self.rank, self.num_replicas, self.uneven)
@@ -93,7 +106,7 @@ class DistributedSampler(IndexedSampler, torch.utils.data.DistributedSampler[int
         *,
         uneven: Uneven = "pad",
     ) -> None:
-        rank, num_replicas = resolve_rank(rank, num_replicas)
+        rank, num_replicas = self._resolve_rank(rank, num_replicas)
         check_share(rank, num_replicas, uneven)
         if drop_last and uneven == "keep":
             raise ValueError(
@@ -122,7 +135,7 @@ def _shuffle_identity(size: int, *, shuffle: bool, seed: int) -> dict[str, Scala
     return {"sampler length": size, "shuffle": shuffle, "sampler seed": seed if shuffle else None}
 
 
-def resolve_rank(rank: int | None, num_replicas: int | None) -> tuple[int, int]:
+def _resolve_rank(rank: int | None, num_replicas: int | None) -> tuple[int, int]:
     """Fill in what is None from the default process group; without one, this is the only rank."""
     grouped = group_rank()
     remedy = "call torch.distributed.init_process_group() first, or pass both num_replicas and rank"

@@ -124,6 +124,7 @@ class IndexSource:
     def shard(self, epoch: int, start: int = 0) -> Shard:
         sampler = self.iterable
         if isinstance(sampler, IndexedSampler):
+            sampler.check_ranks()
             return Shard(sampler.order(epoch), sampler.rank, sampler.num_replicas, sampler.uneven, start)
         return Shard(Identity(len(sampler)), 0, 1, "keep", start)
 

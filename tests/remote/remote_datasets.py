@@ -124,3 +124,25 @@ class Writing(Dataset):
         self.array += 1
         self.tensor += 1
         return self.array[-1], self.tensor[-1].item()
+
+
+class Listed(IterableDataset):
+    """Divided among the workers in place, by `keep_own`."""
+
+    def __init__(self, how):
+        self.how, self.numbers, self.inner = how, list(range(8)), Span(0, 8)
+        self.is_own = np.ones(8, bool)
+
+    def __iter__(self):
+        return (n for n in self.numbers if self.is_own[n] and self.inner.start <= n < self.inner.end)
+
+
+def keep_own(worker):
+    dataset = get_worker_info().dataset
+    if dataset.how == "list":
+        dataset.numbers[:] = dataset.numbers[worker::2]
+    elif dataset.how == "array":
+        dataset.is_own[np.flatnonzero(dataset.is_own)[worker::2]] = False
+    else:
+        dataset.inner.start += 4 * worker
+        dataset.inner.end = dataset.inner.start + 4

@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 import stoker
 from remote.parts import ON_RAY, notes
-from remote.remote_datasets import Logged, Span, narrow
+from remote.remote_datasets import Listed, Logged, Span, keep_own, narrow, set_offset
 from support import resuming
 from support.ray_cluster import is_alive, kill, wait_until_gone
 
@@ -53,6 +53,22 @@ def test_a_stream_is_divided_afresh_by_worker_init_fn_and_hears_set_epoch(cluste
         for epoch in range(3):
             loader.set_epoch(epoch)
             assert sorted(batch.item() for batch in loader) == [100 * epoch + number for number in range(8)]
+
+
+@pytest.mark.parametrize(
+    "how", ["list", *(pytest.param(how, marks=pytest.mark.full) for how in ("array", "inner"))]
+)
+def test_what_worker_init_fn_changes_in_place_does_not_add_up_over_epochs(cluster, how):
+    dataset = cluster.dataset(Listed, (how,))
+    with stoker.DataLoader(dataset, None, num_workers=2, executor=cluster, worker_init_fn=keep_own) as loader:
+        assert [sorted(loader) for _ in range(3)] == [list(range(8))] * 3
+
+
+def test_a_worker_init_fn_that_only_assigns_costs_no_second_build(cluster, tmp_path):
+    dataset = cluster.dataset(Logged, (tmp_path, 2))
+    with stoker.DataLoader(dataset, num_workers=1, executor=cluster, worker_init_fn=set_offset) as loader:
+        assert len([*loader, *loader]) == 4
+    assert len(notes(tmp_path, "built")) == 1
 
 
 @pytest.mark.parametrize("data", ["stateful map", pytest.param("stateful stream", marks=pytest.mark.full)])

@@ -19,6 +19,7 @@ from stoker._compat import torch as torch_private
 from stoker.call_context import Context, this_thread
 from stoker.collate.collator import Collator
 from stoker.engine.protocol import WorkerEnv
+from stoker.engine.ray import built
 from stoker.engine.status import Phase
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.messages import EpochConfig, WorkerConfig
@@ -179,7 +180,8 @@ class LoaderRunner(ABC):
         self._build_and_shard(env.num_workers)
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         if self.config.worker_init_fn:
-            self.config.worker_init_fn(env.worker_id)
+            with built.noting_changes():
+                self.config.worker_init_fn(env.worker_id)
         self.randomness.started()
 
     def _build_and_shard(self, num_workers: int) -> None:

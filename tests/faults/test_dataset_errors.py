@@ -7,11 +7,13 @@ import json
 import subprocess
 import threading
 
+import numpy as np
 import pytest
 
 from support import faults
 from support.faults import ALWAYS, BAD, BATCH, LENGTH, Fault, Faulty, FaultyBatches
 from support.matrix import sampled
+from support.torch_oracle import drain, same_as_torch
 
 
 class TwoArguments(Exception):
@@ -184,3 +186,26 @@ def test_a_result_that_cannot_travel(make, kind, text):
     )
     assert type(error) is kind
     assert text in shown(error)
+
+
+class DrawsInBatches:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 12
+
+    def __getitems__(self, indices):
+        noise = self.rng.random(len(indices)).tolist()
+        if 5 in indices:
+            raise OSError("corrupt")
+        return noise
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_finding_the_bad_index_does_not_move_a_private_generator(workers):
+    def run(loader_class):
+        first, _, last = drain(loader_class(DrawsInBatches(), 4, num_workers=workers))
+        return first, last
+
+    same_as_torch(run)

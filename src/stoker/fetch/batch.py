@@ -19,6 +19,8 @@ from stoker.fetch.runner import LoaderRunner
 from stoker.interrupts import is_interrupt
 from stoker.sampling.permutation import Permutation
 from stoker.sampling.shard import Shard
+from stoker.state.contents import Contents
+from stoker.state.inner import InnerState
 from stoker.state.serialize import deserialize, is_stateful, serialize
 
 SKIPPED = object()  # in place of a sample, or of a batch that has no good one
@@ -202,7 +204,10 @@ def _probe(batch: Batch, *, stop_at_error: bool) -> int | None:
 @contextmanager
 def _undone(dataset: Any) -> Iterator[None]:
     state = serialize(dataset.state_dict()) if is_stateful(dataset) else None
+    inner = InnerState(Contents({"dataset": dataset}, apart="dataset"))
+    inner_states = inner.capture()
     with nullcontext() if this_thread.background else global_rng.preserved():
         yield
         if state is not None:
             dataset.load_state_dict(deserialize(state))
+        inner.restore(inner_states)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from stoker.state.serialize import is_stateful
 
 T_co = TypeVar("T_co", covariant=True)
 _built: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()  # of all lazy datasets
+_in_use: weakref.WeakValueDictionary[int, LazyDataset[Any]] = weakref.WeakValueDictionary()
 
 
 class LazyDataset(Dataset[T_co]):
@@ -58,6 +60,8 @@ class LazyDataset(Dataset[T_co]):
         self.keeps_state = is_stateful(factory)  # as far as the trainer can tell
         # By process. A forked worker keeps the trainer's too: dropping it could close a shared connection.
         self._copies: dict[int, _Copy] = {}
+        # This process's, once read through here, as by a `Subset`. The search for generators finds it there.
+        self.in_use: Any = None
 
     def instance(self) -> Any:
         """This process's copy, built on first use."""
@@ -65,7 +69,9 @@ class LazyDataset(Dataset[T_co]):
         return copy.dataset if copy and copy.is_read else self._open(to_read=True)
 
     def __getitem__(self, index: Any) -> T_co:
-        sample: T_co = self.instance()[index]
+        if self.in_use is None:
+            _in_use[id(self)], self.in_use = self, self.instance()
+        sample: T_co = self.in_use[index]
         return sample
 
     def __len__(self) -> int:
@@ -76,7 +82,7 @@ class LazyDataset(Dataset[T_co]):
         return self.length
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copies": {}}
+        return {**self.__dict__, "_copies": {}, "in_use": None}
 
     def _open(self, *, to_read: bool) -> Any:
         copy = self._copies.setdefault(this_process.pid, _Copy(self.factory))
@@ -129,3 +135,11 @@ class _Copy:
             with self.lock:
                 self.dataset = self.dataset if self.is_read else None
         return self.dataset is None
+
+
+def _forget_in_child() -> None:
+    for dataset in list(_in_use.values()):
+        dataset.in_use = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

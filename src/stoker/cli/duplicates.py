@@ -39,8 +39,8 @@ def find(subject: Subject, emit: Emit, batch_size: int) -> None:
             values[path][worker].add(checksum)
     for path, (first, second) in values.items():
         if first == second and len(first) == alone:
-            evidence = f"One worker gives {alone:,} samples, and two give {2 * alone:,}: each {path} twice."
-            emit(unsharded_stream(evidence))
+            counts = f"One worker gives {alone:,} samples, and two give {2 * alone:,}"
+            emit(unsharded_stream(f"{counts}, both with the same values of `{path}`."))
             return
 
 

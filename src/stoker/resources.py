@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable
 from typing import ClassVar, Protocol, TypeVar
 
+from stoker._compat.cpython import owners_of_thread_locals
 from stoker._compat.multiprocessing import at_process_exit
 from stoker.call_context import this_thread
 
@@ -110,12 +111,23 @@ class Finalizer:
             finalizer.__del__()
 
 
+# A forked child frees the thread-local values of all other threads, and some then wait for ever for native
+# threads that the child lacks, as PyAV's scaler does. So for each of Stoker's threads, this holds its own
+# and those of the threads that led to its start. Then either side may fork.
+_thread_locals: dict[threading.Thread, list[object]] = {}
+
+
 def start_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
     """Start one of Stoker's threads: a daemon, so that a read that never returns cannot block the exit."""
+    starters = _thread_locals.get(threading.current_thread()) or owners_of_thread_locals()
 
     def run() -> None:
         this_thread.background = True
-        target(*args)
+        _thread_locals[threading.current_thread()] = [*starters, *owners_of_thread_locals()]
+        try:
+            target(*args)
+        finally:
+            del _thread_locals[threading.current_thread()]
 
     thread = threading.Thread(target=run, name=f"stoker-{name}", daemon=True)
     thread.start()

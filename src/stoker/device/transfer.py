@@ -40,7 +40,8 @@ class Slot:
         if not self._buffers or end > len(self._buffers[-1]):
             # Room for the whole batch so far, so that the next one fits in this buffer alone.
             size = max(_SMALLEST_BUFFER, 1 << (end - 1).bit_length())
-            self._buffers.append(self.streams.allocate_pinned(size))
+            with torch.inference_mode(False):  # or a later pass outside that mode could not write to it
+                self._buffers.append(self.streams.allocate_pinned(size))
         self._used = end
         strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
         return self._buffers[-1][start:end].view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 from stoker.interrupts import Bell
@@ -19,7 +20,8 @@ class ReadAhead(Generic[T]):
 
     `produce` raises StopIteration at the end. Any other exception also ends the reading, and `get` raises it
     after the items before it. `produce` must not refer to the owner of this object, or the running thread
-    would keep that from being dropped. Without `thread`, it starts one of its own.
+    would keep that from being dropped. Without `thread`, it starts one of its own. The thread enters
+    `within` once, around all its calls.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class ReadAhead(Generic[T]):
         *,
         name: str = "prefetch",
         thread: ThreadPool | None = None,
+        within: AbstractContextManager[object] | None = None,
     ) -> None:
         self._depth = depth
         self._items: deque[T] = deque()
@@ -42,7 +45,7 @@ class ReadAhead(Generic[T]):
         self.seconds_full = 0.0  # the thread waited for room
         self.seconds_empty = 0.0  # the consumer waited for an item
         self._running.acquire()
-        self.thread.run(lambda: self._read(produce))
+        self.thread.run(lambda: self._read(produce, within or nullcontext()))
         if self._owns_thread:
             self.thread.close(0)
 
@@ -85,17 +88,18 @@ class ReadAhead(Generic[T]):
             self._running.release()
         return self._ended
 
-    def _read(self, produce: Callable[[], T]) -> None:
+    def _read(self, produce: Callable[[], T], within: AbstractContextManager[object]) -> None:
         items = self._items
         try:
-            while not self._closed:
-                if len(items) < self._depth:
-                    items.append(produce())
-                    self._has_item.ring()
-                else:
-                    started = time.monotonic()
-                    self._has_room.wait()
-                    self.seconds_full += time.monotonic() - started
+            with within:
+                while not self._closed:
+                    if len(items) < self._depth:
+                        items.append(produce())
+                        self._has_item.ring()
+                    else:
+                        started = time.monotonic()
+                        self._has_room.wait()
+                        self.seconds_full += time.monotonic() - started
         except StopIteration:
             pass
         except BaseException as error:

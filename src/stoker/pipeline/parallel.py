@@ -23,6 +23,7 @@ from stoker.global_rng import seed_all
 from stoker.interrupts import Bell
 from stoker.pipeline.stage import Items, StageContext, StageCounters, StageSpec, Stopped, call_in
 from stoker.pipeline.threaded import across_thread
+from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Deadline, join, start_thread
 from stoker.state.pipeline_format import DeliveryLog, Position, UnorderedPosition
 from stoker.state.progress import advance
@@ -148,7 +149,9 @@ class MapPlan:
 
     def _start_workers(self) -> None:
         spec, context, current = self._spec, self._context, self._context.current
-        job = MapJob(spec.function, (current.base_seed, current.epoch, context.number))
+        modes = current.modes if executor_kind(spec.executor) == "thread" else current.modes.without_devices()
+        key = (current.base_seed, current.epoch, context.number)
+        job = MapJob(spec.function, key, None if modes.is_default else modes)
         context.kept = context.kept or Backend(spec.executor)
         executor = context.kept.start(job, spec.num_workers)
         self._scheduler = Scheduler(executor, job, Limits(in_order=spec.in_order), self.counters.workers)
@@ -157,7 +160,9 @@ class MapPlan:
     def start(self) -> None:
         if self._scheduler is None:
             self._start_workers()
-        self._thread = start_thread("map-reader", MapPlan._read, weakref.ref(self))
+        self._thread = start_thread(
+            "map-reader", MapPlan._read, weakref.ref(self), self._context.current.modes
+        )
 
     def results(self) -> Iterator[Result]:
         """After the last, it raises whatever ended the reading."""
@@ -190,12 +195,13 @@ class MapPlan:
         return (self._thread is None or join(self._thread, deadline.left())) and has_stopped
 
     @staticmethod
-    def _read(reference: weakref.ref[MapPlan]) -> None:
-        while (plan := reference()) and plan.fill():
-            has_room, counters, started = plan.has_room, plan.counters, perf_counter()
-            del plan
-            has_room.wait()
-            counters.put_seconds += perf_counter() - started
+    def _read(reference: weakref.ref[MapPlan], modes: TorchModes) -> None:
+        with modes.entered():
+            while (plan := reference()) and plan.fill():
+                has_room, counters, started = plan.has_room, plan.counters, perf_counter()
+                del plan
+                has_room.wait()
+                counters.put_seconds += perf_counter() - started
 
     def fill(self) -> bool:
         """Read until there is no room. False at the end."""
@@ -271,6 +277,7 @@ class MapJob:
 
     function: Callable[[Any], Any]
     key: tuple[int, int, int]
+    modes: TorchModes | None = None
     env: Any = None
 
     def open(self, env: WorkerEnv) -> MapJob:
@@ -288,7 +295,10 @@ class MapJob:
         if env.own_process:
             seed_all(context.digest)
         try:
-            return Result(call_in(context, self.function, value))
+            if self.modes is None:
+                return Result(call_in(context, self.function, value))
+            with self.modes.entered():
+                return Result(call_in(context, self.function, value))
         except BaseException as error:  # raised from here, SystemExit would count as the worker's death
             # On a thread the consumer gets the very exception, as it does without workers.
             return Result(error=error, where=f"item {number}" if env.own_process else "")

@@ -19,6 +19,7 @@ from stoker.checks import raise_or_warn
 from stoker.diagnostics.counters import Slow, Slowest, WorkerCounters
 from stoker.errors import mismatch
 from stoker.interrupts import is_interrupt
+from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Closable
 from stoker.state import digest as digests
 from stoker.state.pipeline_format import Position
@@ -74,6 +75,7 @@ class PassContext:
     strict: bool
     rng_seeds: tuple[int, ...]  # without a seed, what stands in for it in `random`, numpy and torch
     first_draws: dict[str, Serialized]  # by stage: that item's number, and the RNG states that it began with
+    modes: TorchModes = field(default_factory=TorchModes.current)  # of the thread that starts the pass
     parts: list[RunningPart] = field(default_factory=list)
 
 

@@ -51,12 +51,15 @@ class Prefetcher:
         self._upstream: Iterator[Any] | None = upstream  # None once stopped
         self._depth, self._counters, self._thread = depth, counters, thread
         self._earlier_put, self._earlier_get = counters.put_seconds, counters.get_seconds
+        self._modes = context.current.modes
         self.reader: ReadAhead[Any] | None = None
         context.current.parts.append(self)
 
     def start(self) -> None:
         produce = partial(Prefetcher._produce, weakref.ref(self))
-        self.reader = ReadAhead(produce, self._depth, name=self._counters.name, thread=self._thread)
+        self.reader = ReadAhead(
+            produce, self._depth, name=self._counters.name, thread=self._thread, within=self._modes.entered()
+        )
 
     @staticmethod
     def _produce(reference: weakref.ref[Prefetcher]) -> Any:

@@ -40,6 +40,12 @@ def marks() -> list[bytes]:
     return list(map(bytes, generator_memory().values()))
 
 
+def peek() -> RngStates:
+    """Slower than `capture`, but it only reads, so any thread may call it."""
+    states = {"python": _python_state(), "numpy": _comparable(np.random.get_state(legacy=False))}
+    return states | ({"torch": _torch_state()} if "torch" in sys.modules else {})
+
+
 def restore(states: RngStates) -> None:
     if "python" in states:
         words, gaussian = states["python"]

@@ -49,15 +49,20 @@ class ReadAhead(Generic[T]):
         if self._owns_thread:
             self.thread.close(0)
 
-    def wait(self, timeout: float | None) -> bool:
-        """True once `get` would not block."""
+    def wait(self, timeout: float | None, unless: Callable[[], bool] = bool) -> bool:
+        """True once `get` would not block. Whoever makes `unless` true ends the wait with `wake`."""
         deadline, started = Deadline(timeout), time.monotonic()
         self.is_waiting = True
-        while not (is_ready := bool(self._items or self._ended or self._closed)) and deadline.left() != 0:
+        while not (is_ready := bool(self._items or self._ended or self._closed)):
+            if deadline.left() == 0 or unless():
+                break
             self._has_item.wait(deadline.left())
         self.seconds_empty += time.monotonic() - started
         self.is_waiting = False
         return is_ready
+
+    def wake(self) -> None:
+        self._has_item.ring()
 
     def get(self) -> T:
         if not self._items:

@@ -39,10 +39,15 @@ class Pipeline(StokerSource):
 
     def __init__(self, source: Any, seed: int | None = None) -> None:
         shared, seed = Source(source), None if seed is None else checked_int("seed", seed)
-        self._assemble(Chain(shared, ()), seed)
+        self._assemble(Chain(shared, (), is_seeded=seed is not None), seed)
 
     def map(
-        self, fn: Callable[[Any], Any], num_workers: int = 0, executor: Any = "thread", in_order: bool = True
+        self,
+        fn: Callable[[Any], Any],
+        num_workers: int = 0,
+        executor: Any = "thread",
+        in_order: bool = True,
+        prefetch_factor: int | None = None,
     ) -> Pipeline:
         """Give `fn(item)` for each item.
 
@@ -51,6 +56,8 @@ class Pipeline(StokerSource):
             num_workers: How many workers call it. With 0, the thread that reads this stage does.
             executor: What the workers are: "thread", "process", "ray" or a `stoker.RayCluster`'s.
             in_order: If False, results are given as they come.
+            prefetch_factor: How far each worker may be ahead, in items, or in batches if a later stage makes
+                them. The default is 2 for a source that reading may use up, and otherwise goes by bytes.
 
         Example:
             >>> list(Pipeline([-1, -2]).map(abs, num_workers=2))
@@ -58,8 +65,9 @@ class Pipeline(StokerSource):
         """
         check_callable("fn", fn)
         kind, num_workers = executor_kind(executor), checked_int("num_workers", num_workers, 0)
+        factor = None if prefetch_factor is None else checked_int("prefetch_factor", prefetch_factor, 1)
         if num_workers:
-            return self._then((ParallelMap if in_order else UnorderedMap)(fn, num_workers, executor))
+            return self._then((ParallelMap if in_order else UnorderedMap)(fn, num_workers, executor, factor))
         if kind == "ray":
             raise ValueError("A map on Ray needs num_workers of at least 1.")
         return self._then(Map(fn))
@@ -232,7 +240,7 @@ class Pipeline(StokerSource):
         self._runner.load_state_dict(state, strict)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass, and of the source if it has `set_epoch`.
+        """Set the epoch of the next pass, and of the source, or of a loader's samplers and dataset.
 
         Args:
             epoch: Any integer.
@@ -286,6 +294,18 @@ class Pipeline(StokerSource):
     def _may_keep_place(self) -> bool:
         return self._runner.chain.source.may_keep_place
 
+    @property
+    def _is_used_up(self) -> bool:
+        return self._runner.chain.source.is_used_up
+
+    @property
+    def _source(self) -> Any:
+        return self._runner.chain.source.value
+
+    @property
+    def _has_epoch(self) -> bool:
+        return bool(self._runner.chain.signature) or self._runner.chain.source.has_epoch
+
     def _assemble(self, chain: Chain, seed: int | None, shared: Finalizer | None = None) -> None:
         # The last pipeline on a source calls the one finalizer that they share.
         source_finalizer = shared or Finalizer(partial(chain.source.dropped, STOP_SECONDS))
@@ -296,7 +316,10 @@ class Pipeline(StokerSource):
         return self._with((*self._specs, spec))
 
     def _with(self, specs: tuple[StageSpec, ...]) -> Pipeline:
-        pipeline, chain = Pipeline.__new__(Pipeline), Chain(self._runner.chain.source, specs)
+        pipeline, chain = (
+            Pipeline.__new__(Pipeline),
+            Chain(self._runner.chain.source, specs, is_seeded=self._runner.seed is not None),
+        )
         pipeline._specs = specs  # noqa: SLF001
         pipeline._assemble(chain, self._runner.seed, self._source_finalizer)  # noqa: SLF001
         return pipeline
@@ -335,13 +358,17 @@ class StartedPipeline(Pipeline, _Receiver):
     """What `prefetch` returns: a pipeline whose first `iter()` is the pass that is already running."""
 
     def __init__(self, iterable: Any, depth: int) -> None:
-        self._assemble(Chain(Source(iterable), (Prefetch(depth),)), None)
-        self._token, self._is_claimed = self._runner.begin(), False
+        source = Source(iterable)
+        self._assemble(Chain(source, (Prefetch(depth),)), None)
+        # Someone may yet call `set_epoch` on a sampler, and what was read could not always be taken back.
+        self._token, self._is_claimed = self._runner.begin(is_late=source.has_epoch), False
 
     def __iter__(self) -> PipelineIterator:
         was_claimed, self._is_claimed = self._is_claimed, True
         if was_claimed:
             self._token = self._runner.begin()
+        else:
+            self._runner.open_late(self._token)
         return PipelineIterator(self._runner, self._token, self)
 
     def __enter__(self) -> StartedPipeline:
@@ -354,6 +381,8 @@ class StartedPipeline(Pipeline, _Receiver):
 
 def prefetch(iterable: Any, depth: int = 2) -> StartedPipeline:
     """Start reading an iterable on a thread. Returns a pipeline that also supports `next()`.
+
+    One that has an epoch, such as a loader with a `DistributedSampler`, starts at `iter()` or `next()`.
 
     Args:
         iterable: Any iterable or sequence.

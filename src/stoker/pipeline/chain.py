@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from stoker.diagnostics.bottleneck import explained
 from stoker.diagnostics.counters import SLOWEST, ConsumerCounters
 from stoker.diagnostics.stats import StageStats, Stats, share, stage_name
+from stoker.pipeline.function_state import FunctionState, Generators, take_turns
+from stoker.pipeline.relay import Feed, Relay
 from stoker.pipeline.source import Source
 from stoker.pipeline.source_stage import SourceStage
-from stoker.pipeline.stage import Items, PassContext, StageContext, StageSpec
+from stoker.pipeline.stage import Items, PassContext, StageContext, StageCounters, StageSpec
 from stoker.pipeline.stages import Batch
-from stoker.pipeline.threaded import Prefetcher, ToDevice
+from stoker.pipeline.threaded import Prefetcher, ToDevice, across_thread
 from stoker.resources import Closable, Deadline, this_process
-from stoker.state.pipeline_format import Position, SourcePosition, layers
+from stoker.state.pipeline_format import Position, SourcePosition, function_states, layers
 
 _SOURCE_NUMBER = -1  # in the key of `context().rng`
 
@@ -49,15 +53,19 @@ class OpenChain:
 class Chain:
     """A source and the stages after it, with all that they keep from one pass to the next."""
 
-    def __init__(self, source: Source, specs: Sequence[StageSpec]) -> None:
+    def __init__(self, source: Source, specs: Sequence[StageSpec], *, is_seeded: bool = False) -> None:
         self.source, self.specs = source, specs
+        self._generators = Generators.SEEDED if is_seeded else Generators.SAVED
         self.signature = [spec.signature for spec in specs if spec.is_keyed or spec.position_type]
-        self.source_context = StageContext("source", _SOURCE_NUMBER, any(spec.replays for spec in specs))
+        is_replayed = any(spec.replays for spec in specs)
+        self.source_context = StageContext("source", _SOURCE_NUMBER, is_replayed, _batch_size(specs))
         self.contexts: list[StageContext] = []
         for index, spec in enumerate(specs):
             number = sum(earlier.is_keyed for earlier in specs[:index])
             is_replayed = spec.replays_itself or any(later.replays for later in specs[index + 1 :])
-            self.contexts.append(StageContext(spec.name, number, is_replayed))
+            self.contexts.append(
+                StageContext(spec.name, number, is_replayed, _batch_size(specs[index + 1 :]))
+            )
         self.all_contexts = [self.source_context, *self.contexts]
 
     @property
@@ -70,35 +78,67 @@ class Chain:
                 return spec.obstacle
         return None
 
+    @property
+    def limits_read_ahead(self) -> bool:
+        """What is read ahead would be lost on leaving the pass, or would miss a change to a shared value."""
+        functions = [context.function.inner.contents for context in self.all_contexts if context.function]
+        return self.source.is_used_up or any(each.shared for each in (self.source.state.contents, *functions))
+
     def length(self) -> int:
         length = len(self.source.value)
         for spec in self.specs:
             length = spec.length(length)
         return length
 
+    def look(self) -> None:
+        """Between passes: find what the source and the functions hold."""
+        self.source.look()
+        for context, spec in zip(self.all_contexts, (None, *self.specs), strict=True):
+            if context.function:
+                context.function.look()
+            elif spec:
+                context.function = spec.function_state(self._generators)
+            elif self.source.is_function:
+                context.function = FunctionState(self.source.value, self._generators, is_apart=True)
+        take_turns([context.function for context in self.all_contexts if context.function])
+
     def first_position(self, at_source: SourcePosition | None = None) -> Position:
         """Where a pass would start, with the user's objects as they are now."""
-        position: Position = at_source or self.source.first_position()
+        position: Position = self.source_context.noted(at_source or self.source.first_position())
         for spec, context in zip(self.specs, self.contexts, strict=True):
-            position = spec.first_position(position, context)
+            position = context.noted(spec.first_position(position, context))
         return position
 
     def fits(self, position: Position) -> bool:
         kinds = [SourcePosition, *(spec.position_type for spec in self.specs if spec.position_type)]
         return list(map(type, layers(position))) == kinds
 
-    def restore(self, position: Position, *, abandon: bool = False) -> None:
-        """Put back the objects of the stages, but not the source."""
+    def restore(self, position: Position, *, abandon: bool = False, is_left: bool = False) -> None:
+        """Put back the objects of the stages, but not the source. `is_left`: they gave this position."""
+        inner = function_states(position)
+        self.source_context.restore(inner.get(_SOURCE_NUMBER), is_left=is_left)
         for spec, context, own in self._at(position):
             spec.restore(own, context, abandon)
+            context.restore(inner.get(context.number), is_left=is_left)
 
     def build(self, running: OpenChain, start: Position) -> None:
         """Connect the stages. Processes are forked here, before any thread of the pass is started."""
-        items, device = running.items, None
+        items, device, feed = running.items, None, None
+        threaded = [
+            context for spec, context in zip(self.specs, self.contexts, strict=True) if spec.has_thread
+        ]
+        if threaded and self.source.state.contents.is_tied:
+            items = feed = Feed(items, self.source_context)
         for spec, context, own in self._at(start):
             context.upstream_device = device
             items = spec.run(items, own, context)
             device = context.device or device
+            if feed and context is threaded[-1]:
+                relay = copy.copy(context)
+                relay.upstream_device = device
+                items = across_thread(
+                    items, context.batch_size, relay, StageCounters("relay"), partial(Relay, feed)
+                )
         running.items = items
 
     def close(self, timeout: float | None) -> bool:
@@ -152,6 +192,11 @@ class Chain:
         for spec, context in zip(self.specs, self.contexts, strict=True):
             own = later.pop(0) if spec.position_type else own
             yield spec, context, own
+
+
+def _batch_size(specs: Sequence[StageSpec]) -> int:
+    """How many items these stages take for each that they give."""
+    return reduce(lambda outputs, spec: spec.inputs_for(outputs), reversed(specs), 1)
 
 
 def _close_all(parts: Sequence[Closable], timeout: float | None) -> bool:

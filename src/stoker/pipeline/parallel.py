@@ -5,11 +5,13 @@ upstream --a reading thread--> MapPlan --> Scheduler --> workers (MapJob) --> re
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -21,10 +23,12 @@ from stoker.engine.scheduler import Scheduler
 from stoker.engine.status import Activity
 from stoker.global_rng import seed_all
 from stoker.interrupts import Bell
+from stoker.pipeline.function_state import FunctionState, Generators
 from stoker.pipeline.stage import Items, StageContext, StageCounters, StageSpec, Stopped, call_in
 from stoker.pipeline.threaded import across_thread
 from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Deadline, join, start_thread
+from stoker.state.contents import Contents
 from stoker.state.pipeline_format import DeliveryLog, Position, UnorderedPosition
 from stoker.state.progress import advance
 from stoker.transport.size import estimate_bytes
@@ -32,6 +36,7 @@ from stoker.transport.size import estimate_bytes
 _QUEUED_A_WORKER = 128
 _MOST_BYTES = 64 << 20  # of the inputs whose results have not arrived
 _LEAST_A_WORKER = 2  # such inputs, whatever their size
+_PREFETCH_FACTOR = 2  # torch's
 _SLOW_READ_SECONDS = 2e-4  # quicker reads are left to pile up, so that they travel together
 
 
@@ -42,8 +47,16 @@ class ParallelMap(StageSpec):
     function: Callable[[Any], Any]
     num_workers: int
     executor: Any
+    prefetch_factor: int | None
     name = "map"
     is_one_to_one = True
+    has_thread = True
+
+    def function_state(self, generators: Generators) -> FunctionState | None:
+        if executor_kind(self.executor) != "thread":
+            return None
+        is_shared = generators is Generators.SEEDED and self.num_workers > 1
+        return FunctionState(self.function, Generators.REFUSED if is_shared else generators)
 
     def run(self, upstream: Items, start: Any, context: StageContext) -> Items:
         items = self._items(upstream, start, context)
@@ -51,16 +64,16 @@ class ParallelMap(StageSpec):
         return across_thread(items, 1, context, StageCounters("map")) if context.upstream_device else items
 
     def _items(self, upstream: Items, start: Any, context: StageContext) -> Items:
-        return _in_order(MapPlan(self, upstream, context))
+        return _in_order(MapPlan(self, upstream, context), context)
 
 
-def _in_order(plan: MapPlan) -> Items:
+def _in_order(plan: MapPlan, context: StageContext) -> Items:
     for result in plan.results():
         if result.error is not None:
             raise result.error
         plan.counters.items += 1
         number, position, _ = result.task.position
-        yield result.value, number, position
+        yield result.value, number, context.noted(position, result.meta) if result.meta else position
 
 
 class UnorderedMap(ParallelMap):
@@ -118,7 +131,8 @@ def _as_they_come(
             while oldest in given:
                 oldest, before = oldest + 1, given.pop(oldest)
             context.counters.items += 1
-            yield result.value, number, UnorderedPosition(before, log, oldest, high, holes)
+            position = UnorderedPosition(before, log, oldest, high, holes)
+            yield result.value, number, context.noted(position, result.meta or {})
 
 
 class MapPlan:
@@ -137,6 +151,12 @@ class MapPlan:
         self.counters, context.counters.num_workers = context.counters, spec.num_workers
         self._queue: deque[Task] = deque()
         self._bytes_in = self._bytes_out = self._count_in = self._count_out = 0  # each has one writer
+        self._count_given = 0
+        is_limited = context.current.limits_read_ahead or (
+            context.function is None and Contents({"function": spec.function}).shared
+        )
+        factor = spec.prefetch_factor or (_PREFETCH_FACTOR if is_limited else math.inf)
+        self._most_ahead = factor * spec.num_workers * context.batch_size
         self.has_room = Bell()
         self._driving = threading.Lock()  # held by whoever is inside the scheduler
         self._has_ended = self.exhausted = False
@@ -151,7 +171,7 @@ class MapPlan:
         spec, context, current = self._spec, self._context, self._context.current
         modes = current.modes if executor_kind(spec.executor) == "thread" else current.modes.without_devices()
         key = (current.base_seed, current.epoch, context.number)
-        job = MapJob(spec.function, key, None if modes.is_default else modes)
+        job = MapJob(spec.function, key, None if modes.is_default else modes, context.function)
         context.kept = context.kept or Backend(spec.executor)
         executor = context.kept.start(job, spec.num_workers)
         self._scheduler = Scheduler(executor, job, Limits(in_order=spec.in_order), self.counters.workers)
@@ -178,6 +198,9 @@ class MapPlan:
             if result is None:
                 break
             counters.worked(result.task.position[0], result.seconds)
+            self._count_given += 1
+            if self._count_in - self._count_given + 1 >= self._most_ahead:
+                self.has_room.ring()
             yield result
         if self._error is not None:
             raise self._error
@@ -208,6 +231,9 @@ class MapPlan:
         assert self._scheduler
         try:
             while (upstream := self._upstream) is not None:
+                if self._count_in - self._count_given >= self._most_ahead:
+                    self._feed(self._scheduler)  # so few are read that none should wait for the consumer
+                    return True
                 if not self._is_below(1):
                     return True
                 self._read_one(upstream, self._scheduler)
@@ -227,13 +253,18 @@ class MapPlan:
         self._bytes_in += nbytes
         self._count_in += 1
         queue.append(Task([value, number], None, (number, position, nbytes)))
-        if was_slow and self._driving.acquire(blocking=False):
-            try:
-                scheduler.feed()
-            finally:
-                self._driving.release()
-        elif len(queue) == 1:
+        if not (was_slow and self._feed(scheduler)) and len(queue) == 1:
             scheduler.wake()
+
+    def _feed(self, scheduler: Scheduler) -> bool:
+        """Hand out what has been read. False if the consumer is inside the scheduler."""
+        if not self._driving.acquire(blocking=False):
+            return False
+        try:
+            scheduler.feed()
+        finally:
+            self._driving.release()
+        return True
 
     def _is_below(self, share: float) -> bool:
         """Whether less than this share of the room for inputs is in use."""
@@ -278,10 +309,13 @@ class MapJob:
     function: Callable[[Any], Any]
     key: tuple[int, int, int]
     modes: TorchModes | None = None
+    state: FunctionState | None = None  # threads share the trainer's
     env: Any = None
 
     def open(self, env: WorkerEnv) -> MapJob:
-        return replace(self, env=env)
+        return replace(
+            self, env=env, state=self.state or FunctionState(self.function, Generators.SEEDED_COPIES)
+        )
 
     def start_pass(self, config: None) -> None:
         pass
@@ -294,11 +328,17 @@ class MapJob:
         context = Context((seed, epoch, stage, number), epoch, number, env.worker_id, env.num_workers)
         if env.own_process:
             seed_all(context.digest)
+        state = self.state if self.state and self.state.is_needed else None
+        function = partial(state.call, context, self.function) if state else self.function
         try:
             if self.modes is None:
-                return Result(call_in(context, self.function, value))
-            with self.modes.entered():
-                return Result(call_in(context, self.function, value))
+                result = Result(call_in(context, function, value))
+            else:
+                with self.modes.entered():
+                    result = Result(call_in(context, function, value))
+            if state and not env.own_process:
+                result.meta = state.capture()
+            return result
         except BaseException as error:  # raised from here, SystemExit would count as the worker's death
             # On a thread the consumer gets the very exception, as it does without workers.
             return Result(error=error, where=f"item {number}" if env.own_process else "")

@@ -19,12 +19,13 @@ import os
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from stoker.call_context import derive
+from stoker import global_rng
+from stoker.call_context import derive, this_thread
 from stoker.checks import raise_or_warn, warn_user
 from stoker.diagnostics.counters import ConsumerCounters
 from stoker.errors import StateMismatch, StokerError, mismatch
@@ -32,12 +33,12 @@ from stoker.interrupts import is_interrupt
 from stoker.pipeline.chain import Chain, OpenChain
 from stoker.pipeline.snapshots import peek_rng_states
 from stoker.pipeline.source_stage import SourceStage, wait_for_rewind
-from stoker.pipeline.stage import PassContext
+from stoker.pipeline.stage import PassContext, attempt
 from stoker.resources import Deadline
 from stoker.state import pipeline_format as stored
+from stoker.state.inner import InnerStates
 from stoker.state.pipeline_format import Position, SavedPipeline, SourcePosition, SourceSnapshot
 from stoker.state.serialize import Serialized, damaged
-from stoker.state.user_states import takes_epoch
 
 logger = logging.getLogger("stoker")
 
@@ -90,19 +91,26 @@ class PipelineRunner:
         self._running: OpenChain | None = None  # kept until all of it has stopped
         self._next_epoch: int | None = None  # set in the middle of a pass
         self._position_at_close: Position | None = None  # between passes, since the source is then closed
+        self._epochs_at_load: InnerStates | None = None  # the source's, until a pass goes on from the state
+        self._has_warned = False
         self._pid = os.getpid()
 
-    def begin(self) -> PassToken:
-        """Start a pass, and end the one before."""
+    def begin(self, *, is_late: bool = False) -> PassToken:
+        """Start a pass, and end the one before. One that `is_late` waits for `open_late` or a `read`."""
         token = self._token = PassToken()
         self._halt()
         if self._next_epoch is not None:
             self.set_epoch(self._next_epoch)
         elif self._state is LEFT:
             self._start_over(self._progress.epoch + (self._progress.received > 0))
-        self._open()
+        if not is_late:
+            self._open()
         self.consumer.pass_started()
         return token
+
+    def open_late(self, token: PassToken) -> None:
+        if self._state is BETWEEN and not token.has_ended:
+            self._open()
 
     def read(self, token: PassToken) -> tuple[Any, Position, Progress]:
         """The next value. The caller records its position in the progress, as the last thing that it does."""
@@ -147,7 +155,7 @@ class PipelineRunner:
         self._notice_fork()
         if self._progress.position is None and self._position_at_close is None:
             with suppress(Exception):  # its owner may have closed the source; state_dict() then says why
-                self._position_at_close = self.chain.first_position()
+                self._position_at_close = self._position_between_passes()
         if running := self._running:
             running.source_stage.closes_source = True
         stopped = [
@@ -176,11 +184,18 @@ class PipelineRunner:
             epoch=progress.epoch,
             source_epoch=progress.source_epoch if position else source.present_epoch(),
             received=received,
-            position=position or self._position_at_close or chain.first_position(),
+            position=position or self._position_at_close or self._position_between_passes(),
             first_draws=dict(progress.first_draws),
             rng_seeds=self._present_rng_seeds(),
             world_size=stored.rank_and_world_size()[1],
         )
+        reasons = source.state.contents.unrepeatable
+        if reasons and received and not self._has_warned and stored.layers(saved.position)[0].first:
+            self._has_warned = True
+            warn_user(
+                "The source will not give the same items again, so a resume inside an epoch will raise "
+                f"StateMismatch: {reasons[0]}. Or give it state_dict and load_state_dict."
+            )
         return stored.to_state(saved)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
@@ -194,8 +209,10 @@ class PipelineRunner:
             return
         for problem in self._mismatches(rank, saved):
             raise_or_warn(problem, strict)
+        at_source, *later = stored.nested(saved.position)
+        if at_source == SourcePosition(0, SourceSnapshot()) and self._renumber(saved.epoch):
+            return
         self._halt(may_be_inside=True, rewinds=False)
-        at_source, *later = stored.layers(saved.position)
         if saved.source != source.kind:
             at_source = SourcePosition(at_source.count, SourceSnapshot(), None)
         position = at_source if saved.steps == chain.signature else chain.first_position(at_source)
@@ -207,6 +224,7 @@ class PipelineRunner:
             saved.epoch, position, saved.received, saved.source_epoch, saved.first_draws, strict
         )
         self._state, self._progress, self._next_epoch = LOADED, progress, None
+        self._epochs_at_load = source.state.epochs()
 
     def set_epoch(self, epoch: int) -> None:
         progress = self._progress
@@ -217,13 +235,36 @@ class PipelineRunner:
         if self._state in (LOADED, RESUMING) and progress.received:
             if epoch == progress.epoch:
                 return
-            if self._has_remainder():
-                warn_user(
-                    f"set_epoch({epoch}) discards the rest of epoch {progress.epoch} from the loaded state."
-                )
-        self._halt(may_be_inside=not takes_epoch(self.chain.source.value))
-        self._start_over(epoch)
-        self.chain.source.set_epoch(epoch)
+            self._finish_loaded_epoch(f"set_epoch({epoch})")
+        if not self._renumber(epoch):
+            self._halt(may_be_inside=not self.chain.source.has_epoch)
+            self._start_over(epoch)
+            self.chain.source.set_epoch(epoch)
+
+    def _renumber(self, epoch: int) -> bool:
+        """Keep a pass that has only read ahead, if its epoch changes nothing. A restart could lose items."""
+        source, running = self.chain.source, self._running
+        is_unused = self._state is RUNNING and not self._progress.received and running and running.is_usable()
+        if not is_unused or self.chain.signature or source.has_epoch or source.kind != "stream":
+            return False
+        self._progress.epoch, self._next_epoch = epoch, None
+        return True
+
+    def _follow_source_epoch(self) -> None:
+        """Leave a loaded epoch if the program has set another on a sampler or a dataset."""
+        source, progress, at_load = self.chain.source, self._progress, self._epochs_at_load
+        self._epochs_at_load = None
+        if at_load is None or progress.position is None:
+            return
+        if chosen := source.epochs_set_since(at_load, stored.layers(progress.position)[0]):
+            self._finish_loaded_epoch("Setting another epoch on the source")
+            source.set_epoch(progress.source_epoch)
+            self._start_over(progress.epoch + (progress.received > 0))
+            source.state.restore_epochs(chosen)
+
+    def _position_between_passes(self) -> Position:
+        self.chain.look()
+        return self.chain.first_position()
 
     def _mismatches(self, rank: str, saved: SavedPipeline) -> list[StateMismatch]:
         chain, source, (own_rank, world_size) = self.chain, self.chain.source, stored.rank_and_world_size()
@@ -245,8 +286,11 @@ class PipelineRunner:
 
     def _open(self) -> OpenChain:
         """From BETWEEN or LOADED. The position is recorded before anything moves."""
-        chain, source, progress = self.chain, self.chain.source, self._progress
+        chain, source = self.chain, self.chain.source
         wait_for_rewind(source)
+        chain.look()
+        self._follow_source_epoch()
+        progress = self._progress
         start, is_resumed = progress.position or chain.first_position(), progress.position is not None
         if not is_resumed:
             progress = Progress(progress.epoch, start, 0, source.present_epoch())
@@ -283,7 +327,12 @@ class PipelineRunner:
     def _begin_stages(self) -> PassContext:
         progress, self._rng_seeds = self._progress, self._present_rng_seeds()
         current = PassContext(
-            self._base_seed, progress.epoch, progress.strict, self._rng_seeds, progress.first_draws
+            self._base_seed,
+            progress.epoch,
+            progress.strict,
+            self._rng_seeds,
+            progress.first_draws,
+            self.chain.limits_read_ahead,
         )
         for context in self.chain.all_contexts:
             context.begin(current)
@@ -353,9 +402,10 @@ class PipelineRunner:
         progress = self._progress
         if progress.position is not None:
             if self._state is LOADED:
-                self.chain.source.rewind(stored.reached_in_source(progress.position), progress.strict)
+                self.chain.look()
+                self.chain.source.leave_at(stored.reached_in_source(progress.position), progress.strict)
             self._begin_stages()
-            self.chain.restore(progress.position, abandon=progress.received > 0)
+            self.chain.restore(progress.position, abandon=progress.received > 0, is_left=self._state is LEFT)
         self._state, self._progress, self._position_at_close = BETWEEN, Progress(epoch), None
 
     def _notice_fork(self) -> None:
@@ -365,7 +415,31 @@ class PipelineRunner:
             for context in self.chain.contexts:
                 context.kept = None
 
-    def _has_remainder(self) -> bool:
+    def _finish_loaded_epoch(self, cause: str) -> None:
+        """Before another epoch. A state from the last item goes on to the end, as the saved run did."""
+        progress, source, length = self._progress, self.chain.source, None
+        if not (progress.received and progress.position):
+            return
         with suppress(TypeError):
-            return self._progress.received < self.chain.length()
-        return True
+            length = self.chain.length()
+        is_last = length is not None and progress.received >= length
+        has_moved = source.changes_at_end or stored.function_states(progress.position)
+        can_repeat = not (source.is_one_shot or source.state.contents.unrepeatable)
+        if (is_last or length is None) and can_repeat and has_moved:
+            is_last = self._meets_end()
+        if not is_last:
+            warn_user(f"{cause} discards the rest of epoch {progress.epoch} from the loaded state.")
+
+    def _meets_end(self) -> bool:
+        """Resume for one item. If there is one, the pipeline is LOADED again."""
+        self._halt(rewinds=False)
+        token, self._token, self._epochs_at_load = self._token, PassToken(), None
+        try:
+            with nullcontext() if this_thread.background else global_rng.preserved():
+                _, error = attempt(lambda: next(self._open().items))
+                if isinstance(error, StopIteration):
+                    self._state, self._progress = BETWEEN, Progress(self._progress.epoch + 1)
+                self._halt(rewinds=False)
+        finally:
+            self._token = token
+        return self._state is BETWEEN

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import inspect
+import io
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from stoker import global_rng
 from stoker._compat import datasets as hugging_face
 from stoker.call_context import this_thread
-from stoker.errors import mismatch
+from stoker.errors import StateMismatch, mismatch
 from stoker.pipeline.snapshots import try_snapshot
+from stoker.pipeline.source_contents import SourceState, is_loader
 from stoker.pipeline.stage import StageContext, attempt
 from stoker.resources import DROP_SECONDS
 from stoker.state import digest as digests
 from stoker.state import user_states
+from stoker.state.inner import EPOCH, InnerStates
 from stoker.state.pipeline_format import SourcePosition, SourceSnapshot, UserState, as_serialized
 from stoker.state.resumable import END, Resumable, StokerSource
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
@@ -36,12 +39,17 @@ class Source:
         self.value = value
         self.is_stokers = isinstance(value, StokerSource)
         # A loader's state is exact before its first batch too, but its batches may not bear a replay.
-        self.is_loader = self.is_stokers or (hasattr(value, "dataset") and hasattr(value, "num_workers"))
+        self.is_loader = self.is_stokers or is_loader(value)
         self.is_sequence = _is_sequence(value)
         # A shuffle buffer is missing from such a dataset's state, so only a replay is exact.
         self.is_stateful = is_stateful(value) and not hugging_face.has_shuffle_buffer(value)
         self.may_be_own_iterator = isinstance(value, Iterator) and not self.is_stokers
         self.is_one_shot = self.may_be_own_iterator and not self.is_stateful
+        # A dataset's __getitem__ is a user's function like a stage's, and a list's is not.
+        self.is_function = self.is_sequence and inspect.isfunction(getattr(type(value), "__getitem__", 0))
+        self.has_opening = not (self.is_sequence or (self.is_loader and self.is_stateful))
+        is_plain = type(value) in (list, tuple, range)  # what its items hold is not the source's
+        self.state = SourceState(() if is_plain else value, is_whole=not self.has_opening)
         self.is_touched = False  # read or closed since it was new, or since a state was loaded
         self.has_ended = False  # the latest pass read it to its end
         self.needs_closing = False  # when the last pipeline on it is dropped
@@ -71,6 +79,24 @@ class Source:
             return any(is_stateful(part) and not hugging_face.is_stream(part) for part in parts)
         return bool(getattr(self.value, "_may_keep_place", True)) if self.is_stokers else True
 
+    @property
+    def is_used_up(self) -> bool:
+        """Whether an item that is read and not delivered may be gone for good, as from a queue."""
+        return _is_used_up(self.value)
+
+    @property
+    def has_epoch(self) -> bool:
+        if self.is_stokers:
+            return bool(getattr(self.value, "_has_epoch", True))
+        return user_states.takes_epoch(self.value) or bool(self.state.contents.epoch_holders)
+
+    def look(self) -> None:
+        """Between passes: find what it holds now."""
+        if self.is_touched:
+            self.state.look()
+        else:
+            self.state.follow()
+
     def shard_layout(self) -> dict[str, Any]:
         if self.is_stokers:
             return dict(self.value.shard_layout())
@@ -81,8 +107,7 @@ class Source:
         return int(self.value.epoch) if hugging_face.is_stream(self.value) else self._epoch
 
     def set_epoch(self, epoch: int | None) -> None:
-        if epoch is not None and user_states.takes_epoch(self.value):
-            self.value.set_epoch(epoch)
+        if epoch is not None and self.state.contents.set_epoch(epoch):
             self._epoch = epoch
 
     def first_position(self) -> SourcePosition:
@@ -91,7 +116,35 @@ class Source:
         if self.loaded and isinstance(state, Serialized):
             state = self.loaded.updated(state)
         is_as_left = self.left is not None and self._state_when_left == self._comparable(state)
-        return SourcePosition(0, SourceSnapshot(0, state), previous_pass=self.left if is_as_left else None)
+        snapshot = SourceSnapshot(0, state, self.state.capture())
+        return SourcePosition(0, snapshot, previous_pass=self.left if is_as_left else None)
+
+    def leave_at(self, position: SourcePosition, strict: bool) -> None:
+        """Leave it as the saved run would have, had that ended its pass at a loaded position."""
+        snapshot = position.snapshot
+        self.rewind(position, strict)
+        is_replayed = position.count > snapshot.count and self.has_opening and not position.earlier
+        if not (is_replayed and self.state.can_move):
+            self.state.restore(snapshot.inner, is_between_passes=not snapshot.count)
+        elif not (self.may_be_own_iterator or self.state.contents.unrepeatable):
+            with suppress(StateMismatch):  # only a replay can move its generators on
+                self._reread(snapshot, position.count, strict=True, first=position.first)
+
+    @property
+    def changes_at_end(self) -> bool:
+        """Whether its next pass may depend on this one's having met its end."""
+        return self.has_opening and (self.is_stateful or self.state.can_move)
+
+    def epochs_set_since(self, at_load: InnerStates, position: SourcePosition) -> InnerStates:
+        """The epochs that the program has chosen itself, in place of a loaded position's."""
+        saved, chosen = (position.opening.start if position.opening else position.snapshot).inner, {}
+        for name, epoch in self.state.epochs().items():
+            if name in saved and epoch != saved[name]:
+                is_next = not position.count and deserialize(epoch) == deserialize(saved[name]) + 1
+                is_next &= name.removeprefix(EPOCH) not in self.state.contents.watched
+                if is_next or epoch != at_load.get(name, epoch):
+                    chosen[name] = epoch
+        return chosen
 
     def rewind(self, position: SourcePosition, strict: bool = True) -> None:
         """Leave it as a pass would that had read up to `position` and no further.
@@ -102,23 +155,34 @@ class Source:
         if position.previous_pass:
             self.rewind(position.previous_pass, strict)
         elif position.earlier:
-            epoch = user_states.shown_epoch(self.value)
+            epoch, epochs = user_states.shown_epoch(self.value), self.state.epochs()
             self._reread(position.earlier, position.count, strict)
+            if position.opening and position.snapshot.count == position.count:
+                self.state.restore(position.snapshot.inner)  # that read made opening draws of its own
+            self.state.restore_epochs(epochs)
             user_states.restore_epoch(self.value, epoch)
             self.note_left(position)
         elif not position.count and self.is_stateful and (state := as_serialized(position.snapshot.state)):
             SourceReader(self, strict).load(self.value, deserialize(state)[_KEY])
+            self.forget_loaded_states()
             shown = self._shown_state()
             self.loaded = LoadedState(state, shown if isinstance(shown, Serialized) else None)
 
     def undo_pass(self, start: SourcePosition, first: SourcePosition | None) -> None:
         """Rewind a pass of which nothing was used. `first` is the position after its first item."""
-        is_exact = self.is_loader or start.previous_pass is not None
+        is_exact, epochs = self.is_loader or start.previous_pass is not None, self.state.epochs()
         if not is_exact and first and start.snapshot.state is not None:
             # If the pass did not go on from the state that the source showed, loading that would mislead it.
             is_exact = self._reread(start.snapshot, 1, strict=True) == first.snapshot.state
         if is_exact:
             self.rewind(start)
+        if not self.is_one_shot:
+            self.state.restore(start.snapshot.inner | epochs, is_between_passes=True)
+
+    def forget_loaded_states(self) -> None:
+        """A Hugging Face stream inside it would start each later pass from a state that it was given."""
+        for stream in self.state.contents.hugging_face.values():
+            hugging_face.forget_loaded_state(stream)
 
     def note_left(self, position: SourcePosition) -> None:
         if position.earlier and not self.is_loader:
@@ -145,9 +209,12 @@ class Source:
     def _comparable(self, state: UserState) -> object:
         return user_states.without_epoch(state, self.value) if isinstance(state, Serialized) else state
 
-    def _reread(self, snapshot: SourceSnapshot, count: int, strict: bool) -> UserState:
+    def _reread(
+        self, snapshot: SourceSnapshot, count: int, strict: bool, first: digests.Digest = 0
+    ) -> UserState:
         """Read from a snapshot up to `count` items and leave that pass. Returns the state at that point."""
         reader = SourceReader(self, strict)
+        reader.first = first
         with nullcontext() if this_thread.background else global_rng.preserved():
             try:
                 reader.open_at(snapshot)
@@ -167,13 +234,41 @@ class SourceReader(Resumable):
         self.owner = owner
         self.is_digested = not owner.is_sequence or owner.is_stateful
         self.length = 0  # of a sequence
+        self.first: digests.Digest = 0  # what the digest must be after one item, if that is known
+        self._was_loaded = False
         self._pending = deque(owner.unread or ())
-        # A dataset's __getitem__ is a user's function like a stage's, and a list's is not.
-        self._context = context if inspect.isfunction(getattr(type(self.source), "__getitem__", 0)) else None
+        self._inner: InnerStates = {}  # of the snapshot that is being restored
+        self._context = context if owner.is_function else None
 
     def open_at(self, snapshot: SourceSnapshot) -> None:
-        self.count = snapshot.count
+        owner, self.count = self.owner, snapshot.count
+        self._inner = {} if owner.is_one_shot and owner.is_touched else snapshot.inner
+        if self._inner:
+            owner.state.restore(self._inner, is_between_passes=not snapshot.count)
         self.open(as_serialized(snapshot.state), is_midway=snapshot.count > 0)
+        self._inner = {}
+
+    def replay(self, count: int, digest: digests.Digest | None) -> Iterator[Any]:
+        """A source that reading uses up would lose every item of a replay, so the first is checked alone."""
+        for item in super().replay(count, digest):
+            if self.count == 1 and self.first and self.strict:
+                self.confirm(1, self.first)
+            yield item
+
+    def start_digest(self, like: digests.Digest | None) -> None:
+        self.digest = digests.empty_like(like or 0)
+
+    def start_over(self, digest: digests.Digest | None) -> None:
+        """Drop the iterator, so that `open_at` can be called again."""
+        self.close_iterator(DROP_SECONDS)
+        self.ended = False
+        self.start_digest(digest)
+
+    def close(self) -> None:
+        if self._was_loaded:
+            self._was_loaded = False
+            self.owner.forget_loaded_states()
+        super().close()
 
     def iterate(self) -> Any:
         if not self.owner.is_sequence:
@@ -188,6 +283,11 @@ class SourceReader(Resumable):
             target.load_state_dict(state, strict=False)
         else:
             target.load_state_dict(state)
+        self._was_loaded = True
+        if self._inner:  # the load may have moved a generator
+            self.owner.state.restore(self._inner)
+        if not self.count:  # at the start of a pass, such a stream shows the state of the pass before
+            self.owner.forget_loaded_states()
         self.owner.is_touched = self.owner.has_ended = False
 
     def read(self) -> Any:
@@ -219,6 +319,8 @@ class SourceReader(Resumable):
 
     @property
     def has_state(self) -> bool:
+        if self.owner.has_opening and self.owner.state.contents.hides_shuffle_buffer:
+            return False
         return self.owner.is_stateful or (self.iterator is not self.source and is_stateful(self.iterator))
 
     def state(self) -> UserState:
@@ -239,6 +341,18 @@ class SourceReader(Resumable):
         if close and not self.owner.is_stokers:
             close()
         return True
+
+
+def _is_used_up(value: Any) -> bool:
+    if is_loader(value):
+        is_rewound = isinstance(value, StokerSource) or is_stateful(value)
+        return not (_is_sequence(value.dataset) or (is_rewound and is_stateful(value.dataset)))
+    if isinstance(value, StokerSource):
+        return bool(getattr(value, "_is_used_up", True))
+    if isinstance(value, io.IOBase):
+        return not attempt(value.seekable)[0]
+    is_builtin = isinstance(value, Collection) and type(value).__module__ == "builtins"
+    return not (is_builtin or is_stateful(value) or _is_sequence(value))
 
 
 def _is_sequence(value: Any) -> bool:

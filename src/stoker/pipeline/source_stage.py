@@ -11,11 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from stoker.errors import StokerError
+from stoker.pipeline.opening import OpeningRecorder, reopen
 from stoker.pipeline.snapshots import SnapshotSchedule
 from stoker.pipeline.source import Source, SourceReader
 from stoker.pipeline.stage import Item, StageContext, Stopped, attempt
 from stoker.resources import DROP_SECONDS
-from stoker.state import digest as digests
 from stoker.state.pipeline_format import SourcePosition, SourceSnapshot, Unsaved
 from stoker.state.resumable import END
 from stoker.state.serialize import Serialized
@@ -40,10 +40,12 @@ class SourceStage:
     """
 
     def __init__(self, source: Source, start: SourcePosition, context: StageContext) -> None:
-        self._source, self._counters = source, context.counters
+        self._source, self._context, self._counters = source, context, context.counters
         self._reader = SourceReader(source, context.current.strict, context)
         self._schedule = SnapshotSchedule()
         self._start, self._snapshot = start, start.snapshot
+        self._opening, self._previous = start.opening, start.previous
+        self._recorder: OpeningRecorder | None = None  # until the first item of a pass
         self._first: SourcePosition | None = None
         self._is_in_memory = type(source.value) in (list, tuple, range)
         self._reads = start.count  # items asked of the source
@@ -83,13 +85,26 @@ class SourceStage:
         if not start.count and not source.is_stokers:
             loaded = snapshot.state or (source.loaded and source.loaded.given)
             reader.maybe_exhausted = (loaded,) if isinstance(loaded, Serialized) else ()
-        reader.digest = digests.empty_like(start.digest or 0)
-        reader.open_at(snapshot)
+        reader.start_digest(start.digest)
+        reader.first = start.first
+        if start.opening:
+            # Here on the consumer's thread, since the global generators are set for it.
+            self._holds_source = True
+            self._read_again(reopen(reader, start))
+        elif source.has_opening and not start.count:
+            self._recorder = OpeningRecorder(reader, start.snapshot)
+            self._recorder.open(snapshot)
+        else:
+            reader.open_at(snapshot)
         self._holds_source, source.close_after_pass = True, self._close_with_source
         self._has_state, self._may_keep_place = reader.has_state, source.may_keep_place
         self.seek(start.count)
         source.has_ended, source.needs_closing, source.loaded, source.left = False, True, None, None
-        if not is_resumed and (source.is_loader or isinstance(start.snapshot.state, Unsaved)):
+        if (
+            not is_resumed
+            and source.is_stateful
+            and (source.is_loader or isinstance(start.snapshot.state, Unsaved))
+        ):
             self._start = source.first_position()
             self._snapshot = self._start.snapshot
 
@@ -131,7 +146,7 @@ class SourceStage:
             if self._is_stopped:
                 raise Stopped
         self._counters.items += 1
-        return value, number, position
+        return value, number, self._context.noted(position)
 
     def _next_in_memory(self) -> Item:
         """A list cannot block or be closed, so it is read without the lock and is not timed."""
@@ -151,32 +166,51 @@ class SourceStage:
         if is_large := schedule.room > 0:
             schedule.before_step()
         self._reads += 1
-        value = reader.next()
+        if recorder := self._recorder:
+            self._recorder, (value, self._opening) = None, recorder.first()
+            self._has_state, reader.first = reader.has_state, reader.digest
+        else:
+            value = reader.next()
         if value is END:
             if self._must_not_be_empty and not reader.count:
                 raise _second_pass_error(reader.source)
             self._source.has_ended = not self._is_stopped
             raise StopIteration
         if not self._has_state:
-            return value, SourcePosition(reader.count, earlier, reader.digest)
+            return value, SourcePosition(
+                reader.count, earlier, reader.digest, None, None, self._opening, None, reader.first
+            )
         if not (is_large and schedule.may_skip()):
-            self._snapshot = SourceSnapshot(reader.count, schedule.take(reader.source, reader.state))
+            state = schedule.take(reader.source, reader.state)
+            self._snapshot = SourceSnapshot(reader.count, state, self._source.state.after_item(earlier.inner))
+            self._previous = earlier if self._opening and self._opening.is_lazy else None
             if self._source.is_loader:
                 schedule.room = 0
             reader.digest, reader.is_digested = 0, schedule.room > 0
         position = SourcePosition(
-            reader.count, self._snapshot, reader.digest, earlier if self._may_keep_place else None
+            reader.count,
+            self._snapshot,
+            reader.digest,
+            earlier if self._may_keep_place else None,
+            None,
+            self._opening,
+            self._previous,
         )
         self._first = self._first or position
         return value, position
 
     def _replay(self) -> None:
+        self._read_again(self._reader.replay(self._start.count, self._start.digest))
+        if self._is_stopped:
+            raise Stopped
+
+    def _read_again(self, steps: Iterator[Any]) -> None:
         count = self._start.count
         if self._start.snapshot.state is None:
             logger.warning("The source has no state to restore, so its first %d items are read again.", count)
-        for _ in self._reader.replay(count, self._start.digest):
+        for _ in steps:
             if self._is_stopped:
-                raise Stopped
+                return
 
     def start(self) -> None:
         pass

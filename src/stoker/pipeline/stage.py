@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -19,10 +19,12 @@ from stoker.checks import raise_or_warn
 from stoker.diagnostics.counters import Slow, Slowest, WorkerCounters
 from stoker.errors import mismatch
 from stoker.interrupts import is_interrupt
+from stoker.pipeline.function_state import FunctionState, Generators
 from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Closable
 from stoker.state import digest as digests
-from stoker.state.pipeline_format import Position
+from stoker.state.inner import RNG, InnerState, InnerStates, only
+from stoker.state.pipeline_format import FunctionPosition, Position
 from stoker.state.serialize import Serialized, deserialize, serialize
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ class PassContext:
     strict: bool
     rng_seeds: tuple[int, ...]  # without a seed, what stands in for it in `random`, numpy and torch
     first_draws: dict[str, Serialized]  # by stage: that item's number, and the RNG states that it began with
+    limits_read_ahead: bool  # to torch's: see `Chain.limits_read_ahead`
     modes: TorchModes = field(default_factory=TorchModes.current)  # of the thread that starts the pass
     parts: list[RunningPart] = field(default_factory=list)
 
@@ -89,13 +92,32 @@ class StageContext:
 
     current: PassContext
 
-    def __init__(self, name: str, number: int, is_replayed: bool) -> None:
+    def __init__(self, name: str, number: int, is_replayed: bool, batch_size: int = 1) -> None:
         self.counters = StageCounters(name)
         self.number = number  # among the stages that are `is_keyed`
         self.is_replayed = is_replayed
+        self.batch_size = batch_size  # how many of its items the later stages take at a time
         self.device: DeviceStage | None = None  # its own
         self.upstream_device: DeviceStage | None = None
         self.kept: Any = None  # a `Closable` that lasts from pass to pass, and can start again once closed
+        self.function: FunctionState | None = None  # where this process calls a user's function
+        self.inner: InnerState | None = None  # of an `apply` stage
+        self._has_run_ahead = False
+
+    def noted(self, position: Position, inner: InnerStates | None = None) -> Position:
+        """The position, with what the function holds now, or held when it had `inner`."""
+        if inner is None:
+            inner = self.function.capture() if self.function and self.function.is_needed else None
+        if not inner:
+            return position
+        self._has_run_ahead |= this_thread.background or self.counters.num_workers > 0
+        return FunctionPosition(position, self.number, inner)
+
+    def restore(self, inner: InnerStates | None, *, is_left: bool) -> None:
+        """After a pass that was left, only the draws for items that were read ahead are taken back."""
+        if self.function and inner and (self._has_run_ahead or not is_left):
+            self.function.restore(self.function.capture() | only(inner, RNG) if is_left else inner)
+        self._has_run_ahead = False
 
     def begin(self, current: PassContext) -> None:
         saved = current.first_draws.get(str(self.number))
@@ -107,6 +129,8 @@ class StageContext:
         current, started = self.current, perf_counter()
         context = Context((current.base_seed, current.epoch, self.number, number), current.epoch, number)
         had_drawn = self._first_draw
+        if self.function and self.function.is_needed:
+            function = partial(self.function.call, context, function)
         try:
             if not self.is_replayed or this_thread.background:
                 return call_in(context, function, argument)
@@ -190,6 +214,7 @@ class StageSpec(ABC):
     is_one_to_one = False
     is_keyed = True  # it has a number in the key of `context().rng`
     in_order = True
+    has_thread = False  # it reads upstream on one
     replays = False  # a resume may start upstream before items that it has already read
     replays_itself = False  # and may then run its own part in them again
     obstacle: str | None = None  # why it cannot resume exactly
@@ -207,6 +232,14 @@ class StageSpec(ABC):
         if not self.is_one_to_one:
             raise TypeError(f"A pipeline with {self.name} has no len(): it depends on the items.")
         return upstream
+
+    def function_state(self, generators: Generators) -> FunctionState | None:
+        """For its user's function, if this process calls one."""
+        return None
+
+    def inputs_for(self, outputs: int) -> int:
+        """How many items it takes, as far as that is known, to give this many."""
+        return outputs
 
     def first_position(self, upstream: Position, context: StageContext) -> Position:
         """Its position at the start of a pass."""

@@ -10,9 +10,12 @@ from itertools import accumulate, chain, islice, repeat
 from typing import Any
 from zlib import crc32
 
+from stoker.pipeline.function_state import FunctionState, Generators
 from stoker.pipeline.snapshots import SnapshotSchedule, size_of
 from stoker.pipeline.source_stage import SourceStage
 from stoker.pipeline.stage import Items, StageContext, StageSpec, add_to_digest, attempt, holds_items
+from stoker.state.contents import Contents
+from stoker.state.inner import RNG, InnerState, only
 from stoker.state.pipeline_format import ApplyPosition, CountPosition, Position, ReplayPosition, StageSnapshot
 from stoker.state.resumable import END, items_of
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
@@ -29,11 +32,14 @@ class Map(StageSpec):
     name = "map"
     is_one_to_one = True
 
+    def function_state(self, generators: Generators) -> FunctionState:
+        return FunctionState(self.function, generators)
+
     def run(self, upstream: Items, start: Position, context: StageContext) -> Items:
         for value, number, position in upstream:
             value = context.call(number, self.function, value)
             context.counters.items += 1
-            yield value, number, position
+            yield value, number, context.noted(position)
 
 
 @dataclass
@@ -44,13 +50,16 @@ class Filter(StageSpec):
     name = "filter"
     position_type = CountPosition
 
+    def function_state(self, generators: Generators) -> FunctionState:
+        return FunctionState(self.predicate, generators)
+
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         count = start.count
         for value, number, position in upstream:
             if context.call(number, self.predicate, value):
                 count += 1
                 context.counters.items += 1
-                yield value, count - 1, CountPosition(position, count)
+                yield value, count - 1, context.noted(CountPosition(position, count))
 
 
 @dataclass
@@ -69,6 +78,12 @@ class Batch(StageSpec):
     def length(self, upstream: int) -> int:
         return upstream // self.size if self.drop_last else -(-upstream // self.size)
 
+    def inputs_for(self, outputs: int) -> int:
+        return outputs * self.size
+
+    def function_state(self, generators: Generators) -> FunctionState | None:
+        return None if self.collate is None else FunctionState(self.collate, generators)
+
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         count, is_full = start.count, True
         while is_full:
@@ -80,7 +95,7 @@ class Batch(StageSpec):
                 batch = batch if self.collate is None else context.call(count, self.collate, batch)
                 count += 1
                 context.counters.items += 1
-                yield batch, count - 1, CountPosition(position, count)
+                yield batch, count - 1, context.noted(CountPosition(position, count))
 
 
 class Unbatch(StageSpec):
@@ -90,6 +105,9 @@ class Unbatch(StageSpec):
     position_type = ReplayPosition
     replays = True
     replays_itself = True  # a batch may be a generator
+
+    def inputs_for(self, outputs: int) -> int:
+        return 1
 
     def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
         before, count, repeats = start.upstream, start.count, start.repeats
@@ -148,6 +166,9 @@ class Window(StageSpec):
         starts = upstream if self.partial else max(0, upstream - self.size + 1)
         return -(-starts // self.step)
 
+    def inputs_for(self, outputs: int) -> int:
+        return outputs * min(self.size, self.step)
+
     def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
         values: list[Any] = []
         positions: list[Position] = []
@@ -182,6 +203,9 @@ class Gaps(StageSpec):
     position_type = CountPosition
     is_one_to_one = True  # for `length`: the window counts from the items as they were
     is_keyed = False
+
+    def inputs_for(self, outputs: int) -> int:
+        return outputs * self.window.step // self.window.size
 
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         window, seen = self.window, start.count
@@ -223,12 +247,14 @@ class Apply(StageSpec):
             self.obstacle = f"{name}, given to apply, has no state_dict and load_state_dict"
 
     def first_position(self, upstream: Position, context: StageContext) -> Position:
-        return ApplyPosition(upstream, snapshot=self._snapshot(SnapshotSchedule()))
+        return ApplyPosition(upstream, snapshot=self._snapshot(SnapshotSchedule(), context))
 
     def restore(self, position: ApplyPosition, context: StageContext, abandon: bool) -> None:
         snapshot, digest = position.snapshot, 0
         if isinstance(snapshot.state, Serialized):
             self.stage.load_state_dict(deserialize(snapshot.state))
+        if snapshot.inner:
+            self._inner(context).restore(snapshot.inner)
         for number, value in map(deserialize, snapshot.pushes):
             values: list[Any] = []
             context.call(number, partial(_collect, partial(self.stage.push, value)), values)
@@ -257,9 +283,9 @@ class Apply(StageSpec):
             earlier, is_whole = snapshot, error is None
             if pushed and schedule.may_skip(size_of(pushed)):
                 digest = reduce(add_to_digest, values, snapshot.digest)
-                snapshot = StageSnapshot(snapshot.state, (*snapshot.pushes, pushed), digest)
+                snapshot = StageSnapshot(snapshot.state, (*snapshot.pushes, pushed), digest, snapshot.inner)
             else:
-                snapshot = self._snapshot(schedule)
+                snapshot = self._snapshot(schedule, context)
             # The digest after each value but the last of a whole push, which no resume makes again.
             digests = list(accumulate(values[: len(values) - is_whole], add_to_digest, initial=0))
             if repeats and (is_whole or len(values) >= repeats):
@@ -276,10 +302,17 @@ class Apply(StageSpec):
                 raise error
             before, repeats = after, 0
 
-    def _snapshot(self, schedule: SnapshotSchedule) -> StageSnapshot:
+    def _snapshot(self, schedule: SnapshotSchedule, context: StageContext) -> StageSnapshot:
         if not is_stateful(self.stage):
             return StageSnapshot()
-        return StageSnapshot(schedule.take(self.stage, lambda: serialize(self.stage.state_dict())))
+        state = schedule.take(self.stage, lambda: serialize(self.stage.state_dict()))
+        return StageSnapshot(state, inner=only(self._inner(context).capture(), RNG))
+
+    def _inner(self, context: StageContext) -> InnerState:
+        """Its generators are saved and never seeded, since one push depends on those before."""
+        context.inner = context.inner or InnerState(Contents({"stage": self.stage}, apart="stage"))
+        context.inner.found_late()
+        return context.inner
 
 
 def _copy_of_push(number: int, value: Any, snapshot: StageSnapshot, room: int) -> Serialized | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker import call_context
 from stoker.engine.read_ahead import ReadAhead
+from stoker.pipeline.function_state import FunctionState, Generators
 from stoker.pipeline.stage import (
     Items,
     StageContext,
@@ -95,13 +96,17 @@ class Prefetcher:
         return self.reader is None or self.reader.close(timeout)
 
 
-def across_thread(upstream: Iterator[Any], depth: int, context: StageContext, counters: StageCounters) -> Any:
+def across_thread(
+    upstream: Iterator[Any],
+    depth: int,
+    context: StageContext,
+    counters: StageCounters,
+    kind: Callable[..., Prefetcher] = Prefetcher,
+) -> Any:
     """Each thread has its own current stream, so what is on a device is handed over once more."""
     if (device := context.upstream_device) is None:
-        return Prefetcher(upstream, depth, context, counters)
-    return _with_values(
-        device.receive, Prefetcher(_with_values(device.adopt, upstream), depth, context, counters)
-    )
+        return kind(upstream, depth, context, counters)
+    return _with_values(device.receive, kind(_with_values(device.adopt, upstream), depth, context, counters))
 
 
 def _with_values(change: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
@@ -119,6 +124,9 @@ class Prefetch(StageSpec):
     is_one_to_one = True
     is_keyed = False
 
+    def __post_init__(self) -> None:
+        self.has_thread = self.depth > 0
+
     def run(self, upstream: Items, start: Position, context: StageContext) -> Items:
         return across_thread(upstream, self.depth, context, context.counters) if self.depth else upstream
 
@@ -135,18 +143,26 @@ class MapBatches(StageSpec):
     device: Any
     name = "map_batches"
     position_type = ReplayPosition
+    has_thread = True
     is_one_to_one = True
 
     def __post_init__(self) -> None:
         self.signature = f"map_batches({self.size})"
         self.replays = self.size > 1
 
+    def inputs_for(self, outputs: int) -> int:
+        return max(outputs, self.size)
+
+    def function_state(self, generators: Generators) -> FunctionState:
+        return FunctionState(self.function, generators)
+
     def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
         if self.device is not None:
             context.device_stage(self.device)
-        groups = across_thread(self._groups(upstream, start, context), _DEPTH, context, StageCounters("read"))
+        depth = 1 if context.current.limits_read_ahead else _DEPTH  # for each of the two threads
+        groups = across_thread(self._groups(upstream, start, context), depth, context, StageCounters("read"))
         results: Iterator[Group] = Prefetcher(
-            self._processed(groups, context), _DEPTH, context, context.counters
+            self._processed(groups, context), depth, context, context.counters
         )
         if device := context.device or context.upstream_device:
             results = _with_values(device.receive, results)
@@ -183,6 +199,9 @@ class MapBatches(StageSpec):
 
     def _processed(self, groups: Iterator[Group], context: StageContext) -> Iterator[Group]:
         own, device = context.device, context.device or context.upstream_device
+        function = context.function
+        assert function
+        after = function.capture()
         while True:
             with own.side_stream() if own else nullcontext():
                 if (group := next(groups, None)) is None:
@@ -190,6 +209,10 @@ class MapBatches(StageSpec):
                 values, number, places = group
                 results = context.call(number, partial(self._process, own), values)
                 results = device.adopt(results) if device else results
+            before, after = after, function.capture() if function.is_needed else {}
+            if before or after:  # a resume inside the group calls the function on it again
+                held = [before] * (len(places) - 1) + [after]
+                places = [(n, context.noted(at, inner)) for (n, at), inner in zip(places, held, strict=True)]
             del group, values
             yield results, number, places
 
@@ -223,7 +246,11 @@ class ToDevice(StageSpec):
     transform: Callable[[Any], Any] | None
     name = "to"
     position_type = DevicePosition
+    has_thread = True
     is_one_to_one = True
+
+    def function_state(self, generators: Generators) -> FunctionState | None:
+        return None if self.transform is None else FunctionState(self.transform, generators, is_apart=True)
 
     def first_position(self, upstream: Position, context: StageContext) -> Position:
         return DevicePosition(upstream, context.device_stage(self.device, self.transform).snapshot())
@@ -247,4 +274,4 @@ class ToDevice(StageSpec):
             value, number, position = item
             staged = context.call(number, device.send, value)
             del item, value
-            yield staged, number, DevicePosition(position, staged.transform_state)
+            yield staged, number, context.noted(DevicePosition(position, staged.transform_state))

@@ -37,6 +37,8 @@ class Contents:
         skip: Objects not to look into.
     """
 
+    _walk = Walk
+
     def __init__(
         self,
         roots: Mapping[str, Any],
@@ -56,7 +58,7 @@ class Contents:
         self._arguments = (roots, stream, apart, tuple(skip))
         self.stream, self._apart = stream and roots[stream], apart and roots[apart]
         self._types = _classes(_SHARED), _classes(_QUEUES)
-        self.is_outdated = Walk(roots, self._notice, self._arguments[3]).is_outdated
+        self.is_outdated = self._walk(roots, self._notice, self._arguments[3]).is_outdated
 
     def again(self) -> Contents:
         roots, stream, apart, skip = self._arguments

@@ -21,6 +21,7 @@ from stoker.state.serialize import Serialized
 
 _KEY = "pipeline_rank_"
 _RENAMED = {"base_seed": "noise"}  # a field's name here, and in a stored state
+_OPTIONAL = ("inner", "opening", "previous", "first")  # stored only if they hold something
 
 
 class Unsaved(NamedTuple):
@@ -68,6 +69,17 @@ class SourceSnapshot:
 
     count: int = 0
     state: UserState = None
+    inner: dict[str, Serialized] = field(default_factory=dict)  # what it keeps elsewhere: see `state.inner`
+
+
+@dataclass(slots=True)
+class Opening:
+    """How the source began its pass, if it drew random numbers then."""
+
+    start: SourceSnapshot
+    draws: Serialized | None  # the states of the global generators that `iter()` and the first `next()` moved
+    is_lazy: bool  # it drew in that `next()`
+    checks: tuple[int, ...] = ()  # where that was on a thread: digests of the item, and of the RNG states
 
 
 @dataclass(slots=True)
@@ -79,6 +91,18 @@ class SourcePosition:
     digest: Digest | None = 0  # of the items since the snapshot; None is not checked
     earlier: SourceSnapshot | None = None  # one from before the last item, to rewind the source with
     previous_pass: SourcePosition | None = None  # at the start: where the pass before was left
+    opening: Opening | None = None
+    previous: SourceSnapshot | None = None  # with a lazy opening, the one before `snapshot`
+    first: Digest = 0  # of a replayed source's first item, so that a replay that differs stops there
+
+
+@dataclass(slots=True)
+class FunctionPosition:
+    """What a stage's function held after an item. It wraps that stage's position, and is no layer itself."""
+
+    upstream: Position
+    stage: int  # its number in the key of `context().rng`
+    inner: dict[str, Serialized]
 
 
 @dataclass(slots=True)
@@ -113,6 +137,7 @@ class StageSnapshot:
     state: UserState = None
     pushes: tuple[Serialized, ...] = ()  # each is a list of an item's number and the item
     digest: int = 0  # of what those pushes gave
+    inner: dict[str, Serialized] = field(default_factory=dict)  # what it kept elsewhere, beside `state`
 
 
 @dataclass(slots=True)
@@ -134,7 +159,7 @@ class UnorderedPosition:
     holes: tuple[int, ...] = ()  # those below `high` that are still owed
 
 
-Position = SourcePosition | CountPosition | DevicePosition | UnorderedPosition
+Position = SourcePosition | FunctionPosition | CountPosition | DevicePosition | UnorderedPosition
 
 
 @dataclass(slots=True)
@@ -159,6 +184,8 @@ class SavedPipeline:
 _TYPES: dict[str, Any] = {
     "source": SourcePosition,
     "source_snapshot": SourceSnapshot,
+    "opening": Opening,
+    "function": FunctionPosition,
     "count": CountPosition,
     "device": DevicePosition,
     "replay": ReplayPosition,
@@ -170,9 +197,19 @@ _TYPES: dict[str, Any] = {
 _TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
-def layers(position: Position) -> list[Any]:
+def nested(position: Position) -> list[Any]:
     """The position and all those upstream of it, the source's first."""
-    return [position] if isinstance(position, SourcePosition) else [*layers(position.upstream), position]
+    return [position] if isinstance(position, SourcePosition) else [*nested(position.upstream), position]
+
+
+def layers(position: Position) -> list[Any]:
+    """Those of the source and of the stages that have a `position_type`."""
+    return [each for each in nested(position) if not isinstance(each, FunctionPosition)]
+
+
+def function_states(position: Position) -> dict[int, dict[str, Serialized]]:
+    """By stage number."""
+    return {each.stage: each.inner for each in nested(position) if isinstance(each, FunctionPosition)}
 
 
 def reached_in_source(position: Position) -> SourcePosition:
@@ -205,6 +242,7 @@ def to_state(saved: SavedPipeline) -> dict[str, Any]:
             return {"part": parts.setdefault(value, len(parts) + 1)}
         if type(value) in _TYPE_NAMES:
             own = {key: plain(getattr(value, name), key) for name, key in _stored_fields(type(value))}
+            own = {key: item for key, item in own.items() if item or key not in _OPTIONAL}
             return {"type": _TYPE_NAMES[type(value)], **own}
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}

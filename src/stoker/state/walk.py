@@ -93,7 +93,7 @@ class Walk:
         self._seen[id(value)], self._visits = (value, False), self._visits + 1
         kind = type(value)
         is_of_interest = False
-        if not (place.outer or place.is_variable) or not _is_training_loop(value):
+        if not self._is_left_out(value, place):
             is_of_interest = self._notice(value, place)
             self._found += is_of_interest
             if issubclass(kind, (dict, *_SEQUENCES)):
@@ -102,6 +102,9 @@ class Walk:
                 is_of_interest |= self._visit_parts(value, place)
         self._seen[id(value)] = (value, is_of_interest)
         return is_of_interest
+
+    def _is_left_out(self, value: Any, place: Place) -> bool:
+        return bool(place.outer or place.is_variable) and _is_training_loop(value)
 
     def _visit_parts(self, value: Any, place: Place) -> bool:
         kind = type(value)

@@ -5,6 +5,7 @@ import multiprocessing
 import queue
 import sqlite3
 import threading
+import weakref
 from contextlib import closing
 
 import pytest
@@ -216,3 +217,22 @@ def test_a_change_to_a_shared_value_shows_as_soon_as_under_torch(executor):
     list(itertools.islice(items, 500))
     size.value = 1
     assert sum(items) >= 1500 - 4
+
+
+def test_an_error_that_was_read_ahead_does_not_keep_a_dropped_pass(db):
+    items = iter(Pipeline(6 // (2 - row) for row in db.execute(QUERY)).map(abs, 1).batch(1))
+    next(items)
+    reference = weakref.ref(items)
+    del items
+    assert reference() is None
+
+
+def test_a_seeded_loader_without_workers_gives_its_own_batches():
+    class Noisy(Table):
+        def __getitem__(self, index):
+            return torch.rand(()).item()
+
+    def loader():
+        return stoker.DataLoader(Noisy(None), None, seed=0)
+
+    assert list(stoker.prefetch(loader())) == list(loader())

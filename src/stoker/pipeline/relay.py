@@ -21,7 +21,7 @@ class Feed:
     """The source's items as an iterator for another thread. Only `fill` reads the source."""
 
     def __init__(self, source: Items, context: StageContext) -> None:
-        self._source, self._depth = source, 2 * context.batch_size
+        self._source, self._depth = _outcomes(source), 2 * context.batch_size
         self._reads: deque[tuple[Item, Exception | None]] = deque()
         self._has_read = Bell()
         self._has_ended = self._is_stopped = False
@@ -35,9 +35,8 @@ class Feed:
         for _ in range(self._depth):  # and no more, since an item may be ready by then
             if not self.has_room():
                 return
-            item, error = attempt(next, self._source)
-            self._has_ended |= error is not None
-            self._reads.append((item, error))
+            self._reads.append(outcome := next(self._source))
+            self._has_ended |= outcome[1] is not None
             self._has_read.ring()
 
     def __iter__(self) -> Feed:
@@ -66,6 +65,12 @@ class Feed:
     def close(self, timeout: float | None) -> bool:
         self.interrupt()
         return True
+
+
+def _outcomes(source: Items) -> Iterator[tuple[Item, Exception | None]]:
+    """A generator, so that an error's traceback does not lead to the consumer's frames and keep the pass."""
+    while True:
+        yield attempt(next, source)
 
 
 class Relay(Prefetcher):

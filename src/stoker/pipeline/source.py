@@ -198,7 +198,8 @@ class Source:
 
     def dropped(self, timeout: float) -> None:
         if self.needs_closing:
-            (self.close_after_pass or self.close)(timeout)
+            with suppress(Exception):  # what it belongs to, such as a cursor's connection, may be closed
+                (self.close_after_pass or self.close)(timeout)
 
     def _shown_state(self) -> UserState:
         # Until its first item, a Hugging Face stream reports the state of the pass before.

@@ -69,7 +69,7 @@ class SourceContents(Contents):
         self.torch_loaders: dict[str, Any] = {}
         self._told: list[tuple[int, Any]] = []  # some of the holders, each with its depth
         self._connections: list[Any] = []
-        self._holds_this_thread = False
+        self._needs_this_thread = False
         super().__init__({_ROOT: source}, stream=_ROOT, apart=_ROOT)
 
     def again(self) -> SourceContents:
@@ -78,7 +78,7 @@ class SourceContents(Contents):
     @property
     def is_tied(self) -> bool:
         """Whether only the thread that made this walk may read the source."""
-        return self._holds_this_thread or any(map(_refuses_other_threads, self._connections))
+        return self._needs_this_thread or any(map(_refuses_other_threads, self._connections))
 
     def set_epoch(self, epoch: int) -> bool:
         """Tell the source, or else what it wraps. False if none of that takes an epoch."""
@@ -92,6 +92,9 @@ class SourceContents(Contents):
         kind = type(value)
         if self._is_tie(value, place):
             return True
+        if issubclass(kind, StokerSource) and is_loader(value) and value.seed is not None:
+            # Only on the consumer's thread can it seed the global generators, or check its threads' draws.
+            self._needs_this_thread |= not value.num_workers or value.executor == "thread"
         is_holder = is_dataset(kind) and takes_epoch(kind)
         if any(issubclass(type(outer), StokerSource) for outer in place.outer):
             self.watched |= {place.path: value} if is_holder else {}
@@ -121,7 +124,7 @@ class SourceContents(Contents):
         if is_sqlites:
             self._connections.append(getattr(value, "connection", value))
         else:
-            self._holds_this_thread = True
+            self._needs_this_thread = True
         return True
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,12 +22,14 @@ RngStates = dict[str, Any]  # by generator name; a missing name means "as it is"
 _TWISTER = struct.Struct("=625I")  # 624 words and the position among them
 
 
-def seed_all(key: bytes) -> None:
+def seed_all(key: bytes, apart_from: Container[str] = ()) -> None:
     """Seed the three generators from 32 bytes. This is part of the stored format."""
-    random.seed(int.from_bytes(key[:12], "little"))
-    words: Any = np.frombuffer(key, "<u4", 3, 12)
-    np.random.seed(words)
-    if torch := sys.modules.get("torch"):
+    if "python" not in apart_from:
+        random.seed(int.from_bytes(key[:12], "little"))
+    if "numpy" not in apart_from:
+        words: Any = np.frombuffer(key, "<u4", 3, 12)
+        np.random.seed(words)
+    if "torch" not in apart_from and (torch := sys.modules.get("torch")):
         torch.default_generator.manual_seed(int.from_bytes(key[24:], "little"))
 
 

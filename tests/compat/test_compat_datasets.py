@@ -25,3 +25,23 @@ def test_a_loaded_state_can_be_forgotten():
     assert len(list(second)) == 7
     hugging_face.forget_loaded_state(second)
     assert len(list(second)) == 8
+
+
+def test_a_loaded_position_shows_at_once_and_applies_to_one_pass_of_its_epoch():
+    first, second = stream(), stream()
+    first.set_epoch(3)
+    rows = iter(first)
+    next(rows)
+    second.load_state_dict(state := first.state_dict())
+    position = hugging_face.LoadedPosition(second)
+    assert (second.state_dict(), position.is_used) == (state, False)
+    assert list(second) == list(rows)
+    assert position.is_used
+    assert len(list(second)) == 8
+
+
+def test_a_stream_can_be_made_to_show_its_start():
+    read = stream()
+    list(read)
+    hugging_face.show_start(read)
+    assert read.state_dict() == stream().state_dict()

@@ -55,7 +55,7 @@ def test_the_seeded_shuffle_moves_on_until_someone_sets_it():
     loader.sampler.set_epoch(2)
     assert list(steps(loader)) == expected[2]
     with pytest.warns(UserWarning, match="second pass"):
-        assert list(steps(loader)) == expected[2]
+        assert indices(steps(loader)) == indices(expected[2])
 
 
 def test_passes_are_counted_from_the_epoch_that_was_set_and_the_dataset_is_not_called_unasked():

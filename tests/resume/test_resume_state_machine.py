@@ -18,14 +18,17 @@ CASES = {
 
 
 @functools.cache
-def epoch_of(name, epoch):
+def epoch_of(name, epoch, repeats):
     loader = CASES[name].loader()
     loader.set_epoch(epoch)
-    return list(steps(loader))
+    return [list(steps(loader)) for _ in range(1 + repeats)][-1]
 
 
 class Walk:
-    """The model is `(epoch, done, is_pinned)`, where `done` is None between epochs."""
+    """The model is `(epoch, done, is_pinned)`, where `done` is None between epochs.
+
+    While an epoch is pinned, `repeats` counts its earlier passes.
+    """
 
     def __init__(self, name, seed):
         self.name, self.draws = name, random.Random(seed)
@@ -39,18 +42,18 @@ class Walk:
         persistent = bool(workers) and self.draws.random() < 0.5
         case = CASES[self.name].with_options(num_workers=workers, persistent_workers=persistent)
         self.loader, self.iterator, self.waiting = case.loader(), None, None
-        self.unfinished = None
+        self.unfinished, self.repeats = None, 0
         self.epoch, self.done, self.is_pinned = 0, None, "distributed" in self.name
 
     def next(self):
         if self.iterator is None:
             if self.waiting and self.waiting[0] == self.epoch:
-                self.done = self.waiting[1]
+                _, self.done, self.repeats = self.waiting
             else:
                 self.end_pass()
                 self.done = 0
             self.iterator, self.waiting = iter(self.loader), None
-        batch, expected = next(self.iterator, None), epoch_of(self.name, self.epoch)
+        batch, expected = next(self.iterator, None), epoch_of(self.name, self.epoch, self.repeats)
         if self.done == len(expected):
             assert batch is None
             self.end_pass()
@@ -60,6 +63,7 @@ class Walk:
 
     def end_pass(self):
         self.epoch += self.done is not None and not self.is_pinned
+        self.repeats += self.done is not None and self.is_pinned
         self.iterator = self.done = self.unfinished = None
 
     def leave_loop(self):
@@ -74,23 +78,23 @@ class Walk:
         if epoch == self.unfinished:
             return  # its state would again be the rest of that pass, which the model has forgotten
         self.loader.set_epoch(epoch)
-        self.epoch, self.done, self.iterator = epoch, None, None
+        self.epoch, self.done, self.iterator, self.repeats = epoch, None, None, 0
         self.is_pinned |= self.name == "seeded shuffle"
 
     def save(self):
         is_waiting = self.waiting and self.waiting[0] == self.epoch
-        done = self.waiting[1] if is_waiting else self.done
-        self.saved.append((through_json(self.loader.state_dict()), self.epoch, done, self.is_pinned))
+        done, repeats = self.waiting[1:] if is_waiting else (self.done, self.repeats)
+        self.saved.append((through_json(self.loader.state_dict()), self.epoch, done, self.is_pinned, repeats))
 
     def load(self):
         if not self.saved:
             return
-        state, epoch, done, is_pinned = self.draws.choice(self.saved)
+        state, epoch, done, is_pinned, repeats = self.draws.choice(self.saved)
         if done is None or self.draws.random() < 0.5:
             self.new_loader()  # an old one that is set to the following epoch would rightly stay there
         self.loader.load_state_dict(state)
         self.epoch, self.done, self.is_pinned, self.iterator = epoch, None, is_pinned, None
-        self.waiting = None if done is None else (epoch, done)
+        self.waiting, self.repeats = None if done is None else (epoch, done, repeats), repeats
 
 
 MOVES = {

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ class ResumesOnce:
     def walk(self, items):
         loaded, self.loaded = self.loaded or {"given": 0, "epoch": self.epoch}, None
         self.given, self.epoch = loaded["given"], loaded["epoch"]
-        if not self.given:
+        if not self.given and threading.current_thread() is threading.main_thread():
             random.random()
         for item in random.Random(self.epoch).sample(items, len(items))[self.given :]:
             self.given += 1

@@ -19,8 +19,7 @@ from stoker.fetch.runner import LoaderRunner
 from stoker.interrupts import is_interrupt
 from stoker.sampling.permutation import Permutation
 from stoker.sampling.shard import Shard
-from stoker.state.contents import Contents
-from stoker.state.inner import InnerState
+from stoker.state import private_rng
 from stoker.state.serialize import deserialize, is_stateful, serialize
 
 SKIPPED = object()  # in place of a sample, or of a batch that has no good one
@@ -153,14 +152,14 @@ def fetch_whole(batch: Batch) -> Any:
     if batch.fatal:
         return _fetch_singly(batch)
     if batch.deaths:
-        _probe(batch, stop_at_error=False)  # if this worker dies too, its status shows the sample
+        probe(batch, stop_at_error=False)  # if this worker dies too, its status shows the sample
     try:
         return _fetch_together(batch, batch.given)
     except Exception as error:
         if not batch.is_sample_error(error):
             raise
         if batch.runner.config.on_error == "raise":
-            batch.culprit = _probe(batch, stop_at_error=True)
+            batch.culprit = probe(batch, stop_at_error=True)
             raise error
     return _fetch_singly(batch)
 
@@ -187,10 +186,10 @@ def _fetch_singly(batch: Batch) -> Any:
     return _fetch_together(batch, indices)  # columns, which only the dataset knows how to join
 
 
-def _probe(batch: Batch, *, stop_at_error: bool) -> int | None:
+def probe(batch: Batch, *, stop_at_error: bool, most: int | None = None) -> int | None:
     """Ask for each index alone, and leave no trace of it. Returns the slot that it stopped at."""
-    with _undone(batch.runner.dataset):
-        for slot, index in enumerate(batch.indices):
+    with _undone(batch.runner):
+        for slot, index in enumerate(batch.indices[:most]):
             try:
                 batch.fetch_one(slot, index)
             except Exception as error:
@@ -202,12 +201,17 @@ def _probe(batch: Batch, *, stop_at_error: bool) -> int | None:
 
 
 @contextmanager
-def _undone(dataset: Any) -> Iterator[None]:
+def _undone(runner: LoaderRunner) -> Iterator[None]:
+    dataset, inner = runner.dataset, runner.inner
+    before = inner.capture()
+    seeded = [
+        (each, private_rng.get_state(each)) for each in inner.contents.generators.values() if inner.seeds
+    ]
     state = serialize(dataset.state_dict()) if is_stateful(dataset) else None
-    inner = InnerState(Contents({"dataset": dataset}, apart="dataset"))
-    inner_states = inner.capture()
     with nullcontext() if this_thread.background else global_rng.preserved():
         yield
         if state is not None:
             dataset.load_state_dict(deserialize(state))
-        inner.restore(inner_states)
+        inner.restore(before)
+        for generator, earlier in seeded:
+            private_rng.set_state(generator, earlier)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import operator
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,6 @@ from stoker.state.serialize import is_stateful
 
 T_co = TypeVar("T_co", covariant=True)
 _built: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()  # of all lazy datasets
-_in_use: weakref.WeakValueDictionary[int, LazyDataset[Any]] = weakref.WeakValueDictionary()
 
 
 class LazyDataset(Dataset[T_co]):
@@ -60,18 +58,20 @@ class LazyDataset(Dataset[T_co]):
         self.keeps_state = is_stateful(factory)  # as far as the trainer can tell
         # By process. A forked worker keeps the trainer's too: dropping it could close a shared connection.
         self._copies: dict[int, _Copy] = {}
-        # This process's, once read through here, as by a `Subset`. The search for generators finds it there.
-        self.in_use: Any = None
 
     def instance(self) -> Any:
         """This process's copy, built on first use."""
         copy = self._copies.get(this_process.pid)
         return copy.dataset if copy and copy.is_read else self._open(to_read=True)
 
+    @property
+    def _built_here(self) -> Any:
+        """For `state.walk`: this process's copy, once it is read."""
+        copy = self._copies.get(this_process.pid)
+        return copy.dataset if copy and copy.is_read else None
+
     def __getitem__(self, index: Any) -> T_co:
-        if self.in_use is None:
-            _in_use[id(self)], self.in_use = self, self.instance()
-        sample: T_co = self.in_use[index]
+        sample: T_co = self.instance()[index]
         return sample
 
     def __len__(self) -> int:
@@ -82,7 +82,7 @@ class LazyDataset(Dataset[T_co]):
         return self.length
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copies": {}, "in_use": None}
+        return {**self.__dict__, "_copies": {}}
 
     def _open(self, *, to_read: bool) -> Any:
         copy = self._copies.setdefault(this_process.pid, _Copy(self.factory))
@@ -135,11 +135,3 @@ class _Copy:
             with self.lock:
                 self.dataset = self.dataset if self.is_read else None
         return self.dataset is None
-
-
-def _forget_in_child() -> None:
-    for dataset in list(_in_use.values()):
-        dataset.in_use = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

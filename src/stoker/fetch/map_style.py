@@ -8,19 +8,32 @@ from collections.abc import Iterable, Sequence
 from operator import length_hint
 from typing import Any
 
+from stoker import global_rng
 from stoker.call_context import Context, this_thread
 from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
-from stoker.fetch.batch import SKIPPED, Batch, as_list, fetch_whole, fetches_whole_batches, is_for_trainer
+from stoker.fetch.batch import (
+    SKIPPED,
+    Batch,
+    as_list,
+    fetch_whole,
+    fetches_whole_batches,
+    is_for_trainer,
+    probe,
+)
+from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
+from stoker.global_rng import RngStates
 from stoker.resources import ThreadPool
-from stoker.state.progress import Snapshot, WorkerState
+from stoker.state.progress import InnerStates, Snapshot, WorkerState
 from stoker.state.serialize import deserialize, is_stateful, serialize
+from stoker.state.user_states import state_if_opened
 
 _CLOSE_SECONDS = 1.0
+_Outcome = tuple[Batch, Any, BaseException | None]  # with the value or the error
 
 
 class MapStyleRunner(LoaderRunner):
@@ -30,20 +43,38 @@ class MapStyleRunner(LoaderRunner):
         super().__init__(config, env)
         self._threads = ThreadPool("fetch", config.concurrency) if config.concurrency > 1 else None
         self._early: dict[int, list[Fetch]] = {}  # the fetches of batches that are expected, by number
+        self._has_checked_draws = (
+            config.seed is None or self._threads is None or config.thread_started is not None
+        )
+        self._draw_check: DrawCheck | None = None  # of this runner's own threads
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
         self._is_stateful = is_stateful(self.dataset)
         self._whole_batches = self.config.is_batched and fetches_whole_batches(self.dataset)
         self._can_gather = self.has_stock_collate and can_gather(self.dataset)
-        self.expect([])
+        _cancel(fetch for fetches in self._early.values() for fetch in fetches)
+        self._early = {}
         if load and (saved := state.snapshot.state) is not None:
             self.dataset.load_state_dict(deserialize(saved)["dataset"])
             if state.latest is None:
                 self.pass_on_epoch()  # the state is from the end of the epoch before
+        inner, epoch = self.inner, self.epoch
+        if state.latest if self.env.own_process else epoch.is_rewind:
+            inner.restore(state.latest.inner if state.latest else self.opening_inner)
+        inner.restore_late()
         self.randomness.restore(state.snapshot.generators)
+        self._inner = state.snapshot.inner  # as the trainer knows them
+        self._state = state_if_opened(self.dataset) if self._is_stateful else None  # before the next batch
+        has_been_used = self.env.own_process or state.latest is not None or epoch.epoch > 0
+        self._needs_warm_up = not inner.is_warm and (
+            bool(inner.contents.generators) if inner.seeds else inner.has_loaded_generators and has_been_used
+        )
+        self._has_inner = bool(inner.contents.generators) or not inner.is_empty
 
     def expect(self, payloads: Sequence[IndexPayload]) -> None:
         if self._threads is None or self._is_stateful or self._whole_batches or self._can_gather:
+            return
+        if self._has_inner or not self._has_checked_draws:
             return
         started, self._early = self._early, {}
         for number, indices, _, fatal in payloads:
@@ -58,25 +89,28 @@ class MapStyleRunner(LoaderRunner):
             self._threads.close(_CLOSE_SECONDS)
 
     def run(self, payload: IndexPayload, deaths: int) -> Result:
-        batch = Batch(self, payload, deaths, self._whole_batches)
-        self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
-        value = error = None
-        try:
-            value = self._gather(batch) if self._can_gather else None
-            if value is None:
-                value = self.call(batch.context, self._load, batch)
-        except BaseException as raised:
-            # sys.exit() ends a worker process. On the trainer's thread, this may be no error of the batch.
-            if isinstance(raised, SystemExit) if self.env.own_process else is_for_trainer(raised):
-                raise
-            value, error = None, raised
-            self.collator.discard()
+        inner = self.inner
+        if self._has_inner:
+            batch, value, error = self._attempt_with_inner(payload, deaths)
+        else:
+            batch, value, error = self._attempt(payload, deaths)
+            if inner.contents.is_outdated():
+                is_late, self._has_inner = (
+                    inner.found_late(),
+                    bool(inner.contents.generators) or not inner.is_empty,
+                )
+                if is_late:
+                    batch, value, error = self._attempt_again(payload, deaths, {}, {})
         moved = self.randomness.moved()
-        state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
+        state = self._state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
+        is_changed = bool(moved or state)
+        if self._has_inner:
+            before, self._inner = self._inner, self.capture_inner()
+            is_changed |= before != self._inner
         slow, readings = self.probe.finish_batch(self.fetch_seconds, len(batch.indices))
         meta = None
-        if moved or state or slow or readings or batch.bad:
-            snapshot = Snapshot(self.randomness.capture(), state) if moved or state else None
+        if is_changed or slow or readings or batch.bad:
+            snapshot = Snapshot(self.randomness.capture(), state, inner=self._inner) if is_changed else None
             is_unsaved = self._is_stateful and not self.config.is_stateful
             meta = BatchMeta(0, value is SKIPPED, snapshot, slow, readings, "", None, batch.bad, is_unsaved)
         timings = (batch.count, self.fetch_seconds, self.collate_seconds, self.transform_seconds)
@@ -84,6 +118,70 @@ class MapStyleRunner(LoaderRunner):
         # Outside a worker, an error that is no sample's stays exactly as torch would raise it.
         result.where = batch if batch.culprit is not None or self.env.own_process else ""
         return result
+
+    def _attempt(self, payload: IndexPayload, deaths: int) -> _Outcome:
+        batch = Batch(self, payload, deaths, self._whole_batches)
+        self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
+        try:
+            value = self._gather(batch) if self._can_gather else None
+            if value is None:
+                value = self.call(batch.context, self._load, batch)
+            if self.epoch.draw_check:
+                self.epoch.draw_check.finish()
+            return batch, value, None
+        except BaseException as error:
+            # sys.exit() ends a worker process. On the trainer's thread, this may be no error of the batch.
+            if isinstance(error, SystemExit) if self.env.own_process else is_for_trainer(error):
+                raise
+            self.collator.discard()
+            return batch, None, error
+
+    def _attempt_with_inner(self, payload: IndexPayload, deaths: int) -> _Outcome:
+        """With the private generators seeded or restored, even those that loading makes."""
+        inner = self.inner
+        inner.found_late()
+        if self._needs_warm_up:
+            self._warm_up(Batch(self, payload, deaths, self._whole_batches))
+        may_repeat = inner.seeds or inner.is_waiting
+        before = inner.capture() if may_repeat else {}
+        generators = self.randomness.capture() if inner.is_waiting else {}
+        outcome = self._attempt_seeded(payload, deaths)
+        if inner.found_late():
+            outcome = self._attempt_again(payload, deaths, before, generators)
+        inner.is_warm = True
+        inner.was_read()
+        return outcome
+
+    def _attempt_seeded(self, payload: IndexPayload, deaths: int) -> _Outcome:
+        if not self.inner.seeds:
+            return self._attempt(payload, deaths)
+        try:
+            self.inner.seed(self.context(*payload[:2]).digest)
+            return self._attempt(payload, deaths)
+        finally:
+            if not self.env.own_process:
+                self.inner.unseed()
+
+    def _attempt_again(
+        self, payload: IndexPayload, deaths: int, inner: InnerStates, generators: RngStates
+    ) -> _Outcome:
+        """From the given states, which are those from before the first attempt."""
+        if self._state:
+            self.dataset.load_state_dict(deserialize(self._state)["dataset"])
+        self.inner.restore(inner)
+        if self.randomness.is_trainers:
+            global_rng.restore(generators)
+        else:
+            self.randomness.restore(generators)
+        return self._attempt_seeded(payload, deaths)
+
+    def _warm_up(self, batch: Batch) -> None:
+        """Load one sample for nothing: see `state.inner`."""
+        outer, this_thread.context, self._needs_warm_up = this_thread.context, batch.context, False
+        try:
+            probe(batch, stop_at_error=True, most=1)
+        finally:
+            this_thread.context = outer
 
     def _gather(self, batch: Batch) -> Any:
         started = time.monotonic()
@@ -94,11 +192,15 @@ class MapStyleRunner(LoaderRunner):
         return self.call(batch.context, lambda gathered: self.transform(gathered, batch.context), value)
 
     def _load(self, batch: Batch) -> Any:
-        started = self.status.enter(Phase.FETCHING)
+        if not (self._has_checked_draws or self._whole_batches):
+            self._draw_check = DrawCheck(self.inner.contents, self.config.concurrency)
+        self._has_checked_draws, started = True, self.status.enter(Phase.FETCHING)
         try:
             samples = fetch_whole(batch) if self._whole_batches else self._fetch_samples(batch)
         finally:
             self.status.find_slot = None
+            if self._draw_check:
+                self._draw_check.finish()
         if batch.bad and not batch.count:
             self.fetch_seconds = time.monotonic() - started
             return batch.drop()

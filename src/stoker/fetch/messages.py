@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from stoker.diagnostics.clues import ProbeReadings
 from stoker.engine.failure import Failure
+from stoker.fetch.draw_check import DrawCheck
 from stoker.sampling.shard import Shard
 from stoker.state.digest import Digest
+from stoker.state.inner import InnerState
 from stoker.state.progress import Seeds, Snapshot, WorkerState
 from stoker.state.serialize import Serialized
 
@@ -37,6 +39,7 @@ class WorkerConfig:
     is_stateful: bool  # as the trainer sees the dataset
     rewinds: bool  # see `Config.rewinds`
     seed: int | None
+    seeds_private_generators: bool
     concurrency: int
     on_error: str
     snapshot_every: Any  # a number, "auto" or None
@@ -44,6 +47,7 @@ class WorkerConfig:
     world: int
     replicas: int  # of the sampler
     dataset_epoch: int | None  # what `dataset.set_epoch` was last given in the trainer
+    inner: InnerState | None  # the trainer's, where its own objects are read
     thread_started: threading.Semaphore | None = None  # each worker thread releases it once it has started
 
 
@@ -52,6 +56,7 @@ class EpochConfig(NamedTuple):
 
     epoch: int
     seeds: Seeds
+    root: int  # of the batches' keys
     dataset_epoch: int | None
     state: WorkerState
     is_resumed: bool  # the dataset does not hold that state, even if the worker is not new
@@ -60,6 +65,7 @@ class EpochConfig(NamedTuple):
     is_replacement: bool = False
     rewind_to: WorkerState | None = None  # what the trainer received of the pass before, which it left
     is_rewind: bool = False  # nothing will be loaded, so a replay need not match
+    draw_check: DrawCheck | None = None  # for a seeded pass on threads
 
 
 class BadSample(NamedTuple):

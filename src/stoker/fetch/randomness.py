@@ -12,6 +12,7 @@ from typing import Any
 
 from stoker import global_rng
 from stoker.call_context import Context, this_thread
+from stoker.fetch.messages import WorkerConfig
 from stoker.global_rng import RngStates
 
 
@@ -20,8 +21,13 @@ class Randomness:
 
     seeds_batches = False
 
-    def started(self) -> None:
-        """`worker_init_fn` has run."""
+    def start(self, initialize: Callable[[], None] | None) -> None:
+        """In a worker process: call `worker_init_fn`, if there is one."""
+        if initialize:
+            initialize()
+
+    def pass_started(self, is_version_1: bool) -> None:
+        """`is_version_1` says that the pass goes on from a state of that format."""
 
     def call(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         """Run user code for one batch. Needed only with `seeds_batches`."""
@@ -51,7 +57,8 @@ class Randomness:
 class WorkersOwn(Randomness):
     """Torch-compatible, in a worker process. A snapshot holds the generators that have ever moved."""
 
-    def started(self) -> None:
+    def start(self, initialize: Callable[[], None] | None) -> None:
+        super().start(initialize)
         self._watch = global_rng.Watch()
         self._initial, self._moved = self._watch.states, RngStates()
 
@@ -117,7 +124,33 @@ class Seeded(Randomness):
             global_rng.restore(trainers)
 
 
-def randomness_for(seed: int | None, own_process: bool) -> Randomness:
-    if seed is not None:
-        return Seeded(own_process)
+class SeededStream(WorkersOwn):
+    """Seeded, for a stream in a worker process. The generators that `worker_init_fn` has set run on.
+
+    Workers may be seeded alike so that they shuffle alike before they shard, and ranks apart.
+    """
+
+    seeds_batches = True
+
+    def start(self, initialize: Callable[[], None] | None) -> None:
+        watch = global_rng.Watch()
+        super().start(initialize)
+        self._set = self._carried = frozenset(watch.changes())
+
+    def pass_started(self, is_version_1: bool) -> None:
+        self._carried = frozenset() if is_version_1 else self._set
+
+    def call(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
+        global_rng.seed_all(context.digest, self._carried)
+        return function(argument)
+
+    def capture(self) -> RngStates:
+        moved = super().capture() if self._carried else {}
+        return {name: moved[name] for name in moved if name in self._carried}
+
+
+def randomness_for(config: WorkerConfig, own_process: bool) -> Randomness:
+    if config.seed is not None:
+        may_be_set = own_process and config.is_stream and config.worker_init_fn is not None
+        return SeededStream() if may_be_set else Seeded(own_process)
     return WorkersOwn() if own_process else TrainersOwn()

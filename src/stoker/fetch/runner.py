@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, default_convert, graph_settings
+from torch.utils.data import (
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    default_collate,
+    default_convert,
+    graph_settings,
+)
 
 from stoker import global_rng
 from stoker._compat import torch as torch_private
@@ -26,10 +33,12 @@ from stoker.fetch.messages import EpochConfig, WorkerConfig
 from stoker.fetch.probe import WorkerProbe
 from stoker.fetch.randomness import randomness_for
 from stoker.state.contents import Contents
-from stoker.state.progress import Snapshot, WorkerState
-from stoker.state.serialize import Serialized
+from stoker.state.inner import InnerState
+from stoker.state.progress import InnerStates, Snapshot, WorkerState
+from stoker.state.serialize import Serialized, deserialize, serialize
 from stoker.state.user_states import state_if_opened
 
+_GIVEN_EPOCH = "given epoch"
 _thread_start = threading.Lock()
 
 
@@ -38,15 +47,27 @@ def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
         graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
 
 
+def contents_of(
+    dataset: Any, collate_fn: Any, batch_transform: Any, *, is_read_here: bool = True
+) -> Contents:
+    """All that is on the way to a batch. These names begin the paths in a stored state."""
+    roots = {"dataset": dataset, "collate_fn": collate_fn, "batch_transform": batch_transform}
+    roots = {name: root for name, root in roots.items() if root is not None and root is not default_collate}
+    stream = "dataset" if isinstance(dataset, IterableDataset) else None
+    return Contents(roots, stream=stream, apart="dataset", is_read_here=is_read_here)
+
+
 class LoaderRunner(ABC):
     """A loader's job as it runs in one worker, or in the trainer where there is none."""
 
     epoch: EpochConfig
+    inner: InnerState
+    opening_inner: InnerStates  # as this pass found them
 
     def __init__(self, config: WorkerConfig, env: WorkerEnv) -> None:
         self.config, self.env, self.status = config, env, env.status
         self.dataset = config.dataset
-        self.randomness = randomness_for(config.seed, env.own_process)
+        self.randomness = randomness_for(config, env.own_process)
         self.probe = WorkerProbe(config)
         self.collator = Collator(env.arena, in_worker=env.own_process)
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0  # of the present batch
@@ -67,7 +88,6 @@ class LoaderRunner(ABC):
         if config.rewind_to and not (was_new or config.rewind_to.ended):
             self._rewind(config.rewind_to)
         self.epoch = config
-        self._root = config.seeds.base if self.config.seed is None else self.config.seed
         if was_new:
             try:
                 self._start()
@@ -76,8 +96,7 @@ class LoaderRunner(ABC):
                 raise
         elif self.env.own_process:
             seed_datapipe(self.dataset, config.seeds.shared)
-        if config.dataset_epoch != self._dataset_epoch:
-            self.pass_on_epoch()
+        self._open_inner(was_new)
         self._is_new = False
         self.has_stock_collate = self._collate is self.collator and self.collator.is_stock
         # Where no user code sees the batch in this process, its tensors need never be made here.
@@ -85,9 +104,8 @@ class LoaderRunner(ABC):
         self.encodes = self.has_stock_collate and self.env.arena is not None and not is_seen
         self.probe.stop_comparing()
         if was_new:
-            names = ("collate_fn", "batch_transform")
-            roots = {"dataset": self.dataset, **{name: getattr(self.config, name) for name in names}}
-            self.probe.start_comparing(lambda: Contents(roots).generators, self.env)
+            inner = self.inner
+            self.probe.start_comparing(lambda: inner.contents.generators, self.env)
         load = (was_new and self.env.own_process) or config.is_resumed or config.is_replacement
         if self.env.own_process and (
             self.config.rewinds or (self.config.is_stateful and not self.config.is_stream)
@@ -102,6 +120,13 @@ class LoaderRunner(ABC):
     def expect(self, payloads: Sequence[Any]) -> None:  # noqa: B027
         pass
 
+    def capture_inner(self) -> InnerStates:
+        """For a snapshot. A worker's also says which epoch its dataset had been given."""
+        states = self.inner.capture()
+        if states and self.env.own_process:
+            states[_GIVEN_EPOCH] = serialize(self._dataset_epoch)
+        return states
+
     def pass_on_epoch(self) -> None:
         """Give this worker's copy of the dataset the epoch that the trainer has given its own."""
         epoch = self._dataset_epoch = self.epoch.dataset_epoch
@@ -111,7 +136,7 @@ class LoaderRunner(ABC):
 
     def context(self, batch: int, *key: object) -> Context:
         epoch, env = self.epoch.epoch, self.env
-        return Context((self._root, epoch, batch, *key), epoch, batch, env.worker_id, env.num_workers)
+        return Context((self.epoch.root, epoch, batch, *key), epoch, batch, env.worker_id, env.num_workers)
 
     def call(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         """Run user code in a context."""
@@ -141,6 +166,27 @@ class LoaderRunner(ABC):
         batch = self.config.batch_transform(batch)
         self.transform_seconds = time.monotonic() - started
         return batch
+
+    def _open_inner(self, was_new: bool) -> None:
+        """A worker process goes on from the end of the pass before, and only then gets the new epoch."""
+        config, epoch, opening = self.config, self.epoch, self.epoch.state.opening.inner
+        if was_new and config.inner is not None:  # several threads could not keep it in step with a batch
+            self.inner = config.inner if self.env.num_workers == 1 else InnerState(Contents({}))
+        elif was_new:
+            if epoch.dataset_epoch != self._dataset_epoch:
+                self.pass_on_epoch()
+            contents = contents_of(self.dataset, config.collate_fn, config.batch_transform)
+            self.inner = InnerState(contents, is_copy=True, seeds=config.seeds_private_generators)
+            if _GIVEN_EPOCH in opening:
+                self._dataset_epoch = deserialize(opening[_GIVEN_EPOCH])
+        if self.env.own_process and (was_new or not config.is_stream):
+            self.inner.unseed()
+            self.inner.restore(opening, is_between_passes=True)
+        if epoch.dataset_epoch != self._dataset_epoch:
+            self.pass_on_epoch()
+        if self.env.own_process and not was_new:
+            self.inner.look()
+        self.opening_inner = self.inner.capture() if self.env.own_process else opening
 
     def _rewind(self, received: WorkerState) -> None:
         """Undo what this worker read ahead of the trainer in the pass that was left."""
@@ -179,10 +225,12 @@ class LoaderRunner(ABC):
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         self._build_and_shard(env.num_workers)
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
-        if self.config.worker_init_fn:
-            with built.noting_changes():
-                self.config.worker_init_fn(env.worker_id)
-        self.randomness.started()
+        self.randomness.start(self._initialize if self.config.worker_init_fn else None)
+
+    def _initialize(self) -> None:
+        assert self.config.worker_init_fn is not None
+        with built.noting_changes():
+            self.config.worker_init_fn(self.env.worker_id)
 
     def _build_and_shard(self, num_workers: int) -> None:
         if isinstance(self.dataset, LazyDataset):

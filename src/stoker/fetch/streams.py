@@ -1,174 +1,36 @@
-"""Loading batches of an iterable dataset, and finding the same place in it again."""
+"""Loading batches of an iterable dataset, and finding the same place in it again.
+
+A resume loads the latest snapshot and replays the batches since. But a generator that is opened again also
+runs its first lines again, and if those draw random numbers, as a shuffle does, it needs the RNG states that
+the pass began with, while its samples need the latest ones. So a stream that drew for its first batch is
+opened further back, in the first of these ways that gives the saved batches:
+
+1. Two snapshots back, under the first RNG states. At the next snapshot it gets that one's.
+2. One snapshot back, under that one's RNG states: where it stands may depend on its draws.
+3. At the start of the pass.
+
+If none does, the stream depends on something else too, and its latest state is trusted.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from itertools import islice
-from typing import Any
+from dataclasses import replace
 
 from stoker import global_rng
 from stoker._compat import datasets as hugging_face
-from stoker.call_context import Context, this_thread
-from stoker.collate.columns import writer_for
 from stoker.engine.protocol import Result, WorkerEnv
-from stoker.engine.status import Phase
-from stoker.errors import StateMismatch, WorkerDied
-from stoker.fetch.batch import is_for_trainer
 from stoker.fetch.messages import STOP, BatchMeta, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
-from stoker.global_rng import RngStates
-from stoker.state import digest as digests
+from stoker.fetch.stream_reader import StreamReader
+from stoker.state.inner import COUNT, RNG, only
 from stoker.state.progress import Snapshot, WorkerState
-from stoker.state.resumable import END, Resumable, items_of
-from stoker.state.serialize import Serialized, deserialize, serialize
-from stoker.state.user_states import restore_epoch, shown_epoch, state_if_opened
+from stoker.state.resumable import END
+from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
+from stoker.state.user_states import state_if_opened
 
 _CHEAP_SNAPSHOT_SECONDS = 5e-4
 _WORK_A_SNAPSHOT = 20
-
-
-class _Stream(Resumable):
-    """One worker's pass over an iterable dataset. An item is a batch, or None with `error` set."""
-
-    unit = "batches"
-    advice = (
-        "Make it repeatable, drawing only from stoker.context().rng or, in worker processes or with seed=, "
-        "from the global generators. Or give it state_dict and load_state_dict."
-    )
-
-    def __init__(self, runner: LoaderRunner, opening: Snapshot) -> None:
-        name = f"worker {runner.env.worker_id}'s stream" if runner.env.num_workers > 1 else "the stream"
-        super().__init__(runner.dataset, "dataset", name, strict=runner.epoch.strict)
-        self._runner, self._opening = runner, opening
-        self._size = (runner.config.batch_size or 1) if runner.config.is_batched else 1
-        self.follows_cut_pass = opening.is_cut
-        self.samples: list[Any] = []  # of the latest batch
-        self.error: Exception | None = None
-        self.is_fetching = self.is_suspect = False
-        self.warning = ""
-        self.trainers: RngStates | None = None  # its generators, while the saved ones stand in for them
-        self.is_between_passes = False  # a state that is loaded is from the end of the pass before
-        self.draws: dict[int, Serialized] = {}  # for a replay: see `WorkerState.draws`
-        self._draws_after_iter: RngStates = {}
-
-    def read(self) -> Any:
-        runner, self.error = self._runner, None
-        if self.draws and self.count in self.draws:
-            self.set_generators(deserialize(self.draws[self.count]))
-        context = runner.context(self.count, "stream", runner.env.worker_id)
-        try:
-            return runner.call(context, self._load_batch, context)
-        except Exception as error:
-            if not runner.env.own_process and is_for_trainer(error):
-                raise
-            runner.collator.discard()
-            self.error = error
-            if isinstance(error, StopIteration):  # as in `iterate`
-                self.error = RuntimeError("collate_fn or batch_transform raised StopIteration.")
-                self.error.__cause__ = error
-            return None
-
-    def iterate(self) -> Any:
-        runner = self._runner
-        if self.is_between_passes and not self._draws_after_iter:
-            runner.pass_on_epoch()
-        try:
-            iterator = runner.call(runner.context(-1, "stream", runner.env.worker_id), iter, self.source)
-        except StopIteration:  # in the trainer it would end the loop, and lose the other workers' batches
-            iterator, self.warning = iter(()), f"iter(dataset) raised StopIteration, so {self.name} is empty."
-        global_rng.restore(self._draws_after_iter)
-        return iterator
-
-    def load(self, target: Any, state: Any) -> None:
-        if self.trainers is None:
-            target.load_state_dict(state)
-            return
-        # A state may hold one of the global generators. What its own code does to those has to last.
-        saved = global_rng.capture()
-        global_rng.restore(self.trainers)
-        target.load_state_dict(state)
-        loaded = global_rng.capture()
-        self.trainers = {name: before for name, before in self.trainers.items() if loaded[name] == before}
-        global_rng.restore({name: saved[name] for name in self.trainers})
-
-    def extend_digest(self, item: Any) -> digests.Digest:
-        if self._runner.encodes:
-            item = self._runner.collator.peek(item)
-        return digests.extend(self.digest, item if self.error is None else type(self.error).__name__)
-
-    def confirm(self, count: int, digest: digests.Digest) -> None:
-        # Version 1 recorded no draws, so a stream on the trainer's generators may give other floats.
-        is_old = isinstance(digest, tuple) and not self._runner.env.own_process
-        if is_old and self.digest != digest and self.digest[0] == digest[0] != 0:  # type: ignore[index]
-            self.warning = "This state of format version 1 was replayed with other floating-point values."
-            self.digest = digest
-        super().confirm(count, digest)
-
-    def refuse(self, problem: StateMismatch) -> None:
-        epoch = self._runner.epoch
-        if epoch.is_rewind:
-            return
-        if epoch.is_replacement:
-            raise WorkerDied(f"A worker died, and its stream cannot be replayed exactly. {problem}")
-        if self.strict:
-            raise problem
-        self.warning = f"{problem} The resume is not exact."
-
-    def prepare_to_reopen(self) -> Callable[[], None]:
-        runner, draws, epoch = self._runner, global_rng.capture(), shown_epoch(self.source)
-
-        def undo() -> None:
-            is_shown = epoch is not None and not runner.env.own_process
-            restore_epoch(self.source, epoch if is_shown else runner.epoch.dataset_epoch)
-            self.set_generators(self._opening.generators)
-            self.is_between_passes = False
-            if runner.env.own_process or not this_thread.background:
-                self._draws_after_iter = draws
-
-        return undo
-
-    def set_generators(self, states: RngStates) -> None:
-        if not self._runner.randomness.is_trainers:
-            self._runner.randomness.restore(states)
-        else:
-            global_rng.restore({name: states[name] for name in states if name in (self.trainers or states)})
-
-    def _load_batch(self, context: Context) -> Any:
-        runner, size = self._runner, self._size
-        started, probe = runner.status.enter(Phase.FETCHING), runner.probe
-        samples = self.samples = []
-        self.is_fetching, runner.status.find_slot = True, samples.__len__
-        context.slot = samples.__len__
-        is_marked = self.is_suspect or probe.times_samples
-        remaining = islice(self._marked() if is_marked else items_of(self.iterator), size)
-        for first in remaining:
-            writer = (
-                writer_for(first, size, runner.collator) if runner.has_stock_collate and size > 1 else None
-            )
-            if writer:
-                first = writer.write(first)  # frees the original, so that the next reuses its memory
-            samples.append(first)
-            samples.extend(map(writer.write, remaining) if writer else remaining)  # it grows as it goes
-            self.maybe_exhausted = ()
-        self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
-        if probe.tally:
-            probe.tally.read(samples, is_last=self.ended)
-        if not samples or (self.ended and runner.config.drop_last):
-            runner.collator.discard()
-            runner.fetch_seconds = time.monotonic() - started
-            return END
-        return runner.finish(samples if runner.config.is_batched else samples[0], context, started)
-
-    def _marked(self) -> Any:
-        status, probe = self._runner.status, self._runner.probe
-        while True:
-            started = status.sample(len(self.samples))
-            loaded = [next(self.iterator, END)]
-            if loaded[0] is END:
-                return
-            probe.timed(len(self.samples), time.monotonic() - started)
-            yield loaded.pop()  # a variable would keep the sample while the next is loaded
 
 
 class StreamRunner(LoaderRunner):
@@ -176,14 +38,72 @@ class StreamRunner(LoaderRunner):
 
     def __init__(self, config: WorkerConfig, env: WorkerEnv) -> None:
         super().__init__(config, env)
-        self._stream: _Stream | None = None
+        self._stream: StreamReader | None = None
         self._unused_load: Serialized | None = None  # the dataset was given it, and has not been read since
         self._snapshot_seconds = self._seconds_since_snapshot = 0.0
         self._has_reported_end = self._has_state = False
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
+        self.randomness.pass_started(isinstance(state.snapshot.digest, tuple))
+        latest, inner = state.snapshot, self.inner
+        has_been_used = self.env.own_process or self.epoch.epoch > 0
+        if load and inner.has_loaded_generators and has_been_used and not (inner.is_warm or latest.ended):
+            self._warm_up(state)
+        is_exact = False
+        if load and latest.has_drawn and latest.state and not (latest.ended or self.epoch.is_rewind):
+            is_exact = not inner.contents.unrepeatable and self._open_further_back(state)
+        if not is_exact:
+            self._open(state, load=load)
+        assert self._stream is not None
+        self._stream.has_drawn, inner.is_warm = latest.has_drawn, True
+        self.probe.forget_slow()
+        self._has_state = self.config.snapshot_every is not None and self._stream.has_state
+
+    def _warm_up(self, state: WorkerState) -> None:
+        """Read one batch for nothing, where it can be undone and costs no sample: see `state.inner`."""
+        if self.inner.contents.unrepeatable or not only(state.opening.inner, RNG):
+            return
+        if is_stateful(self.dataset) and not (state.opening.state and state.batches):
+            return
+        before = self.inner.capture()
+        self._open(WorkerState(state.opening, batches=1), load=True, is_trial=True)
+        self.inner.restore(before, is_between_passes=True)
+
+    def _open_further_back(self, state: WorkerState) -> bool:
+        """False if none of the ways gave the saved batches."""
+        latest = state.snapshot
+        opening = replace(state.opening, state=state.opening.state or state_if_opened(self.dataset))
+        by_count = {each.count: each for each in (*state.earlier, latest) if 0 < each.count < state.batches}
+        snapshots = list(by_count.values())[-2:]
+        ways: list[tuple[Snapshot | None, Snapshot | None]] = []
+        if len(snapshots) == 2:
+            ways += [(snapshots[0], snapshots[1]), (snapshots[1], None)]
+        # Of the trainer's draws between batches, only the latest are kept.
+        if not (ways and self.randomness.is_trainers):
+            ways.append((None, None))
+        for start, settled in ways:
+            if self._open(state._replace(opening=opening, latest=start), True, settled, is_trial=True):
+                if latest.count == state.batches and not self.env.own_process:
+                    self._follow_trainer(latest)
+                return True
+        return False
+
+    def _follow_trainer(self, latest: Snapshot) -> None:
+        """What the trainer did to its own objects after the last batch, no replay does."""
+        assert self._stream is not None and latest.state is not None
+        self.inner.restore(latest.inner)
+        if self._stream.snapshot() != latest.state and "dataset" in (states := deserialize(latest.state)):
+            self.dataset.load_state_dict(states["dataset"])
+
+    def _open(
+        self, state: WorkerState, load: bool, settled: Snapshot | None = None, *, is_trial: bool = False
+    ) -> bool:
+        """Start at the state's snapshot, and replay. In a trial, a replay that differs only gives False.
+
+        Up to the snapshot `settled`, the stream runs on from the first RNG states, and is not checked.
+        """
         self.close()
-        start, stream = state.snapshot, _Stream(self, state.opening)
+        start, stream = state.snapshot, StreamReader(self, state.opening, is_trial=is_trial)
         self._stream, self._has_reported_end = stream, False
         stream.count, stream.digest, stream.ended = start.count, start.digest, start.ended
         saved = (start.state or state.opening.state) if load else None
@@ -201,13 +121,17 @@ class StreamRunner(LoaderRunner):
         try:
             if load or not is_trainers:
                 stream.set_generators(state.opening.generators)
+            if load:  # before the dataset's own state, which has the last word on what it covers
+                from_top = settled is not None or state.latest is None
+                inner = self.opening_inner if from_top else start.inner
+                self.inner.restore(inner, is_between_passes=from_top and self.epoch.epoch > 0)
             stream.open(saved, is_midway=is_midway)
-            if state.latest:  # otherwise what `iter` drew stays drawn
+            if settled:
+                stream.settle(settled, dict(state.draws or ()).get(0))
+            elif state.latest:  # otherwise what `iter` drew stays drawn
                 stream.set_generators(start.generators)
             if state.batches > stream.count:
-                stream.draws = dict(state.draws or ())
-                for _ in stream.replay(state.batches, state.digest):
-                    self._unused_load = None
+                self._replay(stream, state)
             elif (
                 self.epoch.is_rewind
                 and not state.batches
@@ -219,8 +143,17 @@ class StreamRunner(LoaderRunner):
         finally:
             global_rng.restore(stream.trainers or {})
             stream.trainers, stream.samples, stream.draws = None, [], {}
-        self.probe.forget_slow()
-        self._has_state = self.config.snapshot_every is not None and stream.has_state
+        return not stream.differs
+
+    def _replay(self, stream: StreamReader, state: WorkerState) -> None:
+        stream.draws = dict(state.draws or ())
+        stops_early = stream.is_trial or stream.strict
+        if stream.count == 0 and state.first_digest is not None and state.batches > 1 and stops_early:
+            for _ in stream.replay(1, state.first_digest):
+                self._unused_load = None
+        if not stream.differs:
+            for _ in stream.replay(state.batches, state.digest):
+                self._unused_load = None
 
     def close(self) -> None:
         stream, self._stream = self._stream, None
@@ -240,11 +173,16 @@ class StreamRunner(LoaderRunner):
             self._unused_load = None
         value, found = self.randomness.found_by(stream.next)
         error, samples = stream.error, len(stream.samples)
+        if number == 0 and self._has_state:
+            first, now = (only(each, RNG, COUNT) for each in (self.opening_inner, self.inner.capture()))
+            stream.has_drawn |= first != now
+        if self.epoch.draw_check and error is None:
+            self.epoch.draw_check.finish()
         stream.error, stream.samples = None, []
         if (value is END or self._has_state) and self._is_snapshot_due(stream, value is END, started):
             snapshot = self._snapshot(stream)
         slow, readings = self.probe.finish_batch(self.fetch_seconds, samples)
-        draws = serialize(found) if found and not snapshot else None
+        draws = serialize(found) if found and (not snapshot or stream.has_drawn) else None
         meta = BatchMeta(stream.digest, value is END, snapshot, slow, readings, stream.warning, draws)
         timings = (samples, self.fetch_seconds, self.collate_seconds, self.transform_seconds)
         result, stream.warning = Result(None if value is END else value, error, meta, timings), ""
@@ -255,11 +193,13 @@ class StreamRunner(LoaderRunner):
             result.where = f"batch {number} of the stream"
         return result
 
-    def _is_snapshot_due(self, stream: _Stream, is_end: bool, started: float) -> bool:
+    def _is_snapshot_due(self, stream: StreamReader, is_end: bool, started: float) -> bool:
         every, cost = self.config.snapshot_every, self._snapshot_seconds
         if is_end:
             is_first, self._has_reported_end = not self._has_reported_end, True
             return is_first
+        if not stream.ended and self._hides_samples():
+            return False
         if stream.count == 1 and stream.follows_cut_pass:  # the opening snapshot may be from further back
             return True
         if every != "auto":
@@ -270,11 +210,21 @@ class StreamRunner(LoaderRunner):
         )
         return stream.ended or is_affordable
 
-    def _snapshot(self, stream: _Stream) -> Snapshot:
-        started, generators = time.monotonic(), self.randomness.capture()
+    def _hides_samples(self) -> bool:
+        """Inside a pass, its state would leave out a shuffle buffer."""
+        self.inner.found_late()
+        contents = self.inner.contents
+        return bool(contents.hugging_face) and contents.hides_shuffle_buffer
+
+    def _snapshot(self, stream: StreamReader) -> Snapshot:
+        if stream.ended:
+            self.inner.was_read()
+        started, generators, inner = time.monotonic(), self.randomness.capture(), self.capture_inner()
         if self.config.snapshot_every is None or (stream.ended and hugging_face.is_stream(self.dataset)):
             state = None  # each pass of a Hugging Face stream starts anew
         else:
             state = self._unused_load or stream.snapshot()  # until it is read, it may not show a loaded one
         self._snapshot_seconds, self._seconds_since_snapshot = time.monotonic() - started, 0.0
-        return Snapshot(generators, state, stream.count, stream.digest, stream.ended)
+        return Snapshot(
+            generators, state, stream.count, stream.digest, stream.ended, False, inner, stream.has_drawn
+        )

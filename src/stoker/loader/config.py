@@ -6,6 +6,7 @@ import math
 import operator
 import threading
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,11 +21,14 @@ from stoker.engine.protocol import Runner, WorkerEnv
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.map_style import MapStyleRunner
 from stoker.fetch.messages import WorkerConfig
+from stoker.fetch.runner import contents_of
 from stoker.fetch.streams import StreamRunner
 from stoker.loader.options import DefaultPrefetch, keeps_state
 from stoker.loader.pass_kinds import SeededPass, TorchPass
 from stoker.sampling.samplers import SeededShuffle
 from stoker.sampling.source import IndexSource
+from stoker.state.contents import Contents
+from stoker.state.inner import InnerState
 from stoker.state.serialize import is_stateful
 
 
@@ -69,19 +73,53 @@ class Config:
         self.uses_threads = self.workers > 0 and executor_kind(self.executor) == "thread"
         self.uses_processes = self.workers > 0 and not self.uses_threads
         every = loader.snapshot_every_n_steps
-        self.avoids_own_state = every == "auto" and hugging_face.has_shuffle_buffer(self.dataset)
-        self.snapshot_every = None if self.avoids_own_state else every or None
+        self.snapshot_every = every or None
         self.kind = TorchPass(self) if self.seed is None else SeededPass(self)  # the one place that chooses
         self.refresh(loader)
 
     def refresh(self, loader: Any) -> None:
         """Take what even persistent workers get afresh for each pass."""
-        self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator)
+        first_counts = vars(loader)["_shared"].position.first_counts
+        self.source = IndexSource(
+            loader.sampler, loader.batch_sampler, loader.generator, self.dataset, first_counts
+        )
+        vars(self).pop("contents", None)
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
         self.process_rank, self.world = group or (0, 1)
         self.sampler_rank, self.replicas = self.source.rank_and_replicas or (0, 1)
         self.rank = self.process_rank if group else self.sampler_rank
+
+    @cached_property
+    def contents(self) -> Contents:
+        """What the trainer's own dataset, collator and batch transform hold."""
+        return contents_of(
+            self.dataset, self.collate_fn, self.batch_transform, is_read_here=not self.uses_processes
+        )
+
+    @property
+    def seeds_private_generators(self) -> bool:
+        return not (self.kind.carries_generators or self.is_stream)
+
+    @property
+    def has_inner_states(self) -> bool:
+        """Besides the dataset, something on the way to a batch has a state that loading may change."""
+        return bool(self.contents.stateful) or any(map(_may_change, self.contents.modules.values()))
+
+    @property
+    def threads(self) -> int:
+        """How many read one copy of the dataset at a time."""
+        return (self.workers if self.uses_threads else 1) * self.concurrency
+
+    @property
+    def checks_draws(self) -> bool:
+        """A seeded pass is read on threads beside the trainer: see `DrawCheck`."""
+        return self.uses_threads and not self.kind.carries_generators
+
+    @property
+    def avoids_own_state(self) -> bool:
+        """The stream's state would lose samples, so inside a pass it is replayed."""
+        return self.is_stream and self.is_stateful and self.contents.hides_shuffle_buffer
 
     @property
     def is_stateful(self) -> bool:
@@ -97,12 +135,31 @@ class Config:
     @property
     def pins_batches(self) -> bool:
         """Batch i of a map-style dataset has to go to worker i % n."""
-        return self.in_order and (self.is_stateful or (self.kind.carries_generators and self.uses_processes))
+        is_carried = self.kind.carries_generators and self.uses_processes
+        return self.in_order and (self.is_stateful or is_carried or self.has_inner_states)
+
+    @property
+    def drains(self) -> bool:
+        """What is read ahead changes a dataset that outlives the pass, so what torch would read is read."""
+        is_changed = (
+            self.is_stream or self.is_stateful or (self.kind.carries_generators and self.has_inner_states)
+        )
+        return (self.persistent or self.uses_threads) and is_changed
 
     @property
     def is_paced(self) -> bool:
-        """What is read ahead changes a dataset that outlives the pass, so it is just what torch reads."""
-        return (self.persistent or self.uses_threads) and (self.is_stream or self.is_stateful)
+        """Reading further ahead than torch could show: in a dataset that stays, a queue or a shared value."""
+        if not self.workers:
+            return False
+        is_bounded = self.max_buffer_bytes is not None or not isinstance(
+            self.prefetch_factor, DefaultPrefetch
+        )
+        may_be_used_up = self.is_stream and not (self.is_stateful or is_bounded)
+        return self.drains or may_be_used_up or self._has_shared_values
+
+    @property
+    def _has_shared_values(self) -> bool:
+        return bool(self.contents.shared or self.source.shared_values)
 
     @property
     def loads_ahead_for_device(self) -> bool:
@@ -110,7 +167,8 @@ class Config:
         if self.workers or self.device is None:
             return False
         has_work = self.device_transform is not None or torch.device(self.device) != torch.device("cpu")
-        return has_work and not (self.is_stream or self.is_stateful)
+        is_moved = self.has_inner_states or (self.contents.generators and self.kind.carries_generators)
+        return has_work and not (self.is_stream or self.is_stateful or is_moved or self._has_shared_values)
 
     @property
     def saves_dataset(self) -> bool:
@@ -124,9 +182,12 @@ class Config:
 
         Without `seed`, persistent workers instead finish what torch's would have had in flight.
         """
+        can_go_back = self.saves_dataset and not self.avoids_own_state
+        if self.uses_threads and self.threads == 1 and not self.is_stream:
+            can_go_back |= self.has_inner_states or bool(self.contents.generators)
         if self.persistent:
-            return self.saves_dataset and not self.kind.carries_generators
-        return self.uses_threads and self.saves_dataset and self.shared_dataset is not None
+            return can_go_back and not self.kind.carries_generators
+        return self.uses_threads and can_go_back and self.shared_dataset is not None
 
     @property
     def rewinds_here(self) -> bool:
@@ -178,6 +239,7 @@ class Config:
         """The fields of a `Checkpoint` that the options decide."""
         is_portable = self.is_portable
         has_own = not is_portable or self.kind.carries_generators or self.on_error != "raise"
+        has_own = has_own or bool(self.contents.stateful)
         return {
             "identity": self.identity(),
             "batching": self.batching(),
@@ -185,8 +247,9 @@ class Config:
             "is_portable": is_portable,
         }
 
-    def job(self, dataset_epoch: int | None, *, inline: bool) -> LoaderJob:
+    def job(self, dataset_epoch: int | None, inner: InnerState, *, inline: bool) -> LoaderJob:
         own: dict[str, Any] = {
+            "inner": None if self.uses_processes else inner,
             "worker_init_fn": None if inline else self.worker_init_fn,
             "is_batched": self.source.is_batched,
             "dataset_epoch": dataset_epoch,
@@ -213,10 +276,13 @@ class Config:
 
 def _differs_by_rank(transform: Any) -> bool:
     """A module in eval mode, or one with only weights, is taken to be the same on every rank."""
-    if not isinstance(transform, torch.nn.Module):
-        return is_stateful(transform)
+    return _may_change(transform) if isinstance(transform, torch.nn.Module) else is_stateful(transform)
+
+
+def _may_change(module: torch.nn.Module) -> bool:
     return any(
         type(layer).get_extra_state is not torch.nn.Module.get_extra_state
+        or type(layer).state_dict is not torch.nn.Module.state_dict
         or (layer.training and next(layer.buffers(recurse=False), None) is not None)
-        for layer in transform.modules()
+        for layer in module.modules()
     )

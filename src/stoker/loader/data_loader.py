@@ -23,6 +23,7 @@ from stoker.loader.shared import LoaderState
 from stoker.resources import DROP_SECONDS, Deadline
 from stoker.sampling.samplers import SeededShuffle
 from stoker.state import loader_format
+from stoker.state.inner import MODULE, STATE, only
 from stoker.state.progress import Checkpoint, SampleError
 from stoker.state.resumable import StokerSource
 
@@ -255,6 +256,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
                 "Use its class as the factory, or leave out length=."
             )
         checkpoint, config = shared.position.checkpoint(partial(Config, self), lag)
+        if config.uses_threads and config.workers > 1 and checkpoint.is_open:
+            _check_unchanged(checkpoint)
         if config.is_stream and not shared.has_warned_of_replay and (text := _doubt(checkpoint, config)):
             shared.has_warned_of_replay = True
             warn_user(text)
@@ -332,14 +335,35 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         return {**torch_private.without_iterator(vars(self)), "_shared": state_of(self).copy()}
 
 
+def _check_unchanged(checkpoint: Checkpoint) -> None:
+    """Several threads change the trainer's objects in no fixed order, and ahead of it."""
+    before, now = (
+        only(each or {}, STATE, MODULE)
+        for each in (checkpoint.progress.workers[0].opening.inner, checkpoint.inner)
+    )
+    if changed := [name.partition(" ")[2] for name in now if now[name] != before.get(name)]:
+        raise StokerError(
+            f"Threads share {changed[0]}, so its state_dict() matches no batch: "
+            'use executor="process", or one thread.'
+        )
+
+
 def _doubt(checkpoint: Checkpoint, config: Config) -> str:
     """What the user should know about a stream's replay while there is still time to change the set-up."""
-    if config.avoids_own_state:
+    workers = checkpoint.progress.workers
+    is_replayed = not (config.is_stateful or any(worker.snapshot.state for worker in workers))
+    if is_replayed and config.contents.unrepeatable:
+        return (
+            "The iterable dataset will not give the same samples again, so a resume inside an epoch will "
+            f"raise StateMismatch: {config.contents.unrepeatable[0]}. "
+            "Or give it state_dict and load_state_dict."
+        )
+    if config.avoids_own_state and config.snapshot_every == "auto":
         return (
             "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so Stoker does "
             "not use it: a resume replays the epoch so far. Pass snapshot_every_n_steps=None to say so."
         )
-    if any(worker.draws is None for worker in checkpoint.progress.workers):
+    if any(worker.draws is None for worker in workers):
         return (
             "The iterable dataset and the training loop draw from the same global generators, too often to "
             "record, so a resume from this state will raise StateMismatch. Pass seed=, or use workers."

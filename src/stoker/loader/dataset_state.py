@@ -7,6 +7,7 @@ from dataclasses import replace
 from stoker.checks import warn_user
 from stoker.fetch.lazy import LazyDataset
 from stoker.loader.config import Config
+from stoker.state.inner import InnerState
 from stoker.state.progress import WorkerState
 from stoker.state.serialize import Serialized, deserialize, serialize
 from stoker.state.user_states import LoadedState, state_if_opened, without_epoch
@@ -54,7 +55,7 @@ def load_template(saved: Serialized | None, config: Config) -> None:
         )
 
 
-def up_to_date(worker: WorkerState, config: Config) -> WorkerState:
+def up_to_date(worker: WorkerState, config: Config, inner: InnerState) -> WorkerState:
     """With what the trainer has done to the dataset since the last batch was loaded."""
     latest, is_timed = worker.latest, config.snapshot_every == "auto"
     if not (latest and latest.state and config.saves_dataset):
@@ -65,4 +66,5 @@ def up_to_date(worker: WorkerState, config: Config) -> WorkerState:
     state = serialize({**others, "dataset": config.shared_dataset.state_dict()})
     generators = {} if is_timed else latest.generators  # nothing is replayed, and their age would show timing
     latest = replace(latest, generators=generators, state=state, count=worker.batches, digest=worker.digest)
-    return worker._replace(latest=latest, draws=())
+    latest = replace(latest, inner=inner.capture())
+    return worker._replace(latest=latest, draws=worker.draws if latest.has_drawn else ())

@@ -23,6 +23,13 @@ class EpochCounter:
     asked: int | None = None  # the latest argument of loader.set_epoch
     last: int | None = None  # the latest pass's
     has_warned: bool = False
+    # Since the latest loader.set_epoch:
+    visited: tuple[tuple[int, int], ...] = ()  # the epochs of all passes, as runs from first to last
+    repeats: int = 0  # the passes whose epoch was among those already
+
+    def repeat_of(self, epoch: int) -> int:
+        """0 for the first pass of an epoch, and otherwise a number that gives it new random augmentation."""
+        return self.repeats + 1 if any(first <= epoch <= last for first, last in self.visited) else 0
 
     def of_new_pass(self, source: IndexSource) -> int:
         shown = source.epoch
@@ -56,9 +63,11 @@ class EpochCounter:
         if takes_epoch(dataset):
             dataset.set_epoch(epoch)
         self.following = self.asked = epoch
+        self.visited, self.repeats = (), 0
 
-    def count(self, epoch: int, source: IndexSource) -> None:
+    def count(self, of_pass: EpochState, source: IndexSource) -> None:
         """A pass has been asked for its first batch. An iterator that is never used counts for nothing."""
+        epoch = of_pass.epoch
         if epoch == self.last == source.epoch and source.shuffles_by_epoch and not self.has_warned:
             self.has_warned = True
             warn_user(
@@ -66,11 +75,14 @@ class EpochCounter:
                 "order. Call loader.set_epoch(epoch) before each epoch."
             )
         self.following, self.last = epoch + 1, epoch
+        self.visited, self.repeats = _with_epoch(self.visited, epoch), max(self.repeats, of_pass.repeat)
 
     def state(self, source: IndexSource, dataset: Any) -> EpochState:
         is_set = any(shuffle.is_set for shuffle in source.seeded_shuffles)
+        epoch = self.of_new_pass(source)
+        repeats = self.repeat_of(epoch), self.repeats, self.visited
         return EpochState(
-            self.of_new_pass(source), self.following, self.last, self.asked, shown_epoch(dataset), is_set
+            epoch, self.following, self.last, self.asked, shown_epoch(dataset), is_set, *repeats
         )
 
     @contextmanager
@@ -88,6 +100,7 @@ class EpochCounter:
         is_ahead = after is not None and saved.epoch in (saved.last, after) and self.chosen(source) == after
         if is_ahead and self.asked == self.following:
             return
+        self.visited, self.repeats = saved.visited, saved.repeats
         if not is_ahead:
             for shuffle in source.seeded_shuffles:
                 shuffle.epoch, shuffle.is_set = saved.epoch, saved.shuffle_is_set
@@ -98,3 +111,17 @@ class EpochCounter:
         wanted = saved.asked if saved.of_dataset is None else saved.of_dataset
         if wanted is not None and (after is None or shown_epoch(dataset) != wanted + 1):
             restore_epoch(dataset, wanted)
+
+
+def opened(epochs: EpochState) -> EpochState:
+    """As they are inside the pass that starts from them."""
+    visited, repeats = _with_epoch(epochs.visited, epochs.epoch), max(epochs.repeats, epochs.repeat)
+    return epochs._replace(last=None, following=epochs.epoch + 1, visited=visited, repeats=repeats)
+
+
+def _with_epoch(visited: tuple[tuple[int, int], ...], epoch: int) -> tuple[tuple[int, int], ...]:
+    if any(first <= epoch <= last for first, last in visited):
+        return visited
+    if visited and visited[-1][1] == epoch - 1:
+        return (*visited[:-1], (visited[-1][0], epoch))
+    return (*visited, (epoch, epoch))

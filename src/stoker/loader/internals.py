@@ -35,6 +35,6 @@ def state_after_pass(loader: DataLoader[Any]) -> dict[str, Any]:
     """The state with the pass counted as over, for a trainer that leaves it without seeing its end."""
     shared, config = state_of(loader), Config(loader)
     for iterator in list(shared.iterators):
-        if iterator.config.is_paced or iterator.config.rewinds:
+        if iterator.config.drains or iterator.config.rewinds:
             iterator.end_pass()  # as the next iter() would, since it moves the dataset
     return loader_format.to_state(shared.position.checkpoint(lambda: config, is_over=True)[0], config.rank)

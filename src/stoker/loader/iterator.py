@@ -86,7 +86,7 @@ class LoaderIterator:
         if not opening.is_late:
             self._open(opening, stops)
             if self._run and not opening.can_reopen:
-                shared.position.epochs.count(self._run.epoch, self.config.source)
+                shared.position.epochs.count(self._run.start.epochs, self.config.source)
 
     def end_pass(self) -> None:
         """Leave the present pass, and keep the workers."""
@@ -184,7 +184,7 @@ class LoaderIterator:
             self._open(opening, stops)
         if opening and (run := self._run) and self._state is State.OPEN:
             if opening.is_late or opening.can_reopen:
-                position.epochs.count(run.epoch, config.source)
+                position.epochs.count(run.start.epochs, config.source)
             if not config.workers:
                 self._pool.start_reading(run)
             self._state, self._opening = State.RUNNING, None

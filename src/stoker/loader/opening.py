@@ -7,15 +7,17 @@ from dataclasses import replace
 from stoker import global_rng
 from stoker.call_context import this_thread
 from stoker.checks import warn_user
+from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import EpochConfig
 from stoker.fetch.runner import seed_datapipe
 from stoker.loader import dataset_state
 from stoker.loader.config import Config
+from stoker.loader.epochs import opened
 from stoker.loader.position import Position
 from stoker.loader.runs import EpochRun, MapStyleRun, StreamRun
 from stoker.sampling.indexed import Batches, IndexedBatches
 from stoker.sampling.iterated import IteratedBatches
-from stoker.state.progress import Checkpoint, SamplerCursor, Seeds, WorkerState
+from stoker.state.progress import Checkpoint, InnerStates, SamplerCursor, Seeds, WorkerState
 from stoker.state.serialize import Serialized, serialize
 
 
@@ -29,7 +31,8 @@ class Opening:
     def __init__(self, config: Config, position: Position) -> None:
         self._config, self._position = config, position
         source, kind = config.source, config.kind
-        self.can_reopen = not (config.is_stream or config.is_stateful) and kind.can_reopen(source)
+        leaves_trace = config.is_stream or config.is_stateful or config.has_inner_states
+        self.can_reopen = not (leaves_trace or config.checks_draws) and kind.can_reopen(source)
         has_to_wait = config.rewinds or (kind.depends_on_epoch(source) and not self.can_reopen)
         self.is_late = position.loaded is not None or has_to_wait
         self._early: tuple[Checkpoint, Batches] | None = None
@@ -39,7 +42,7 @@ class Opening:
         """Make the draws of torch's `iter()`, apart from those that a loaded state has made already."""
         config, position = self._config, self._position
         position.note_draws(None)
-        moves_state = config.source.generators or config.source.is_stateful
+        moves_state = config.source.has_generators or config.source.is_stateful
         with position.holding(position.between_epochs(config) if moves_state else None):
             self._seeds = config.kind.draw(position.kept_seeds(config), self._open_sampler_early)
             # An unused iterator must not move the user's generator. The trainer restores the global one.
@@ -62,23 +65,29 @@ class Opening:
         early, self._early = self._early, None
         self._set_shuffles(epoch)
         errors = saved.progress.errors if saved.is_open else ()
-        progress = saved.progress._replace(workers=self._workers(saved), errors=errors, transform=transform)
+        inner = position.inner(config).capture()
+        workers = self._workers(saved, inner)
+        progress = saved.progress._replace(workers=workers, errors=errors, transform=transform)
         needs_reload = position.needs_reload and dataset_state.is_read_here(config)
         start = saved._replace(
             is_open=True,
-            epochs=saved.epochs._replace(last=None, following=epoch + 1),
-            seeds=config.kind.seeds(self._seeds, epoch),
+            epochs=opened(saved.epochs),
+            seeds=config.kind.seeds(self._seeds, saved.epochs),
             progress=progress,
             sampler_states=None,
+            inner=inner,
+            copied=(inner if saved.copied is None else saved.copied) if config.uses_processes else None,
         )
         epoch_config = EpochConfig(
             epoch,
             start.seeds,
+            config.kind.root(start.seeds, start.epochs),
             position.epochs.for_workers(config.dataset),
             WorkerState(),
             is_resumed=position.loaded is not None or needs_reload,
             strict=position.strict or position.loaded is None,
             substitutes=config.source.whole_epoch(epoch) if config.on_error == "replace" else None,
+            draw_check=DrawCheck(config.contents, config.threads) if config.checks_draws else None,
         )
         if config.is_stream:
             seed_datapipe(config.dataset, start.seeds.shared)
@@ -91,7 +100,7 @@ class Opening:
             return IndexedBatches(config.source, epoch, saved.origin, saved.progress)
         depth = config.prefetch_factor * config.workers
         set_epoch = position.epochs.of_samplers(config.source)
-        reader = config.kind.reader(config.source, set_epoch, epoch, position.strict)
+        reader = config.kind.reader(config.source, set_epoch, saved.epochs, position.strict)
         reader.maybe_exhausted = position.loaded_samplers
         keeps_earlier = config.on_error == "replace" and config.source.whole_epoch(epoch) is None
         batches = IteratedBatches(reader, depth, keeps_earlier=keeps_earlier)
@@ -118,13 +127,17 @@ class Opening:
             if not shuffle.is_set:
                 shuffle.epoch = epoch
 
-    def _workers(self, saved: Checkpoint) -> tuple[WorkerState, ...]:
+    def _workers(self, saved: Checkpoint, inner: InnerStates) -> tuple[WorkerState, ...]:
         config, workers, count = self._config, saved.progress.workers, max(1, self._config.workers)
-        workers = workers if len(workers) == count else (WorkerState(),) * count
+        is_kept = len(workers) == count
+        workers = workers if is_kept else (WorkerState(),) * count
+        if config.uses_processes or (saved.is_open and is_kept):
+            return workers
+        opening = replace(workers[0].opening, inner=inner)
         is_on_trainer = not (config.workers or this_thread.background)
         if config.is_stream and config.kind.carries_generators and is_on_trainer and not saved.is_open:
-            return (WorkerState(replace(workers[0].opening, generators=global_rng.capture())),)
-        return workers
+            opening = replace(opening, generators=global_rng.capture())
+        return (WorkerState(opening),) * count
 
     def _leave_loaded_epoch(self, saved: Checkpoint) -> None:
         """Another epoch was set after the load."""
@@ -139,7 +152,7 @@ class Opening:
                 f"of the saved one is dropped. Call set_epoch({epoch}) to go on with it."
                 + (f" The stream's state is that of {behind} batches earlier." if behind else "")
             )
-        elif has_begun and saved.cursor and (position.loaded_samplers or config.source.generators):
+        elif has_begun and saved.cursor and (position.loaded_samplers or config.source.has_generators):
             self._finish_sampler(saved)
         if not config.persistent and self._seeds.base == saved.seeds.base:
             self._seeds = config.kind.draw(Seeds(), lambda: None)

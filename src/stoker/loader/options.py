@@ -103,9 +103,8 @@ def _check_stream(loader: Any) -> None:
             "on_error needs a map-style dataset, since a generator that has raised is finished: "
             "catch the error inside the dataset's __iter__"
         )
-    if loader.snapshot_every_n_steps not in ("auto", None, 0) and hugging_face.has_shuffle_buffer(
-        loader.dataset
-    ):
+    is_asked_for = loader.snapshot_every_n_steps not in ("auto", None, 0)
+    if is_asked_for and hugging_face.has_shuffle_buffer(loader.dataset):
         raise ValueError(
             "The state of a shuffled Hugging Face stream leaves out its shuffle buffer, so resuming from it "
             "loses and repeats samples: use snapshot_every_n_steps=None, which replays the epoch"

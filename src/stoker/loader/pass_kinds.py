@@ -20,7 +20,7 @@ from stoker.call_context import derive
 from stoker.checks import group_rank
 from stoker.sampling.reader import SamplerReader, SeededSamplerReader
 from stoker.sampling.source import IndexSource
-from stoker.state.progress import Seeds
+from stoker.state.progress import EpochState, Seeds
 from stoker.state.user_states import takes_epoch
 
 
@@ -43,12 +43,16 @@ class PassKind(ABC):
         """What `iter(loader)` draws beyond `kept`. It calls `open_sampler` where torch opens the sampler."""
 
     @abstractmethod
-    def seeds(self, drawn: Seeds, epoch: int) -> Seeds:
+    def seeds(self, drawn: Seeds, epochs: EpochState) -> Seeds:
         """Those of a pass, once its epoch is known."""
 
     @abstractmethod
+    def root(self, seeds: Seeds, epochs: EpochState) -> int:
+        """What the keys of a pass's batches are derived from."""
+
+    @abstractmethod
     def reader(
-        self, source: IndexSource, set_epoch: int | None, epoch: int, strict: bool
+        self, source: IndexSource, set_epoch: int | None, epochs: EpochState, strict: bool
     ) -> SamplerReader: ...
 
     @abstractmethod
@@ -75,10 +79,15 @@ class TorchPass(PassKind):
             self._draw_shared()  # torch draws it again once new workers have the first
         return Seeds(base, shared)
 
-    def seeds(self, drawn: Seeds, epoch: int) -> Seeds:
+    def seeds(self, drawn: Seeds, epochs: EpochState) -> Seeds:
         return drawn
 
-    def reader(self, source: IndexSource, set_epoch: int | None, epoch: int, strict: bool) -> SamplerReader:
+    def root(self, seeds: Seeds, epochs: EpochState) -> int:
+        return seeds.base or 0
+
+    def reader(
+        self, source: IndexSource, set_epoch: int | None, epochs: EpochState, strict: bool
+    ) -> SamplerReader:
         return SamplerReader(source, set_epoch, strict=strict)
 
     def can_reopen(self, source: IndexSource) -> bool:
@@ -108,13 +117,22 @@ class SeededPass(PassKind):
     def draw(self, kept: Seeds, open_sampler: Callable[[], None]) -> Seeds:
         return Seeds()
 
-    def seeds(self, drawn: Seeds, epoch: int) -> Seeds:
+    def seeds(self, drawn: Seeds, epochs: EpochState) -> Seeds:
         # Persistent workers start once, so their seed cannot depend on the epoch in which that happens.
-        base = derived_seed(self._seed, "workers", None if self._persistent else epoch)
-        return Seeds(base, derived_seed(self._seed, "datapipe", epoch) if self._is_datapipe else None)
+        root, epoch = self.root(drawn, epochs), epochs.epoch
+        key = (self._seed, "workers", None) if self._persistent else (root, "workers", epoch)
+        return Seeds(derived_seed(*key), derived_seed(root, "datapipe", epoch) if self._is_datapipe else None)
 
-    def reader(self, source: IndexSource, set_epoch: int | None, epoch: int, strict: bool) -> SamplerReader:
-        return SeededSamplerReader(source, set_epoch, (self._seed, epoch), strict=strict)
+    def root(self, seeds: Seeds, epochs: EpochState) -> int:
+        seed: int = self._seed
+        return derived_seed(seed, "repeat", epochs.repeat) if epochs.repeat else seed
+
+    def reader(
+        self, source: IndexSource, set_epoch: int | None, epochs: EpochState, strict: bool
+    ) -> SamplerReader:
+        return SeededSamplerReader(
+            source, set_epoch, (self.root(Seeds(), epochs), epochs.epoch), strict=strict
+        )
 
     def can_reopen(self, source: IndexSource) -> bool:
         return source.is_indexed and not takes_epoch(self._dataset)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from stoker.engine.inline import InlineScheduler
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.scheduler import BaseScheduler, Scheduler
-from stoker.loader.config import Config
+from stoker.loader.config import Config, LoaderJob
 from stoker.loader.prefetcher import DevicePrefetcher
 from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
 from stoker.loader.steps import DeviceStep, PinStep, can_pin
 from stoker.resources import Deadline, Resources
+from stoker.state.inner import COUNT, MODULE, RNG, STATE, only
 from stoker.state.user_states import shown_epoch
 
 
@@ -39,26 +40,35 @@ class WorkerPool:
         config, started = self._config, None
         if config.workers:
             run.prime()
-        scheduler = self.scheduler
-        if scheduler is None or scheduler.closed:
-            shared = self._shared
-            job = config.job(shared.position.epochs.for_workers(config.dataset), inline=not config.workers)
-            if config.workers:
-                executor = shared.backend(config).start(job, config.workers, config.multiprocessing_context)
-                scheduler = Scheduler(executor, job, config.limits(), shared.stats.workers)
-            else:
-                scheduler = InlineScheduler(job, can_repeat=not (config.is_stream or config.is_stateful))
-            self.scheduler = self._resources.add(scheduler)
-            started = job.thread_started if config.worker_init_fn else None
-        left, self._left, self._run = self._left, None, run
-        if left:
-            run.rewind_to = left.rewind_targets()
-        scheduler.start_pass(run)
+        scheduler, shared = self.scheduler, self._shared
+        with ExitStack() as copying:
+            if scheduler is None or scheduler.closed:
+                inner, epoch = (
+                    shared.position.inner(config),
+                    shared.position.epochs.for_workers(config.dataset),
+                )
+                if run.start.copied:  # the sampler, or before a resume the trainer, may have moved them since
+                    copying.enter_context(inner.set_to(only(run.start.copied, STATE, MODULE, COUNT, RNG)))
+                job = config.job(epoch, inner, inline=not config.workers)
+                scheduler = self.scheduler = self._resources.add(self._new_scheduler(job))
+                started = job.thread_started if config.worker_init_fn else None
+            left, self._left, self._run = self._left, None, run
+            if left:
+                run.rewind_to = left.rewind_targets()
+            scheduler.start_pass(run)
         if started and not scheduler.closed:
             for _ in range(config.workers):
                 started.acquire(timeout=config.timeout or None)
         if config.workers:
             self.start_reading(run)
+
+    def _new_scheduler(self, job: LoaderJob) -> BaseScheduler:
+        config, shared = self._config, self._shared
+        if not config.workers:
+            leaves_trace = config.is_stream or config.is_stateful or config.has_inner_states
+            return InlineScheduler(job, can_repeat=not leaves_trace)
+        executor = shared.backend(config).start(job, config.workers, config.multiprocessing_context)
+        return Scheduler(executor, job, config.limits(), shared.stats.workers)
 
     def start_reading(self, run: EpochRun) -> None:
         """Without workers this waits for the first `next()`, which is when torch reads its sampler."""
@@ -104,7 +114,7 @@ class WorkerPool:
         if is_cut and config.rewinds_here:
             self.close(None)
             return
-        if run and scheduler and is_cut and config.is_paced and not config.rewinds:
+        if run and scheduler and is_cut and config.drains and not config.rewinds:
             run.drain()
             scheduler.wake()
             if self.prefetcher:
@@ -138,7 +148,7 @@ class WorkerPool:
             return
         epoch = shown_epoch(config.shared_dataset)
         rewound = run.epoch_config._replace(state=state.before_last_batch(), is_resumed=True, is_rewind=True)
-        with closing(config.job(None, inline=True).open(WorkerEnv())) as runner:
+        with closing(config.job(None, position.inner(config), inline=True).open(WorkerEnv())) as runner:
             runner.start_pass(rewound)
         if epoch != run.start.epochs.of_dataset and epoch is not None:
             config.shared_dataset.set_epoch(epoch)  # the trainer had called it, perhaps to reset the position

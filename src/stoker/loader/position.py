@@ -13,7 +13,9 @@ from stoker.loader import dataset_state
 from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
 from stoker.loader.runs import EpochRun
-from stoker.state.progress import Checkpoint, Progress, Seeds, Snapshot, WorkerState
+from stoker.state.contents import Contents
+from stoker.state.inner import EPOCH, InnerState, only
+from stoker.state.progress import Checkpoint, InnerStates, Progress, Seeds, Snapshot, WorkerState
 from stoker.state.serialize import Serialized
 from stoker.state.user_states import LoadedState, restore_epoch, shown_epoch, takes_epoch
 
@@ -40,12 +42,25 @@ class Position:
         self._dataset_load: LoadedState | None = None  # until the dataset is next read
         self._samplers_load: LoadedState | None = None
         self._held: Checkpoint | None = None  # stands in while a pass opens
+        self.first_counts: InnerStates = {}  # see `InnerState`; of the samplers
+        self._inner: InnerState | None = None
+        self._looked_at: Contents | None = None
 
     def copy(self) -> Position:
         """For a copy of the loader: the epoch and any loaded state."""
         twin = Position()
         twin.epochs, twin.loaded, twin.strict = replace(self.epochs), self.loaded, self.strict
         return twin
+
+    def inner(self, config: Config) -> InnerState:
+        """Of the trainer's own dataset, collator and batch transform."""
+        contents, seeds = config.contents, config.seeds_private_generators
+        if self._inner is None or self._inner.seeds != seeds:
+            self._inner = InnerState(contents, seeds=seeds)
+        elif contents is not self._looked_at:
+            self._inner.look(contents)
+        self._looked_at = contents
+        return self._inner
 
     @property
     def progress(self) -> Progress:
@@ -71,6 +86,7 @@ class Position:
         """Another epoch was set, or another pass counted, since this one was opened."""
         source = run.config.source
         is_overtaken = source.epoch is None and run.epoch != self.epochs.following
+        is_overtaken |= run.start.epochs.repeat != self.epochs.repeat_of(run.epoch)
         return is_overtaken or run is not self.run or self._epochs_seen != (source.epoch, self.epochs.asked)
 
     def checkpoint(
@@ -79,19 +95,20 @@ class Position:
         """With `is_over`, the pass counts as finished although the trainer has not seen its end."""
         run = self.run if self._drawn is None and self._held is None else None
         if run and (lag or self._is_inside(run)) and not is_over:
-            return self._inside_run(run, lag), run.config
+            return _with_location(self._inside_run(run, lag), run.config), run.config
         if lag:
             raise ValueError(f"lag={lag} reaches too far back: no batch of this pass has been received")
         config = configure()
         if self.loaded and self.resumes(config) and not is_over:
-            return self.loaded, config
+            return _with_location(self.loaded, config), config
         saved = self._held or self.between_epochs(config)
-        return saved._replace(template=dataset_state.template(config)), config
+        saved = saved._replace(template=dataset_state.template(config), inner=self.inner(config).capture())
+        return _with_location(saved, config), config
 
     def between_epochs(self, config: Config) -> Checkpoint:
         """The point from which a new pass starts."""
         source, progress, states = config.source, self.progress, config.source.states()
-        workers = self._carried_workers(config)
+        workers, last = self._carried_workers(config), self.loaded or (self.run and self.run.start)
         return Checkpoint(
             **config.checkpoint_fields(),
             epochs=self.epochs.state(source, config.dataset),
@@ -99,6 +116,7 @@ class Position:
             seeds=self._drawn or self.kept_seeds(config),
             sampler_states=self._samplers_load.updated(states) if self._samplers_load else states,
             generators=source.generator_states(),
+            copied=last.copied if last and config.persistent and workers else None,
         )
 
     def kept_seeds(self, config: Config) -> Seeds:
@@ -165,7 +183,7 @@ class Position:
                 dataset_load,
                 states and LoadedState(states, source.states()),
             )
-        source.set_generator_states(saved.generators)
+        self._load_generators(saved, config)
         given = (states, saved.cursor and saved.cursor.start_states, saved.progress.sampler.state)
         self.loaded_samplers = tuple(state for state in given if state)
         self.loaded, self.strict, self.run, self._drawn, self.followed = saved, strict, None, None, None
@@ -175,6 +193,23 @@ class Position:
                 "Resuming by loading %d batches again and discarding them, as the stream has no saved state.",
                 replayed,
             )
+
+    def _load_generators(self, saved: Checkpoint, config: Config) -> None:
+        """After the epochs are restored, since `set_epoch` may seed a generator."""
+        source, dataset, epochs = config.source, config.dataset, saved.epochs
+        source.set_generator_states(saved.generators, may_iterate=not saved.is_open)
+        self.inner(config).restore(saved.inner or {}, is_between_passes=not saved.is_open)
+        # If the trainer had set the next epoch before the load, it has to take effect again.
+        if saved.generators and (epoch := self.epochs.of_samplers(source)) == epochs.epoch + 1:
+            for holder in source.epoch_holders:
+                holder.set_epoch(epoch)
+        was = epochs.asked if epochs.of_dataset is None else epochs.of_dataset
+        if (
+            saved.inner
+            and takes_epoch(dataset)
+            and (epoch := self.epochs.of_dataset(dataset)) not in (None, was)
+        ):
+            dataset.set_epoch(epoch)
 
     def load_dataset(self, state: Serialized | None, config: Config) -> None:
         """Give the dataset that is read here a state for the next pass to start from. Its epoch stays."""
@@ -196,10 +231,20 @@ class Position:
 
     def _inside_run(self, run: EpochRun, lag: int) -> Checkpoint:
         config, saved = run.config, run.checkpoint(lag)
-        if not config.workers and not lag and run.progress is not run.start.progress and run.is_at_rest:
-            worker = dataset_state.up_to_date(saved.progress.workers[0], config)
-            if worker is not saved.progress.workers[0]:
+        inner, workers = self.inner(config), saved.progress.workers
+        is_at_rest = not config.workers and not lag and run.is_at_rest
+        if is_at_rest and run.progress is not run.start.progress:
+            worker = dataset_state.up_to_date(workers[0], config, inner)
+            if worker is not workers[0]:
                 saved = saved._replace(progress=saved.progress._replace(workers=(worker,)))
+        if inner.is_empty:
+            pass
+        elif config.uses_processes:  # an epoch that the workers share may have been moved by them since
+            saved = saved._replace(inner=inner.capture() | only(saved.inner or {}, EPOCH))
+        elif is_at_rest or len(workers) > 1:
+            saved = saved._replace(inner=inner.capture())
+        else:
+            saved = saved._replace(inner=workers[0].snapshot.inner)
         self._template = self._template or dataset_state.template(config)
         return saved if self._template is saved.template else saved._replace(template=self._template)
 
@@ -224,6 +269,15 @@ class Position:
             return ()
         keeps_state = not hugging_face.is_stream(config.dataset)  # each pass of those starts anew
         return tuple(worker.carried_over(keeps_state=keeps_state) for worker in latest)
+
+
+def _with_location(saved: Checkpoint, config: Config) -> Checkpoint:
+    """A module's buffers are taken for frozen weights until they change. Then the rank has its own part."""
+    if saved.location is None and (
+        saved.inner or any(each.snapshot.inner for each in saved.progress.workers)
+    ):
+        return saved._replace(location=config.location())
+    return saved
 
 
 def _load_dataset(saved: Checkpoint, config: Config) -> LoadedState | None:

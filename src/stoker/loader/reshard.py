@@ -7,7 +7,8 @@ from typing import Any
 from stoker.errors import StateMismatch, mismatch
 from stoker.loader.config import Config
 from stoker.loader.pass_kinds import derived_seed
-from stoker.state.progress import Checkpoint, Origin, SamplerState, Seeds
+from stoker.state.inner import EPOCH, MODULE, STATE, only
+from stoker.state.progress import Checkpoint, Origin, SamplerState, Seeds, WorkerState
 
 Fitted = tuple[Checkpoint, list[StateMismatch]]
 
@@ -65,12 +66,15 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
         return fitted, []
     problems = _differences(was, {name: now[name] for name in _RANK_FIELDS}, _rank_advice(config))
     is_own_rank, has_same_workers = not problems, was.get("num_workers") == now["num_workers"]
-    if saved.is_portable:
+    has_inner_states = any(_has_changed_inner_state(each, saved) for each in saved.progress.workers)
+    if saved.is_portable and not has_inner_states:
         problems = []
     if not is_own_rank:
-        fitted = _with(fitted, errors=())._replace(generators=[], template=None)
+        inner = saved.inner and only(saved.inner, STATE, MODULE, EPOCH)
+        fitted = _with(fitted, errors=())._replace(generators=[], template=None, inner=inner, copied=None)
     is_in_streams = saved.is_open or any(worker.snapshot.state for worker in saved.progress.workers)
-    if not has_same_workers and (config.is_stream or config.is_stateful) and is_in_streams:
+    is_bound = has_inner_states or ((config.is_stream or config.is_stateful) and is_in_streams)
+    if not has_same_workers and is_bound:
         advice = "Each worker has its own place in an iterable or stateful dataset."
         problems.append(mismatch("num_workers", was.get("num_workers"), now["num_workers"], advice))
     if not saved.is_open and was.get("persistent_workers") and not config.persistent:
@@ -84,6 +88,12 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
             )
             fitted = fitted._replace(seeds=saved.seeds._replace(base=base))
     return fitted, problems
+
+
+def _has_changed_inner_state(worker: WorkerState, saved: Checkpoint) -> bool:
+    """A worker process saves only what has changed, and the trainer all that there is."""
+    unchanged = only(worker.opening.inner, STATE, MODULE) if saved.copied is None else {}
+    return only(worker.snapshot.inner, STATE, MODULE) != unchanged
 
 
 def _rank_advice(config: Config) -> str:

@@ -17,7 +17,7 @@ from stoker.fetch.batch import as_list, name_indices
 from stoker.fetch.messages import NEXT, STOP, EpochConfig
 from stoker.loader.config import Config
 from stoker.sampling.indexed import Batches, IndexedBatches
-from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, WorkerState, advance
+from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, Snapshot, WorkerState, advance
 from stoker.state.serialize import Serialized
 
 logger = logging.getLogger("stoker")
@@ -113,8 +113,9 @@ class EpochRun(Plan):
         known = min(self.progress.batches - history[0].batches, MOST_LAG)
         raise ValueError(f"lag={lag} reaches too far back: this pass remembers {known} batches")
 
-    def _trim(self, progress: Progress, *states: Serialized | None) -> Progress:
+    def _trim(self, progress: Progress, snapshot: Snapshot | None, *states: Serialized | None) -> Progress:
         """Count the states that a batch brought, and forget the oldest ones if they take too much room."""
+        states += (snapshot.state, *snapshot.inner.values()) if snapshot else ()
         size = sum(len(state.text) + len(state.objects or b"") for state in states if state)
         progress, history = progress._replace(state_bytes=progress.state_bytes + size), self._history
         while len(history) > _LEAST_LAG and progress.state_bytes - history[0].state_bytes > _HISTORY_BYTES:
@@ -196,8 +197,8 @@ class MapStyleRun(EpochRun):
             logger.warning("The dataset raised StopIteration, which ends a for loop early. %s", result.error)
         batches += not (meta and meta.is_empty)
         progress = _new(Progress, (batches, high, holes, sampler, workers, errors, transform or before, size))
-        if sampler.state or transform or (snapshot and snapshot.state):
-            progress = self._trim(progress, sampler.state, transform, snapshot and snapshot.state)
+        if sampler.state or transform or (snapshot and (snapshot.state or snapshot.inner)):
+            progress = self._trim(progress, snapshot, sampler.state, transform)
         self._history.append(progress)
         # The sampler first: a task that is allowed must also be there.
         if high - len(holes) >= self._batches.paced_from:
@@ -294,8 +295,8 @@ class StreamRun(EpochRun):
         self._done = self._issued.copy()
         unfinished = [number for number, worker in enumerate(self.workers) if not worker.ended]
         self._turns = deque(sorted(unfinished, key=self._issued.__getitem__))
-        self._depth = config.prefetch_factor if config.is_paced else math.inf
         self.allows_more, self.exhausted = config.is_paced, not unfinished
+        self._depth = config.prefetch_factor if self.allows_more else math.inf
 
     @property
     def is_at_rest(self) -> bool:
@@ -324,13 +325,16 @@ class StreamRun(EpochRun):
             if (meta := result.meta) is None:
                 continue
             at, is_end = result.worker, meta.is_empty
-            opening, latest, batches, _, _, previous, draws = self.workers[at]
+            opening, latest, batches, _, _, earlier, draws, first = self.workers[at]
             if meta.snapshot:
-                latest, previous, draws = meta.snapshot, latest, ()
-            elif meta.draws and draws is not None:
+                latest, earlier = meta.snapshot, (*earlier[-1:], latest) if latest else ()
+                since = earlier[0].count if len(earlier) > 1 else 0
+                draws = tuple(each for each in draws or () if latest.has_drawn and not 0 < each[0] < since)
+            if meta.draws and draws is not None:
                 draws = (*draws, (batches, meta.draws)) if len(draws) < _MOST_DRAWS else None
+            first = first if batches or is_end else meta.digest
             batches += not is_end
-            state = _new(WorkerState, (opening, latest, batches, meta.digest, is_end, previous, draws))
+            state = _new(WorkerState, (opening, latest, batches, meta.digest, is_end, earlier, draws, first))
             self.workers[at], result.task = state, _new(Task, (NEXT, at, state))
             if is_end and at in self._turns:
                 self._turns.remove(at)
@@ -343,7 +347,7 @@ class StreamRun(EpochRun):
         batches += not meta.is_empty
         progress = _new(Progress, (batches, high, holes, sampler, workers, errors, transform or before, size))
         if transform or meta.snapshot:
-            progress = self._trim(progress, transform, meta.snapshot and meta.snapshot.state)
+            progress = self._trim(progress, meta.snapshot, transform)
         self._history.append(progress)
         self._done[at] = workers[at].batches
         return progress

@@ -67,7 +67,7 @@ class DeviceStep(Step):
 
     def __init__(self, stage: DeviceStage, run: EpochRun) -> None:
         self._stage, self._run, self._seed = stage, run, run.config.seed
-        self._root = (run.start.seeds.base if self._seed is None else self._seed) or 0
+        self._root = run.epoch_config.root
         # On one of Stoker's threads, as inside a pipeline, it is not the trainer that waits.
         self.needs_turn = self._watches = (
             run.config.device_transform is not None and not this_thread.background

@@ -13,7 +13,8 @@ from stoker.call_context import Context
 from stoker.state import digest as digests
 from stoker.state import private_rng
 from stoker.state.contents import Contents
-from stoker.state.inner import InnerState, InnerStates
+from stoker.state.inner import InnerState
+from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized
 
 _ROOT = "function"

@@ -36,8 +36,8 @@ from stoker.pipeline.source_stage import SourceStage, wait_for_rewind
 from stoker.pipeline.stage import PassContext, attempt
 from stoker.resources import Deadline
 from stoker.state import pipeline_format as stored
-from stoker.state.inner import InnerStates
 from stoker.state.pipeline_format import Position, SavedPipeline, SourcePosition, SourceSnapshot
+from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized, damaged
 
 logger = logging.getLogger("stoker")

@@ -20,8 +20,9 @@ from stoker.pipeline.stage import StageContext, attempt
 from stoker.resources import DROP_SECONDS
 from stoker.state import digest as digests
 from stoker.state import user_states
-from stoker.state.inner import EPOCH, InnerStates
+from stoker.state.inner import EPOCH
 from stoker.state.pipeline_format import SourcePosition, SourceSnapshot, UserState, as_serialized
+from stoker.state.progress import InnerStates
 from stoker.state.resumable import END, Resumable, StokerSource
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import LoadedState

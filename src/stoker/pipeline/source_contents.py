@@ -14,7 +14,8 @@ from stoker.pipeline.stage import attempt
 from stoker.resources import start_thread
 from stoker.state.code_variables import package_of
 from stoker.state.contents import Contents
-from stoker.state.inner import COUNT, EPOCH, InnerState, InnerStates, only
+from stoker.state.inner import COUNT, EPOCH, InnerState, only
+from stoker.state.progress import InnerStates
 from stoker.state.resumable import StokerSource
 from stoker.state.serialize import deserialize, is_stateful, serialize
 from stoker.state.user_states import takes_epoch

@@ -23,8 +23,9 @@ from stoker.pipeline.function_state import FunctionState, Generators
 from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Closable
 from stoker.state import digest as digests
-from stoker.state.inner import RNG, InnerState, InnerStates, only
+from stoker.state.inner import RNG, InnerState, only
 from stoker.state.pipeline_format import FunctionPosition, Position
+from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized, deserialize, serialize
 
 if TYPE_CHECKING:

@@ -40,7 +40,7 @@ class IteratedBatches(Batches):
         self._start_states: Serialized | None = None
         self._serialized_start: Serialized | None = None
         self._reads = (0, 0)  # how many, the one that met the end included, and the digest then
-        self._generators_before_read: list[bytes] | None = None  # while one is under way
+        self._generators_before_read: list[Any] | None = None  # while one is under way
         # Of a stateful sampler:
         self._latest = SamplerState()  # after the last read
         self._is_at_latest = False  # it shows that state, unless the trainer has changed it
@@ -61,6 +61,13 @@ class IteratedBatches(Batches):
         source, reader, sampler = self.source, self._reader, progress.sampler
         start = reader.start = SamplerStart(**deserialize(cursor.start))
         self._start_states, self._resumed, self._latest = cursor.start_states, progress, sampler
+        present = source.generator_states()
+        if (
+            sampler.state
+            and not (cursor.owed or sampler.ended)
+            and self._draws_outside(sampler.state, present)
+        ):
+            sampler = self._latest = SamplerState()
         reader.count, reader.digest, reader.ended = sampler[:3]
         self._reads, self.ended = (sampler.number, sampler.digest), sampler.ended
         if cursor.owed:
@@ -69,15 +76,15 @@ class IteratedBatches(Batches):
                 self.backlog.append((number, indices, None, self._earlier(number, indices)))
         if sampler.number:
             reader.maybe_exhausted = ()
-        present = source.generator_states()
         with global_rng.preserved():
-            source.set_generator_states(start.private)
+            source.set_generator_states(start.private, may_iterate=True)
             source.load_states(cursor.start_states)
             global_rng.restore(start.call_draws)
             if self.size is None:
                 reader.open(sampler.state, is_midway=not sampler.ended)
             if start.read_draws is not None:
-                source.set_generator_states(start.read_private or [])
+                if self.size is not None or not sampler.state:  # or it would undo what the state has set
+                    source.set_generator_states(start.read_private or [])
                 global_rng.restore(start.read_draws)
                 if self.size is not None and sampler.state:
                     reader.open(sampler.state, is_midway=not sampler.ended)
@@ -88,6 +95,19 @@ class IteratedBatches(Batches):
             source.set_generator_states(present)
         if sampler.state and not self._is_at_latest and not self.error:
             self._trust_if_shown(sampler.state)
+
+    def _draws_outside(self, state: Serialized, present: list[Any]) -> bool:
+        """A stateful sampler has drawn from a generator that its state leaves out, so it is read again."""
+        source, start, states = self.source, self._reader.start, deserialize(state)
+        if start.has_drawn or start.private == present:
+            return start.has_drawn
+        if "sampler" not in states:
+            return True
+        with global_rng.preserved():
+            source.set_generator_states(start.private)
+            source.iterable.load_state_dict(states["sampler"])
+        first, loaded, last = map(_flattened, (start.private, source.generator_states(), present))
+        return any(loaded.get(name) == first.get(name) != last[name] for name in last)
 
     def fill(self, wanted: int) -> None:
         with self._lock:
@@ -115,7 +135,7 @@ class IteratedBatches(Batches):
             reader.count, reader.digest = self._reads = (number, before.digest)
             reader.ended = self.ended = False
 
-    def saved(self, progress: Progress) -> tuple[Progress, SamplerCursor | None, list[bytes]]:
+    def saved(self, progress: Progress) -> tuple[Progress, SamplerCursor | None, list[Any]]:
         # No lock, so that a signal handler can save: each of these is replaced whole.
         start = self._serialized_start = self._serialized_start or serialize(vars(self._reader.start))
         generators = self._generators_before_read or self.source.generator_states()
@@ -214,3 +234,9 @@ class IteratedBatches(Batches):
             earlier += [(number, index) for index in islice(batch, _MOST_EARLIER - len(earlier))]
             self._serialized_start = None
         return tuple(index for source, index in earlier if source < number)
+
+
+def _flattened(states: list[Any]) -> dict[Any, Any]:
+    """Generator states by place or by entry."""
+    by_place = {place: state for place, state in enumerate(states) if isinstance(state, bytes)}
+    return by_place | next((state for state in states if isinstance(state, dict)), {})

@@ -20,17 +20,18 @@ from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
 from stoker.sampling.source import DRAWS_AT_START, IndexSource
 from stoker.state.resumable import END, Resumable, items_of
-from stoker.state.serialize import Serialized
+from stoker.state.serialize import Serialized, is_stateful
 
 
 @dataclass
 class SamplerStart:
     """What a sampler's first steps depended on. It is stored by these names; None is a step yet to come."""
 
-    private: list[bytes] = field(default_factory=list)  # the states of the user's torch generators
+    private: list[Any] = field(default_factory=list)  # see `IndexSource.generator_states`
     call_draws: RngStates = field(default_factory=dict)  # those of the global ones that __iter__ used
-    read_private: list[bytes] | None = None  # and the same two for the first reads
+    read_private: list[Any] | None = None  # and the same two for the first reads
     read_draws: RngStates | None = None
+    has_drawn: bool = False  # in a seeded pass, for its first batch
     shuffle_seed: int | None = None  # what RandomSampler drew
     earlier: list[tuple[int, Any]] = field(default_factory=list)  # the epoch's first indices, by batch
 
@@ -147,7 +148,9 @@ class SeededSamplerReader(SamplerReader):
             return
         with global_rng.preserved():
             global_rng.seed_all(derive(*self._seed_key, "sampler", step))
+            watch = global_rng.Watch() if step == 0 and is_stateful(self.source) else None
             yield
+            self.start.has_drawn |= bool(watch and watch.changes())
 
 
 def _iterate_with_seed(sampler: Any, seed: int) -> Iterator[Any]:

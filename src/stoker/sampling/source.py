@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -21,6 +21,9 @@ from stoker import global_rng
 from stoker.sampling.permutation import Identity
 from stoker.sampling.samplers import IndexedSampler, SeededShuffle
 from stoker.sampling.shard import Shard
+from stoker.state.contents import Contents
+from stoker.state.inner import COUNT, RNG, InnerState, only
+from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import takes_epoch
 
@@ -35,7 +38,16 @@ class IndexSource:
     It is made afresh for each pass, since frameworks replace samplers in place.
     """
 
-    def __init__(self, sampler: Any, batch_sampler: Any, generator: torch.Generator | None) -> None:
+    def __init__(
+        self,
+        sampler: Any,
+        batch_sampler: Any,
+        generator: torch.Generator | None,
+        dataset: Any = None,
+        first_counts: InnerStates | None = None,
+    ) -> None:
+        """The `dataset`, which samplers often hold, is not theirs to save. See `InnerState` for the last."""
+        self._dataset, self._first_counts = dataset, first_counts
         self.is_batched = batch_sampler is not None
         # torch's own BatchSampler is seen through, to reach the iterator of the sampler inside it.
         is_plain = type(batch_sampler) is BatchSampler
@@ -149,12 +161,41 @@ class IndexSource:
     def is_stateful(self) -> bool:
         return any(map(is_stateful, self.chain))
 
-    def generator_states(self) -> list[bytes]:
-        return list(map(global_rng.torch_state, self.generators))
+    @cached_property
+    def _inner(self) -> InnerState | None:
+        if self.is_indexed or type(self.iterable) in (*_PURE, list):
+            return None
+        skip = [self._dataset, *self.generators]
+        contents = Contents({"sampler": self.iterable}, stream="sampler", apart="sampler", skip=skip)
+        return InnerState(contents, first=self._first_counts)
 
-    def set_generator_states(self, states: Sequence[bytes]) -> None:
+    @property
+    def has_generators(self) -> bool:
+        return bool(self.generators) or (self._inner is not None and not self._inner.is_empty)
+
+    @property
+    def shared_values(self) -> list[str]:
+        return self._inner.contents.shared if self._inner else []
+
+    def generator_states(self) -> list[Any]:
+        """Those of `generators`. Then, by entry, any other private generators and counts of passes."""
+        inner = self._inner and only(self._inner.capture(), RNG, COUNT)
+        states: list[Any] = list(map(global_rng.torch_state, self.generators))
+        return [*states, {name: state.text for name, state in inner.items()}] if inner else states
+
+    def set_generator_states(self, states: Sequence[Any], *, may_iterate: bool = False) -> None:
+        """With `may_iterate`, a sampler that makes its generator when it is first read is read for that."""
+        if self._inner:
+            texts = states[-1] if states and isinstance(states[-1], dict) else {}
+            inner = {name: Serialized(text) for name, text in texts.items()}
+            self._inner.restore(inner)
+            if may_iterate and self._inner.is_waiting and not self.is_stateful:
+                with global_rng.preserved():
+                    next(iter(self.iterable), None)
+                self._inner.restore(inner)
         for generator, state in zip(self.generators, states, strict=False):
-            global_rng.set_torch_state(generator, state)
+            if isinstance(state, bytes):
+                global_rng.set_torch_state(generator, state)
 
     def states(self) -> Serialized | None:
         """Of the stateful samplers, as they are between passes."""

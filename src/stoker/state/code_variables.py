@@ -70,7 +70,7 @@ def attributes_used(kind: type, method: Any) -> set[str]:
     waiting = [method]
     while waiting:
         if type(function := _unwrapped(waiting.pop())) is FunctionType:
-            new = set(_names_in(function.__code__)) - names
+            new = set(names_in(function.__code__)) - names
             names |= new
             waiting += [vars(base).get(name) for name in new for base in kind.__mro__]
     return names
@@ -95,7 +95,7 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
         yield Variable(prefix, vars(function), "__wrapped__")
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
         return
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     yield from _of_module(scope, names, set())
     imported = [module for name in names if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -121,8 +121,8 @@ def _of_module(scope: dict[str, Any], names: tuple[str, ...], done: set[int]) ->
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in names_in(each))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 

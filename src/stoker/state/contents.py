@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import mmap
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from stoker._compat import datasets as hugging_face
 from stoker._compat import webdataset
 from stoker.state import private_rng
+from stoker.state.code_variables import attributes_used
 from stoker.state.serialize import is_stateful
 from stoker.state.walk import Place, Walk, is_dataset
 
@@ -18,9 +22,9 @@ _SHARED = {
     "multiprocessing.sharedctypes": ("SynchronizedBase",),
     "multiprocessing.managers": ("BaseProxy",),
     "multiprocessing.shared_memory": ("SharedMemory", "ShareableList"),
-    "multiprocessing.synchronize": ("Event",),
     "ctypes": ("_SimpleCData", "Array", "Structure"),  # as RawValue and RawArray make them
 }
+_EVENTS = {"multiprocessing.synchronize": ("Event",)}
 _QUEUES = {
     "queue": ("Queue", "SimpleQueue"),
     "multiprocessing.queues": ("Queue", "SimpleQueue"),
@@ -35,6 +39,7 @@ class Contents:
         stream: The name of the one that is iterated, if any.
         apart: The name of one whose own `state_dict` the caller looks after.
         skip: Objects not to look into.
+        is_read_here: False if only worker processes read them. They build a `LazyDataset` for themselves.
     """
 
     _walk = Walk
@@ -45,7 +50,8 @@ class Contents:
         *,
         stream: str | None = None,
         apart: str | None = None,
-        skip: Iterable[Any] = (),
+        skip: Sequence[Any] = (),
+        is_read_here: bool = True,
     ) -> None:
         self.generators: dict[str, Any] = {}
         self.stateful: dict[str, Any] = {}  # objects with a state_dict, modules apart
@@ -54,15 +60,20 @@ class Contents:
         self.hugging_face: dict[str, Any] = {}  # its streams
         self.shared: list[str] = []  # values that the trainer can change under a worker
         self.unrepeatable: list[str] = []  # why a stream will not give the same samples again
-        self.is_fed_by_queue = False
-        self._arguments = (roots, stream, apart, tuple(skip))
-        self.stream, self._apart = stream and roots[stream], apart and roots[apart]
-        self._types = _classes(_SHARED), _classes(_QUEUES)
-        self.is_outdated = self._walk(roots, self._notice, self._arguments[3]).is_outdated
+        self._roots, self._skip, self._is_read_here = roots, skip, is_read_here
+        self._stream_name = stream
+        self.stream, self._apart = stream and roots[stream], apart
+        self._types = _classes(_SHARED), _classes(_QUEUES), _classes(_EVENTS)
+        self._events: list[str] = []
+        walk = self._walk(roots, self._notice, skip, is_read_here)
+        self.is_outdated = walk.is_outdated
+        if self._events and "is_set" in walk.names:  # one that is only waited for changes no batch
+            self.shared += self._events
 
     def again(self) -> Contents:
-        roots, stream, apart, skip = self._arguments
-        return Contents(roots, stream=stream, apart=apart, skip=skip)
+        """A new look at the same objects."""
+        options: dict[str, Any] = {"skip": self._skip, "is_read_here": self._is_read_here}
+        return Contents(self._roots, stream=self._stream_name, apart=self._apart, **options)
 
     @property
     def hides_shuffle_buffer(self) -> bool:
@@ -85,16 +96,21 @@ class Contents:
             is_shared = _is_shared(value, torch) and not hugging_face.is_stream((None, *place.outer)[-1])
             self.shared += [path] * is_shared
             return is_shared
-        elif issubclass(kind, self._types[0]):
+        elif issubclass(kind, self._types[0]) or (kind is np.ndarray and self._views_shared_memory(value)):
             self.shared.append(path)
-        elif is_in_stream and issubclass(kind, self._types[1]):
-            self.is_fed_by_queue = True
-            self.unrepeatable.append(f"it takes its samples from the queue {path}")
+        elif issubclass(kind, self._types[2]):
+            self._events.append(path)
+        elif is_in_stream and place.outer and issubclass(kind, self._types[1]):
+            owner = type(place.outer[-1])
+            used = attributes_used(owner, getattr(owner, "__iter__", None))
+            used |= attributes_used(owner, getattr(owner, "__next__", None))
+            if place.key in used and used & {"get", "get_nowait"} and not used & {"put", "put_nowait"}:
+                self.unrepeatable.append(f"it takes its samples from the queue {path}")
         elif is_in_stream and (reason := webdataset.unseeded_step(value)):
             self.unrepeatable.append(reason)
         elif hugging_face.is_stream(value):
             self.hugging_face[path] = value
-        elif value is self._apart or not (hasattr(kind, "state_dict") and is_stateful(value)):
+        elif path == self._apart or not (hasattr(kind, "state_dict") and is_stateful(value)):
             return False
         elif torch and issubclass(kind, torch.nn.Module):
             is_inner = any(isinstance(outer, torch.nn.Module) for outer in place.outer)
@@ -106,6 +122,14 @@ class Contents:
         else:
             return False
         return True
+
+    def _views_shared_memory(self, array: Any) -> bool:
+        base, torch = array, sys.modules.get("torch")
+        while isinstance(base, (np.ndarray, memoryview)):
+            base = base.obj if isinstance(base, memoryview) else base.base
+        if torch and isinstance(base, torch.Tensor):
+            return _is_shared(base, torch)
+        return array.flags.writeable and isinstance(base, (mmap.mmap, *self._types[0]))
 
     def _is_covered(self, place: Place) -> bool:
         """It is inside a stream with a state of its own, which decides how its sources are resumed."""

@@ -3,8 +3,9 @@
 That is their private generators, the stateful objects inside them, and the integers by which a stream counts
 its passes. Each is an entry, named by its kind and its path, as in "rng dataset.transform.R".
 
-An object may make its generator only when it is first used. Its saved state then waits, and whoever loads
-a batch asks `found_late` afterwards, and if so loads the batch again.
+An object may make or seed its generator only when it is first used, which would undo a restore. So a reader
+first uses it once for nothing, to warm it up. The state of a generator that is still missing waits: the
+reader asks `found_late` after each batch, and if so loads the batch again.
 """
 
 from __future__ import annotations
@@ -20,12 +21,11 @@ from stoker.interrupts import is_interrupt
 from stoker.state import private_rng
 from stoker.state.contents import Contents
 from stoker.state.module_state import ModuleState
+from stoker.state.progress import InnerStates
 from stoker.state.resumable import END, trace_of_empty_pass
 from stoker.state.serialize import Serialized, deserialize, serialize
-from stoker.state.user_states import LoadedState
+from stoker.state.user_states import LoadedState, takes_epoch
 from stoker.state.walk import Place
-
-InnerStates = dict[str, Serialized]  # by entry; one that is missing is as it first was, or else as it is
 
 STATE, MODULE, COUNT, EPOCH, RNG = "state ", "module ", "count ", "epoch ", "rng "
 
@@ -50,16 +50,27 @@ class InnerState:
         is_copy: They are a worker's copies. So only what changes from now on is saved, and not the epoch of
             a Hugging Face stream, which the copy shares with the trainer.
         seeds: The generators are seeded for each batch, and so are not saved.
+        first: The counters as they first were, where these objects were looked at before. It is added to.
     """
 
-    def __init__(self, contents: Contents, *, is_copy: bool = False, seeds: bool = False) -> None:
-        self._is_copy, self._seeds = is_copy, seeds
+    def __init__(
+        self,
+        contents: Contents,
+        *,
+        is_copy: bool = False,
+        seeds: bool = False,
+        first: InnerStates | None = None,
+    ) -> None:
+        self._is_copy, self.seeds = is_copy, seeds
+        self.is_warm = False  # the objects have been used in this process
+        self.has_loaded_generators = False
         self._entries: dict[str, _Entry] = {}
-        self._first: InnerStates = {}  # left out of what is saved, for as long as they are unchanged
+        self._first = {} if first is None else first  # left out of what is saved, while they are unchanged
         self._loaded: dict[str, LoadedState] = {}  # some objects apply a load only when they are read
         self._waiting: InnerStates = {}  # for generators that do not exist yet
         self._groups: dict[str, str] = {}  # for each generator, the path that its seed is derived from
         self._unseeded: list[tuple[Any, Any]] = []  # generators with their states from before any seeding
+        self.contents = contents
         self.look(contents)
         if is_copy:
             self._first |= self.capture()
@@ -79,16 +90,17 @@ class InnerState:
         self._adopt(contents or self.contents.again())
 
     def found_late(self) -> bool:
-        """Follow any change. True if a generator has appeared that ought to have been restored or seeded."""
-        before = self.contents
+        """Follow any change. True if something has appeared that ought to have been restored or seeded."""
+        before, entries = self.contents, self._entries
         if not before.is_outdated():
             return False
         self._adopt(before.again())
-        new = self.contents.generators.keys() - before.generators.keys()
-        return any(self._seeds or RNG + path in self._waiting for path in new)
+        is_unseeded = self.seeds and self.contents.generators.keys() - before.generators.keys()
+        return bool(is_unseeded or self._waiting.keys() & (self._entries.keys() - entries.keys()))
 
     def capture(self) -> InnerStates:
-        states = dict(self._waiting)
+        self.found_late()
+        states = {name: state for name, state in self._waiting.items() if name not in self._entries}
         for name, entry in self._entries.items():
             state = entry.save()
             if name in self._loaded:
@@ -107,15 +119,22 @@ class InnerState:
             if wanted == entry.save() and not (earlier and earlier.given != wanted):
                 continue
             entry.load(wanted)
+            self.has_loaded_generators |= name.startswith(RNG)
             if name.startswith(STATE):
                 if is_between_passes and self._is_source(entry.owner) and _is_exhausted(name, entry, wanted):
                     self._loaded.pop(name, None)
                 else:
                     self._loaded[name] = LoadedState(wanted, entry.save())
-        absent = {} if self._seeds else only(states, RNG)
+        absent = only(states, STATE) if self.seeds else only(states, STATE, RNG)
         self._waiting = {name: state for name, state in absent.items() if name not in self._entries}
-        if self.found_late():  # a load has made one
-            self.restore(only(states, RNG) | only(self.capture(), STATE, MODULE, COUNT))
+        self.has_loaded_generators |= bool(self._waiting)
+        self.restore_late()
+
+    def restore_late(self) -> None:
+        """After objects were made otherwise than by reading, give them the states that waited for them."""
+        self.found_late()
+        if self._waiting.keys() & self._entries.keys():
+            self.restore(self.capture() | self._waiting)
 
     def was_read(self) -> None:
         """The objects have applied what they were given, so what they show is true again."""
@@ -151,7 +170,7 @@ class InnerState:
             self.restore(present)
 
     def _adopt(self, contents: Contents) -> None:
-        self.contents, earlier = contents, self._entries
+        before, self.contents, earlier = self.contents.generators, contents, self._entries
         entries: dict[str, _Entry] = {}
         for path, value in contents.stateful.items():
             entries[STATE + path] = _stateful_entry(value, value)
@@ -162,20 +181,23 @@ class InnerState:
             entries[MODULE + path] = known
             self._first.setdefault(MODULE + path, _NO_STATE)
         for path, place in contents.counters.items():
+            if takes_epoch(place.outer[-1]) and not self._is_copy:  # the trainer sets these
+                continue
             entries[COUNT + path] = _Entry(None, partial(_save_count, place), partial(_load_count, place))
             if COUNT + path not in self._first and (count := _save_count(place)):
                 self._first[COUNT + path] = count
         for path, stream in {} if self._is_copy else contents.hugging_face.items():
             if stream is not contents.stream:
                 entries[EPOCH + path] = _epoch_entry(stream)
-        for path, generator in {} if self._seeds else contents.generators.items():
+        for path, generator in {} if self.seeds else contents.generators.items():
             save, load = partial(private_rng.save, generator), partial(private_rng.load, generator)
             entries[RNG + path] = _Entry(generator, save, load)
         self._entries = entries
-        if self._seeds:
+        if self.seeds:
             leaders: dict[Serialized, str] = {}
-            for path in sorted(contents.generators.keys() - self._groups.keys()):
-                self._groups[path] = leaders.setdefault(private_rng.save(contents.generators[path]), path)
+            for path, generator in sorted(contents.generators.items()):
+                if path not in self._groups or before.get(path) is not generator:
+                    self._groups[path] = leaders.setdefault(private_rng.save(generator), path)
 
     def _is_source(self, value: Any) -> bool:
         return self.contents.stream is not None and hasattr(type(value), "__iter__") and not callable(value)

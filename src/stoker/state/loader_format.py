@@ -19,6 +19,7 @@ from stoker.state.digest import Digest
 from stoker.state.progress import (
     Checkpoint,
     EpochState,
+    InnerStates,
     Origin,
     Progress,
     SampleError,
@@ -32,7 +33,15 @@ from stoker.state.serialize import Serialized, damaged, deserialize, serialize, 
 
 _SHARED_KEY = "position"
 _RANK_KEY = re.compile(r"rank(\d+)")
-_EPOCH_FIELDS = ("epoch", "following_epoch", "last_epoch", "asked_epoch", "dataset_epoch", "pinned")
+_EPOCH_FIELDS: tuple[str, ...] = (
+    "epoch",
+    "following_epoch",
+    "last_epoch",
+    "asked_epoch",
+    "dataset_epoch",
+    "pinned",
+)
+_EPOCH_FIELDS += ("repeat", "repeats", "visited")
 
 ErrorBuilder = Callable[[type[BaseException], str], BaseException]
 
@@ -42,6 +51,7 @@ class _Leaf:
 
     def __init__(self, parts: list[Serialized] | None = None) -> None:
         self.parts = parts or []
+        self._numbers: dict[Serialized, int | None] = {}
 
     def add(self, part: Serialized | None) -> int | None:
         if part is None:
@@ -51,6 +61,16 @@ class _Leaf:
 
     def get(self, number: int | None) -> Any:
         return None if number is None else self.parts[number]
+
+    def add_inner(self, states: InnerStates | None) -> dict[str, int | None] | None:
+        """Equal states, of which several workers and snapshots have many, are stored once."""
+        for state in (states or {}).values():
+            if state not in self._numbers:
+                self._numbers[state] = self.add(state)
+        return None if states is None else {name: self._numbers[state] for name, state in states.items()}
+
+    def get_inner(self, numbers: dict[str, int] | None) -> Any:
+        return None if numbers is None else {name: self.parts[number] for name, number in numbers.items()}
 
     def checksum(self) -> int:
         return zlib.crc32("".join([part.text[:8] for part in self.parts]).encode())
@@ -103,6 +123,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
             sampler_states=leaf.add(checkpoint.sampler_states),
             template=leaf.add(checkpoint.template),
             generators=leaf.add(serialize(checkpoint.generators) if checkpoint.generators else None),
+            inner=leaf.add_inner(checkpoint.inner),
+            copied=leaf.add_inner(checkpoint.copied),
         )
         state[f"rank{rank}"] = leaf.close(head)
     return state
@@ -128,7 +150,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             dict(head["dealt"]),
             None,
             first_key == _SHARED_KEY,
-            EpochState(*(head[name] for name in _EPOCH_FIELDS)),
+            _epochs(head),
             head["is_open"],
             Origin(*head["origin"]),
             Progress(head["batches"], head["high"], transform=leaf.get(head.get("transform"))),
@@ -138,6 +160,13 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
         raise
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise damaged("its content", f"no loader's: {error!r}", "the state of a stoker.DataLoader") from error
+
+
+def _epochs(head: dict[str, Any]) -> EpochState:
+    latest = head["epoch"] if head["is_open"] else head["last_epoch"]
+    head = {"repeat": 0, "repeats": 0, "visited": [] if latest is None else [[latest, latest]], **head}
+    head["visited"] = tuple((first, last) for first, last in head["visited"])
+    return EpochState(*(head[name] for name in _EPOCH_FIELDS))
 
 
 def _added_since_version_1(head: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -176,29 +205,44 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
         sampler_states=leaf.get(head["sampler_states"]),
         template=leaf.get(head["template"]),
         generators=[] if head["generators"] is None else deserialize(leaf.get(head["generators"])),
+        inner=leaf.get_inner(head.get("inner")),
+        copied=leaf.get_inner(head.get("copied")),
     )
 
 
 def _worker_entry(worker: WorkerState, leaf: _Leaf) -> list[Any]:
-    snapshots = [
-        s and [leaf.add(s.serialized_generators), leaf.add(s.state), s.count, s.digest, s.ended, s.is_cut]
-        for s in (worker.opening, worker.latest)
-    ]
+    def entry(s: Snapshot) -> list[Any]:
+        generators, state, inner = (
+            leaf.add(s.serialized_generators),
+            leaf.add(s.state),
+            leaf.add_inner(s.inner),
+        )
+        return [generators, state, s.count, s.digest, s.ended, s.is_cut, inner, s.has_drawn]
+
+    snapshots = entry(worker.opening), worker.latest and entry(worker.latest)
     draws = worker.draws and [[number, leaf.add(states)] for number, states in worker.draws]
-    return [*snapshots, worker.batches, worker.digest, worker.ended, draws]
+    earlier = list(map(entry, worker.earlier)) if worker.snapshot.has_drawn else None
+    return [*snapshots, worker.batches, worker.digest, worker.ended, draws, worker.first_digest, earlier]
 
 
 def _worker(entry: list[Any], leaf: _Leaf) -> WorkerState:
     def snapshot(fields: list[Any]) -> Snapshot:
-        moved, state, count, digest, *flags = fields
+        moved, state, count, digest, ended, is_cut, inner, has_drawn = _padded(fields, 5, False, {}, False)
         generators = {} if moved is None else deserialize(leaf.get(moved))
+        flags = ended, is_cut, leaf.get_inner(inner), has_drawn
         return Snapshot(generators, leaf.get(state), count, _digest(digest), *flags)
 
-    opening, latest, count, digest, ended = entry[:5]
-    draws = entry[5] if len(entry) > 5 else []  # version 1 has none
+    opening, latest, count, digest, ended, draws, first, earlier = _padded(entry, 5, [], None, None)
     draws = None if draws is None else tuple((number, leaf.get(part)) for number, part in draws)
     latest = latest and snapshot(latest)
-    return WorkerState(snapshot(opening), latest, count, _digest(digest), ended, latest, draws)
+    earlier = tuple(map(snapshot, earlier)) if earlier is not None else (latest,) if latest else ()
+    first = None if first is None else _digest(first)
+    return WorkerState(snapshot(opening), latest, count, _digest(digest), ended, earlier, draws, first)
+
+
+def _padded(fields: list[Any], least: int, *defaults: Any) -> list[Any]:
+    """The fields of version 1, and then those that came later."""
+    return [*fields, *defaults[len(fields) - least :]]
 
 
 def _digest(saved: Any) -> Digest:

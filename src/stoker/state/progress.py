@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from stoker.state.digest import Digest
 from stoker.state.serialize import Serialized, serialize
 
 MOST_LAG = 256
+
+InnerStates = dict[str, Serialized]  # see `state.inner`; a missing entry is as it first was, or else as it is
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Snapshot:
     digest: Digest = 0
     ended: bool = False  # the stream's iterator has ended
     is_cut: bool = False  # the state is from inside an earlier pass, which never saw its end
+    inner: InnerStates = field(default_factory=dict)
+    has_drawn: bool = False  # the stream drew for its first batch, so it may draw again when it is opened
 
     @cached_property
     def serialized_generators(self) -> Serialized | None:
@@ -43,10 +47,11 @@ class WorkerState(NamedTuple):
     batches: int = 0  # of a stream
     digest: Digest = 0
     ended: bool = False
-    previous: Snapshot | None = None  # the one before `latest`; it is not stored
+    earlier: tuple[Snapshot, ...] = ()  # up to two before `latest`; stored only if that `has_drawn`
     # With no workers a stream shares the trainer's generators. These are the RNG states that its batches
-    # since `latest` found after the trainer had drawn, by batch number. None once there were too many.
+    # found after the trainer had drawn, by number, for those that may be replayed. None after too many.
     draws: tuple[tuple[int, Serialized], ...] | None = ()
+    first_digest: Digest | None = None  # after the first batch, by which a replay that differs ends early
 
     @property
     def snapshot(self) -> Snapshot:
@@ -54,9 +59,7 @@ class WorkerState(NamedTuple):
 
     def without_state(self) -> WorkerState:
         """For a dataset that cannot load one, so that a stream is replayed."""
-        return self._replace(
-            opening=Snapshot(self.opening.generators, digest=self.opening.digest), latest=None
-        )
+        return self._replace(opening=replace(self.opening, state=None, is_cut=False), latest=None)
 
     def before_last_batch(self) -> WorkerState:
         """The same position, reached by replaying at least one batch.
@@ -64,13 +67,16 @@ class WorkerState(NamedTuple):
         A dataset that goes there is as if it had read no further, even if it treats a load specially.
         """
         is_newest = self.latest is not None and self.latest.count == self.batches > 0
-        return self._replace(latest=self.previous) if is_newest else self
+        if not is_newest:
+            return self
+        return self._replace(latest=self.earlier[-1] if self.earlier else None, earlier=self.earlier[:-1])
 
     def carried_over(self, *, keeps_state: bool = True) -> WorkerState:
         """The start of the next epoch on a persistent worker."""
         last = self.snapshot
         is_cut = last.is_cut or (last.count > 0 and not last.ended)
-        return WorkerState(Snapshot(last.generators, last.state if keeps_state else None, is_cut=is_cut))
+        state = last.state if keeps_state else None
+        return WorkerState(Snapshot(last.generators, state, is_cut=is_cut, inner=last.inner))
 
 
 class SamplerState(NamedTuple):
@@ -160,6 +166,9 @@ class EpochState(NamedTuple):
     asked: int | None  # the latest argument of loader.set_epoch
     of_dataset: int | None
     shuffle_is_set: bool  # someone has called the seeded shuffle's set_epoch
+    repeat: int = 0  # see `EpochCounter.repeat_of`, for `epoch`
+    repeats: int = 0
+    visited: tuple[tuple[int, int], ...] = ()
 
 
 class Checkpoint(NamedTuple):
@@ -177,4 +186,6 @@ class Checkpoint(NamedTuple):
     cursor: SamplerCursor | None = None  # inside an epoch of an iterated sampler
     sampler_states: Serialized | None = None  # between epochs
     template: Serialized | None = None  # the state of the trainer's dataset, which new workers copy
-    generators: Sequence[bytes] = ()  # of the loader's and samplers' torch generators
+    generators: Sequence[Any] = ()  # see `IndexSource.generator_states`
+    inner: InnerStates | None = None  # of the trainer's own objects
+    copied: InnerStates | None = None  # as those were when the worker processes copied them

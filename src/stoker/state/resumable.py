@@ -10,6 +10,7 @@ that follows a load and gives nothing is taken for the end of the earlier one, a
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
@@ -19,6 +20,7 @@ from stoker._compat import datasets as hugging_face
 from stoker.checks import raise_or_warn
 from stoker.errors import StateMismatch, mismatch
 from stoker.state import digest as digests
+from stoker.state.contents import Contents
 from stoker.state.digest import Digest
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import fields, state_if_opened
@@ -63,7 +65,7 @@ class Resumable(ABC):
         self.ended = False  # the iterator is not to be asked again
         self.maybe_exhausted: tuple[Serialized, ...] = ()  # states that were loaded before this pass
         self.follows_cut_pass = False  # the pass before never met its end, so meeting it now is right
-        self._holds_loaded_state = False
+        self._loaded_positions: list[hugging_face.LoadedPosition] = []
 
     @abstractmethod
     def read(self) -> Any:
@@ -81,6 +83,18 @@ class Resumable(ABC):
     def refuse(self, problem: StateMismatch) -> None:
         raise_or_warn(problem, self.strict)
 
+    def hugging_face_streams(self) -> list[Any]:
+        """Those whose positions are in the source's state: the source itself, or those inside it."""
+        if (
+            "datasets" not in sys.modules
+            or not is_stateful(self.source)
+            or isinstance(self.source, StokerSource)
+        ):
+            return []
+        if hugging_face.is_stream(self.source):
+            return [self.source]
+        return list(Contents({"source": self.source}).hugging_face.values())
+
     def prepare_to_reopen(self) -> Callable[[], None]:
         """Called before the first read after a load. The result undoes that read's other effects."""
         return lambda: None
@@ -94,22 +108,24 @@ class Resumable(ABC):
             (is_midway and states.get("is_iterator", False))
             or (isinstance(source, Iterator) and not self.ended and state_if_opened(source) is None)
         )
+        for stream in self.hugging_face_streams():
+            if stream is not source:
+                hugging_face.show_start(stream)
         if has_own and not is_late:
-            self.load(source, states[self._key])
+            self._load_source(states[self._key], is_midway)
         self.iterator = iter(()) if self.ended else self.iterate()
         if is_late:
-            self.load(source, states[self._key])
+            self._load_source(states[self._key], is_midway)
         elif is_midway and "iterator" in states:
             self.load(self.iterator, states["iterator"])
-        self._holds_loaded_state = has_own
 
     def next(self) -> Any:
         """The next item, or END."""
         if self.ended:
             return END
         item = self._first_after_load() if self.maybe_exhausted else self.read()
-        if self._holds_loaded_state:
-            self.close()
+        if self._loaded_positions:
+            self._forget_positions(every=False)
         if item is not END:
             self.count, self.digest = self.count + 1, self.extend_digest(item)
         return item
@@ -150,9 +166,21 @@ class Resumable(ABC):
 
     def close(self) -> None:
         """Keep a loaded state from applying to a later pass too."""
-        if self._holds_loaded_state:
-            self._holds_loaded_state = False
-            hugging_face.forget_loaded_state(self.source)
+        self._forget_positions(every=True)
+
+    def _forget_positions(self, *, every: bool) -> None:
+        for position in self._loaded_positions:
+            if every or position.is_used:
+                position.forget()
+        self._loaded_positions = [each for each in self._loaded_positions if not (every or each.is_used)]
+
+    def _load_source(self, state: Any, is_midway: bool) -> None:
+        self.load(self.source, state)
+        for stream in self.hugging_face_streams():
+            if is_midway:
+                self._loaded_positions.append(hugging_face.LoadedPosition(stream))
+            else:  # each pass over one starts anew
+                hugging_face.forget_loaded_state(stream)
 
     def _first_after_load(self) -> Any:
         before, undo = self.present_state(), self.prepare_to_reopen()

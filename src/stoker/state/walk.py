@@ -61,12 +61,15 @@ class Walk:
     It remembers the way to what was of interest, so that `is_outdated` can tell when to walk again.
     """
 
-    def __init__(self, roots: Mapping[str, Any], notice: Notice, skip: Iterable[Any] = ()) -> None:
-        self._notice = notice
+    def __init__(
+        self, roots: Mapping[str, Any], notice: Notice, skip: Iterable[Any] = (), is_read_here: bool = True
+    ) -> None:
+        self._notice, self._is_read_here = notice, is_read_here
         self._seen: dict[int, tuple[Any, bool]] = {id(value): (value, False) for value in skip}
         self._visits = self._found = 0
         self._links: list[tuple[Any, Any, Any]] = []  # holder, key and value
         self._sized: list[Any] = [sys.modules]  # a function may import what it needs
+        self.names: set[str] = set()  # all that the user's own code mentions
         self._code: dict[Any, None] = {}  # the classes and functions met, in order
         for name, root in roots.items():
             self._visit(root, Place(name, None, None, (), False))
@@ -122,8 +125,15 @@ class Walk:
         self._code[kind] = None
         attributes = _attributes_of(value)
         self._sized.append(attributes)
-        names = [name for name in list(attributes) if name not in getattr(kind, "_not_walked", ())]
-        is_of_interest = self._visit_attributes(value, place, attributes, names)
+        names, is_of_interest = list(attributes), False
+        if hasattr(kind, "_built_here"):  # a LazyDataset: its copy has the same paths as in a worker
+            names = ["factory", "args", "kwargs"]
+            if self._is_read_here:
+                self._links.append(
+                    (Attributes(value), "_built_here", built := Attributes(value)["_built_here"])
+                )
+                is_of_interest = built is not None and self._visit(built, place)
+        is_of_interest |= self._visit_attributes(value, place, attributes, names)
         if hasattr(kind, "__slots__"):
             members = (item for base in kind.__mro__ for item in vars(base).values())
             slots = [item.__name__ for item in members if type(item) is MemberDescriptorType]
@@ -202,6 +212,7 @@ class Walk:
             variables = [*_library_variables(installed)] if installed else []
             for each in waiting:
                 variables += () if self._is_remembered(each) else code.variables_of(each)
+                self.names.update(code.names_in(each.__code__) if type(each) is FunctionType else ())
             for variable in variables:
                 self._visit_variable(variable, paths)
 

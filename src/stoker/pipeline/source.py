@@ -165,7 +165,8 @@ class Source:
             self.note_left(position)
         elif not position.count and self.is_stateful and (state := as_serialized(position.snapshot.state)):
             SourceReader(self, strict).load(self.value, deserialize(state)[_KEY])
-            self.forget_loaded_states()
+            for stream in self.state.contents.hugging_face.values():  # each pass over one starts anew
+                hugging_face.forget_loaded_state(stream)
             shown = self._shown_state()
             self.loaded = LoadedState(state, shown if isinstance(shown, Serialized) else None)
 
@@ -179,11 +180,6 @@ class Source:
             self.rewind(start)
         if not self.is_one_shot:
             self.state.restore(start.snapshot.inner | epochs, is_between_passes=True)
-
-    def forget_loaded_states(self) -> None:
-        """A Hugging Face stream inside it would start each later pass from a state that it was given."""
-        for stream in self.state.contents.hugging_face.values():
-            hugging_face.forget_loaded_state(stream)
 
     def note_left(self, position: SourcePosition) -> None:
         if position.earlier and not self.is_loader:
@@ -237,7 +233,6 @@ class SourceReader(Resumable):
         self.is_digested = not owner.is_sequence or owner.is_stateful
         self.length = 0  # of a sequence
         self.first: digests.Digest = 0  # what the digest must be after one item, if that is known
-        self._was_loaded = False
         self._pending = deque(owner.unread or ())
         self._inner: InnerStates = {}  # of the snapshot that is being restored
         self._context = context if owner.is_function else None
@@ -266,12 +261,6 @@ class SourceReader(Resumable):
         self.ended = False
         self.start_digest(digest)
 
-    def close(self) -> None:
-        if self._was_loaded:
-            self._was_loaded = False
-            self.owner.forget_loaded_states()
-        super().close()
-
     def iterate(self) -> Any:
         if not self.owner.is_sequence:
             return iter(self.source)
@@ -285,11 +274,8 @@ class SourceReader(Resumable):
             target.load_state_dict(state, strict=False)
         else:
             target.load_state_dict(state)
-        self._was_loaded = True
         if self._inner:  # the load may have moved a generator
             self.owner.state.restore(self._inner)
-        if not self.count:  # at the start of a pass, such a stream shows the state of the pass before
-            self.owner.forget_loaded_states()
         self.owner.is_touched = self.owner.has_ended = False
 
     def read(self) -> Any:

@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from stoker import global_rng
@@ -54,21 +53,6 @@ def from_all_ranks(value: T) -> list[T]:
 def merged(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One state from which each rank reads its own part. The shared part is the first rank's."""
     return dict(ChainMap(*map(dict, states)))
-
-
-def capture_rng(device: torch.device) -> RngStates:
-    """The global RNG state, with that of the device."""
-    states = global_rng.capture()
-    module = getattr(torch, device.type, None)
-    if module is not None and hasattr(module, "get_rng_state"):
-        states[f"device {device.type}"] = module.get_rng_state(device)
-    return states
-
-
-def restore_rng(states: RngStates, device: torch.device) -> None:
-    global_rng.restore(states)
-    if (state := states.get(f"device {device.type}")) is not None:
-        getattr(torch, device.type).set_rng_state(state.cpu(), device)
 
 
 def of_rank(by_rank: list[RngStates], rank: int, world: int) -> RngStates:

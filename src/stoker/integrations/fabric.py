@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stoker.device import rng
 from stoker.integrations import require
 
 require("lightning", extra="lightning")
@@ -134,7 +135,7 @@ class FabricLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position and the global RNG state of all ranks, each of which has to call this."""
-        own = (self.loader.state_dict(), checkpoints.capture_rng(self._fabric.device))
+        own = (self.loader.state_dict(), rng.capture(self._fabric.device))
         states, rng_states = zip(*checkpoints.from_all_ranks(own), strict=True)
         return {**checkpoints.merged(states), _KEY: {"epoch": self.epoch, "generators": list(rng_states)}}
 
@@ -146,7 +147,7 @@ class FabricLoader:
         self._has_begun = False
         fabric = self._fabric
         rng_states = checkpoints.of_rank(state[_KEY]["generators"], fabric.global_rank, fabric.world_size)
-        checkpoints.restore_rng(rng_states, fabric.device)
+        rng.restore(rng_states, fabric.device)
 
     def __enter__(self) -> FabricLoader:
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stoker.device import rng
 from stoker.integrations import require
 
 require("lightning", extra="lightning")
@@ -83,7 +84,7 @@ class StokerCallback(Callback):
             number: state_after_pass(loader) if is_over else loader.state_dict(lag)
             for number, loader in ours.items()
         }
-        own = (states, checkpoints.capture_rng(pl_module.device), self._read_ahead_rng.states)
+        own = (states, rng.capture(pl_module.device), self._read_ahead_rng.states)
         all_states, rng_states, rng_states_ahead = zip(*checkpoints.from_all_ranks(own), strict=True)
         for number in ours:
             compat.loader_states(checkpoint)[number] = checkpoints.merged(each[number] for each in all_states)
@@ -194,7 +195,7 @@ def _restore_rng(trainer: Trainer, saved: dict[str, Any]) -> None:
         for loader in _persistent_validation_loaders(trainer):
             next(iter(loader), None)
     states = checkpoints.of_rank(saved["generators"], trainer.global_rank, trainer.world_size)
-    checkpoints.restore_rng(states, trainer.lightning_module.device)
+    rng.restore(states, trainer.lightning_module.device)
 
 
 def _persistent_validation_loaders(trainer: Trainer) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stoker.device import rng
 from stoker.integrations import require
 
 require("transformers", extra="transformers")
@@ -141,7 +142,7 @@ class StokerTrainerMixin(compat.TrainerHooks):
         """`enable_jit_checkpoint` may save in the middle of the step, which a resume then does again."""
         if not self.args.enable_jit_checkpoint or self.stoker_loader is None:
             return super().get_batch_samples(*args, **kwargs)
-        state, rng_states = self._loader_state(self.stoker_loader), checkpoints.capture_rng(self.args.device)
+        state, rng_states = self._loader_state(self.stoker_loader), rng.capture(self.args.device)
         batches, items = super().get_batch_samples(*args, **kwargs)
         self._step_start = (self.state.global_step, state, rng_states) if batches else None
         return batches, items
@@ -151,10 +152,10 @@ class StokerTrainerMixin(compat.TrainerHooks):
         device, rank = self.args.device, self.args.process_index
         step, state, rng_states = self._step_start or (None, {}, {})
         if step == self.state.global_step:
-            present = checkpoints.capture_rng(device)
-            checkpoints.restore_rng(rng_states, device)
+            present = rng.capture(device)
+            rng.restore(rng_states, device)
             yield
-            checkpoints.restore_rng(present, device)
+            rng.restore(present, device)
             accelerate.save(state, folder, 0, rank)
             return
         yield

@@ -9,7 +9,7 @@ from collections import deque
 from operator import attrgetter
 from typing import Any
 
-from stoker._compat import lmdb
+from stoker._compat import av, lmdb
 from stoker.call_context import this_thread
 from stoker.engine.encoding import EncodingLoop
 from stoker.engine.process import thread_pools, tuning
@@ -48,6 +48,7 @@ def main(
     reporter = Reporter(descriptors[1], descriptors[2])
     tuning.tune_process()
     lmdb.allow_reopening()
+    av.forget_scaler()
 
     def load_job() -> Job:
         loaded: Job = job_pickle.read(descriptors[3], job) if isinstance(job, job_pickle.Contents) else job

@@ -97,3 +97,12 @@ def test_worker_info_notes_what_is_read(monkeypatch):
     assert not reads & {"id", "num_workers"}
     assert torch.utils.data.get_worker_info().id == 1
     assert reads & {"id", "num_workers"} == {"id"}
+
+
+def test_the_iteration_hooks_are_attributes_of_the_loader():
+    assert set(torch_private.ITERATION_HOOKS) <= vars(torch.utils.data.DataLoader).keys()
+
+
+def test_a_datapipe_is_found_inside_its_wrapper():
+    datapipe = torch.utils.data.datapipes.iter.IterableWrapper(range(3))
+    assert torch_private.given_dataset(torch.utils.data.DataLoader(datapipe)) is datapipe

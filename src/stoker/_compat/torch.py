@@ -9,6 +9,7 @@ import torch
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 # Documented by torch for extending the default collate, but not exported.
 collate: Any = _collate.collate
@@ -58,6 +59,16 @@ def version_of(tensor: torch.Tensor) -> int:
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The indices and values of a COO tensor. The public methods refuse one that is not coalesced."""
     return [tensor._indices(), tensor._values()]
+
+
+# What a subclass of torch's loader overrides to change its batches.
+ITERATION_HOOKS = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+
+
+def given_dataset(loader: Any) -> Any:
+    """The loader's `dataset` argument. torch puts a wrapper around a DataPipe."""
+    is_wrapped = isinstance(loader.dataset, _DataPipeSerializationWrapper)
+    return loader.dataset._datapipe if is_wrapped else loader.dataset
 
 
 def reported_length(loader: Any) -> int | None:

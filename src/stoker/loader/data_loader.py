@@ -186,6 +186,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
             if self.batch_sampler is not None:
                 self.batch_sampler.sampler = shuffled  # type: ignore[attr-defined]
 
+    @classmethod
+    def from_torch(cls, loader: Any, **options: Any) -> DataLoader[Any]:
+        """A Stoker loader with the dataset, samplers, collator and other arguments of a torch loader.
+
+        It raises TypeError for a loader whose class changes iteration, since the batches would differ.
+
+        Args:
+            loader: Torch's loader or a subclass, such as MONAI's or PyTorch Geometric's, or what timm's
+                `create_loader` returns.
+            **options: Arguments of `DataLoader`, which replace the loader's or add to them.
+
+        Example:
+            >>> loader = stoker.DataLoader.from_torch(monai.data.DataLoader(dataset, shuffle=True), seed=0)
+        """
+        from stoker.loader.from_torch import from_torch
+
+        return from_torch(cls, loader, options)
+
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if self.num_workers == 0 and self.timeout != 0:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")

@@ -3,20 +3,14 @@
 import ast
 import inspect
 import re
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
 import stoker
+from support.manual import LIBRARIES_PAGE, ROOT, code_of, run_code
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def prose_of(page):
@@ -29,12 +23,12 @@ def anchors_of(page):
 
 
 @pytest.mark.foreign_resources
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page != LIBRARIES_PAGE], ids=lambda page: page.name
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(code_of(page))
-    runpy.run_path(str(script), run_name="__main__")
+    run_code(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,85 @@
+"""The same batches, exact resume and recovery, with each library's datasets and transforms."""
+
+from dataclasses import dataclass
+
+import pytest
+from library_loaders import MAP_STYLE, STREAMS
+from library_training import (
+    WORKERS,
+    batches_by_epoch,
+    checkpoint,
+    library_loader,
+    resume,
+    stoker_loader,
+    train,
+)
+
+import stoker
+from support.faults import Fault
+from support.matrix import sampled
+
+pytestmark = [
+    pytest.mark.foreign_resources,
+    # Without `seed`, workers repeat the draws of a copied generator, as torch's do, and Stoker says so.
+    pytest.mark.filterwarnings("ignore:.*generator:UserWarning"),
+]
+
+BUILDERS = [*MAP_STYLE, *STREAMS]
+OWN_SEED = 7
+
+
+@sampled(build=BUILDERS, workers=WORKERS)
+def test_without_seed_the_batches_are_torchs(files, build, workers):
+    with library_loader(build, files, workers, OWN_SEED) as loader:
+        theirs = train(loader, epochs=2)
+    with stoker_loader(build, files, workers, OWN_SEED) as loader:
+        assert train(loader, epochs=2) == theirs
+
+
+@sampled(build=BUILDERS, seed=[None, 0], workers=WORKERS, pairs=True)
+def test_a_resume_in_a_later_epoch_is_exact(files, build, seed, workers):
+    saved = {}
+
+    def save(step):
+        if (loader.epoch, loader.batches_done) == (1, 3):
+            saved[step] = checkpoint(loader)
+
+    with stoker_loader(build, files, workers, seed=seed) as loader:
+        unbroken = train(loader, after_step=save)
+    [(step, state)] = saved.items()
+    with stoker_loader(build, files, workers, trainer_seed=1, seed=seed) as loader:
+        resume(loader, state)
+        assert train(loader) == unbroken[step:]
+
+
+@dataclass
+class Kill:
+    """A batch transform that kills its worker in the second epoch, once."""
+
+    fault: Fault
+
+    def __call__(self, batch):
+        if stoker.context().epoch == 1:
+            self.fault.reach("transform", stoker.context().batch)
+        return batch
+
+
+@sampled(build=BUILDERS, seed=[None, 0], workers=["new", "persistent"])
+def test_a_killed_worker_changes_no_batch(files, build, seed, workers, tmp_path):
+    with stoker_loader(build, files, workers, OWN_SEED, seed=seed) as loader:
+        unbroken = train(loader)
+    fault = Fault(tmp_path, "sigkill", "transform", index=2)
+    with stoker_loader(build, files, workers, OWN_SEED, seed=seed, batch_transform=Kill(fault)) as loader:
+        assert train(loader) == unbroken
+    assert fault.strikes == 1
+
+
+@sampled(build=MAP_STYLE, workers=["new", "persistent"])
+def test_with_seed_the_workers_do_not_show_and_each_epoch_is_augmented_anew(files, build, workers):
+    runs = []
+    for trainer_seed, each in enumerate(["none", workers]):
+        # In one order, so that only the augmentation can tell the epochs apart.
+        with stoker_loader(build, files, each, None, trainer_seed, seed=0, shuffle=False) as loader:
+            runs.append(batches_by_epoch(train(loader, epochs=2)))
+    assert runs[0] == runs[1]
+    assert set(runs[0][0]).isdisjoint(runs[0][1])

@@ -36,7 +36,7 @@ class LoadedPosition(dict[str, Any]):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset._starting_state_dict or {})
-        self._dataset = dataset
+        self._dataset, self._starts = dataset, 0
         self._live: Any = None
         if len(self):
             dataset.set_epoch(self["epoch"])
@@ -45,16 +45,18 @@ class LoadedPosition(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key == _POSITION:  # the stream is starting from it
-            self._live = self._dataset._state_dict
+            self._live, self._starts = self._dataset._state_dict, self._starts + 1
         return super().__getitem__(key)
 
     def __bool__(self) -> bool:
         """The stream asks this as it starts, which a wrapper may have it do again within one batch."""
-        return len(self) > 0 and (self._live is None or self._live[_POSITION] == self.get(_POSITION))
+        if self._starts == 1:  # in a worker it starts twice over before it reads anything
+            return bool(self._live[_POSITION] == self.get(_POSITION))
+        return self._starts == 0 and len(self) > 0
 
     @property
     def is_used(self) -> bool:
-        return self._live is not None
+        return self._starts > 0
 
     def forget(self) -> None:
         if self._dataset._starting_state_dict is self:

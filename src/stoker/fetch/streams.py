@@ -79,7 +79,7 @@ class StreamRunner(LoaderRunner):
         if len(snapshots) == 2:
             ways += [(snapshots[0], snapshots[1]), (snapshots[1], None)]
         # Of the trainer's draws between batches, only the latest are kept.
-        if not (ways and self.randomness.is_trainers):
+        if not (ways and any(number for number, _ in state.draws or ())):
             ways.append((None, None))
         for start, settled in ways:
             if self._open(state._replace(opening=opening, latest=start), True, settled, is_trial=True):

@@ -104,7 +104,12 @@ class Config:
     @property
     def has_inner_states(self) -> bool:
         """Besides the dataset, something on the way to a batch has a state that loading may change."""
-        return bool(self.contents.stateful) or any(map(_may_change, self.contents.modules.values()))
+        contents = self.contents
+        return (
+            bool(contents.stateful)
+            or contents.has_lazy_state
+            or any(map(_may_change, contents.modules.values()))
+        )
 
     @property
     def threads(self) -> int:
@@ -239,7 +244,7 @@ class Config:
         """The fields of a `Checkpoint` that the options decide."""
         is_portable = self.is_portable
         has_own = not is_portable or self.kind.carries_generators or self.on_error != "raise"
-        has_own = has_own or bool(self.contents.stateful)
+        has_own = has_own or bool(self.contents.stateful) or self.contents.has_lazy_state
         return {
             "identity": self.identity(),
             "batching": self.batching(),

@@ -41,7 +41,7 @@ class Batches(ABC):
     def pace(self, progress: Progress) -> None:  # noqa: B027
         """On the trainer's thread: read as far as torch would have by now."""
 
-    def saved(self, progress: Progress) -> tuple[Progress, SamplerCursor | None, list[bytes]]:
+    def saved(self, progress: Progress) -> tuple[Progress, SamplerCursor | None, list[Any]]:
         """What a checkpoint holds for a trainer that has received `progress`, with the generators' states."""
         return progress, None, self.source.generator_states()
 

@@ -3,7 +3,8 @@
 A sampler may draw random numbers or react to training, so it is read when torch would read it, on the
 trainer's thread: `depth` batches beyond those received. Only what is known to be pure is read earlier. A
 resume makes the same reads again, under the RNG states that they first saw. A stateful sampler that the
-trainer changes cannot be read again, so its present state is saved with the indices that are still owed.
+trainer changes cannot be read again, so its present state is saved with the indices that are still owed. One
+whose state leaves out what it has drawn is read again from the start.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import math
 import threading
 import zlib
 from collections import deque
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from stoker import global_rng
 from stoker.call_context import canonical_batches
+from stoker.errors import StateMismatch
 from stoker.interrupts import is_interrupt
 from stoker.sampling.indexed import Batches
 from stoker.sampling.reader import SamplerReader, SamplerStart
@@ -58,16 +61,24 @@ class IteratedBatches(Batches):
 
     def reopen(self, cursor: SamplerCursor, progress: Progress) -> None:
         """Read again as far as the saved run had, and leave all generators as they are."""
-        source, reader, sampler = self.source, self._reader, progress.sampler
-        start = reader.start = SamplerStart(**deserialize(cursor.start))
-        self._start_states, self._resumed, self._latest = cursor.start_states, progress, sampler
-        present = source.generator_states()
-        if (
-            sampler.state
-            and not (cursor.owed or sampler.ended)
-            and self._draws_outside(sampler.state, present)
-        ):
-            sampler = self._latest = SamplerState()
+        reader, sampler, present = self._reader, progress.sampler, self.source.generator_states()
+        reader.start = SamplerStart(**deserialize(cursor.start))
+        self._start_states, self._resumed = cursor.start_states, progress
+        can_replay = cursor.digest is not None and not (cursor.owed or sampler.ended)
+        if sampler.state and can_replay and self._draws_outside(sampler.state, present):
+            strict, reader.strict = reader.strict, True
+            with suppress(StateMismatch):  # it draws between the trainer's draws, or reacts to training
+                self._reopen_at(SamplerState(), cursor, present)
+                sampler = sampler if self.error else SamplerState()
+            reader.strict = strict
+            if sampler.state is None:
+                return
+            reader.iterator, self.error, self._unreceived, self._is_at_latest = None, None, {}, False
+            self.backlog.clear()
+        self._reopen_at(sampler, cursor, present)
+
+    def _reopen_at(self, sampler: SamplerState, cursor: SamplerCursor, present: list[Any]) -> None:
+        source, reader, start, self._latest = self.source, self._reader, self._reader.start, sampler
         reader.count, reader.digest, reader.ended = sampler[:3]
         self._reads, self.ended = (sampler.number, sampler.digest), sampler.ended
         if cursor.owed:
@@ -97,10 +108,10 @@ class IteratedBatches(Batches):
             self._trust_if_shown(sampler.state)
 
     def _draws_outside(self, state: Serialized, present: list[Any]) -> bool:
-        """A stateful sampler has drawn from a generator that its state leaves out, so it is read again."""
+        """A stateful sampler has drawn from a generator that its state leaves out, as for a shuffle."""
         source, start, states = self.source, self._reader.start, deserialize(state)
-        if start.has_drawn or start.private == present:
-            return start.has_drawn
+        if start.has_drawn or start.read_draws or start.private == present:
+            return start.has_drawn or bool(start.read_draws)
         if "sampler" not in states:
             return True
         with global_rng.preserved():

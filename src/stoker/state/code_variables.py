@@ -64,6 +64,12 @@ def variables_of(code: Any) -> Iterator[Variable]:
     return _of_function(code) if type(code) is FunctionType else iter(())
 
 
+def integers_of(kind: type) -> list[str]:
+    """The class's attributes that are integers, which an instance may go on to count from."""
+    bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
+    return [name for base in bases for name, value in vars(base).items() if type(value) is int]
+
+
 def attributes_used(kind: type, method: Any) -> set[str]:
     """The names in a method, and in the other methods of its class that it names."""
     names: set[str] = set()

@@ -58,6 +58,7 @@ class Contents:
         self.modules: dict[str, Any] = {}  # torch modules that have more than parameters
         self.counters: dict[str, Place] = {}  # integers by which a stream may count its passes
         self.hugging_face: dict[str, Any] = {}  # its streams
+        self.has_lazy_state = False  # a `LazyDataset` inside will have one, once it is built
         self.shared: list[str] = []  # values that the trainer can change under a worker
         self.unrepeatable: list[str] = []  # why a stream will not give the same samples again
         self._roots, self._skip, self._is_read_here = roots, skip, is_read_here
@@ -108,6 +109,9 @@ class Contents:
                 self.unrepeatable.append(f"it takes its samples from the queue {path}")
         elif is_in_stream and (reason := webdataset.unseeded_step(value)):
             self.unrepeatable.append(reason)
+        elif hasattr(kind, "_built_here"):
+            self.has_lazy_state |= value.keeps_state and path != self._apart
+            return False
         elif hugging_face.is_stream(value):
             self.hugging_face[path] = value
         elif path == self._apart or not (hasattr(kind, "state_dict") and is_stateful(value)):
@@ -117,7 +121,7 @@ class Contents:
             if is_inner or place.is_variable or not _has_more_than_parameters(value, torch):
                 return False
             self.modules[path] = value
-        elif callable(value) or not (place.is_variable or self._is_covered(place)):
+        elif (callable(value) and not is_dataset(kind)) or not (place.is_variable or self._is_covered(place)):
             self.stateful[path] = value
         else:
             return False

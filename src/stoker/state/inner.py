@@ -200,7 +200,7 @@ class InnerState:
                     self._groups[path] = leaders.setdefault(private_rng.save(generator), path)
 
     def _is_source(self, value: Any) -> bool:
-        return self.contents.stream is not None and hasattr(type(value), "__iter__") and not callable(value)
+        return self.contents.stream is not None and hasattr(type(value), "__iter__")
 
 
 _NO_STATE = serialize({})

@@ -134,6 +134,8 @@ class Walk:
                 )
                 is_of_interest = built is not None and self._visit(built, place)
         is_of_interest |= self._visit_attributes(value, place, attributes, names)
+        if numbers := [name for name in code.integers_of(kind) if name not in attributes]:
+            self._visit_attributes(value, place, Attributes(value), numbers)
         if hasattr(kind, "__slots__"):
             members = (item for base in kind.__mro__ for item in vars(base).values())
             slots = [item.__name__ for item in members if type(item) is MemberDescriptorType]

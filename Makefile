@@ -61,7 +61,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: $(INSTALLED) $(LIBRARIES_INSTALLED)
 	$(BIN)/python -m bench $(ARGS)
 
 soak: $(INSTALLED)

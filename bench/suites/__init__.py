@@ -24,6 +24,7 @@ SECTIONS = {
     "Beside torch, with the same arguments": ("drop_in", "frameworks"),
     "Python calls": ("calls",),
     "Size and time": ("scaling", "resume"),
+    "Other libraries' datasets": ("libraries",),
     "Faults": ("recovery",),
     "Pipelines": ("pipeline",),
     "Ray": ("remote",),

@@ -381,3 +381,24 @@ def test_a_generator_that_raised_stays_ended_after_a_resume():
         next(batches)
         new.load_state_dict(old.state_dict())
         assert list(new) == list(batches)
+
+
+LEFT = {
+    "starts anew": StartsAnew,
+    "goes on": Endless,
+    "inside": lambda: ChainDataset([StartsAnew()]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The loaded state is inside epoch")
+@sampled(kind=LEFT, crew=["none", "persistent"], is_set_first=[False, True], pairs=True)
+def test_a_resume_into_the_epoch_after_a_pass_that_was_left(kind, crew, is_set_first):
+    with loader_of(LEFT[kind](), crew, seed=1) as old, loader_of(LEFT[kind](), crew, seed=1) as new:
+        old.set_epoch(0)
+        next(iter(old))
+        if is_set_first:
+            old.set_epoch(1)
+        new.load_state_dict(old.state_dict())
+        old.set_epoch(1)
+        new.set_epoch(1)
+        assert list(new) == list(old)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -17,9 +18,10 @@ from stoker.fetch.batch import is_for_trainer
 from stoker.fetch.runner import LoaderRunner
 from stoker.global_rng import RngStates
 from stoker.state import digest as digests
+from stoker.state.between_passes import use_up_load
 from stoker.state.progress import Snapshot
 from stoker.state.resumable import END, Resumable, items_of
-from stoker.state.serialize import Serialized, deserialize, is_stateful
+from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import restore_epoch, shown_epoch
 
 
@@ -96,6 +98,18 @@ class StreamReader(Resumable):
         return iterator
 
     def load(self, target: Any, state: Any) -> None:
+        runner, was_left = self._runner, self.is_between_passes and self.follows_cut_pass
+        saved = serialize(state) if was_left else None  # it may keep and change what it is given
+        self._load(target, state)
+        if saved and not (runner.epoch.is_rewind or self.hugging_face_streams()):
+            before, has_used_load = runner.inner.capture(), False
+            with suppress(Exception):  # the pass itself will meet it again
+                has_used_load = use_up_load(target, lambda: self._load(target, deserialize(saved)))
+            runner.inner.restore(before)
+            if not has_used_load:
+                self._load(target, deserialize(saved))
+
+    def _load(self, target: Any, state: Any) -> None:
         if self.trainers is None:
             target.load_state_dict(state)
             return

@@ -164,8 +164,8 @@ class StreamRunner(LoaderRunner):
         stream = self._stream
         assert stream is not None
         if payload == STOP:
-            stream.ended = True
-            return Result(meta=BatchMeta(stream.digest, True, self._snapshot(stream)))
+            is_cut, stream.ended = not stream.ended, True
+            return Result(meta=BatchMeta(stream.digest, True, replace(self._snapshot(stream), is_cut=is_cut)))
         number, snapshot, started = stream.count, None, time.monotonic()
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
         stream.is_suspect = deaths > 0

@@ -260,9 +260,7 @@ class Position:
             if not (is_between and state == load.given):
                 return (WorkerState(Snapshot(state=state, is_cut=is_cut)),)
         elif is_read_here and not (loaded or self.needs_reload):
-            return (
-                WorkerState(Snapshot(state=dataset_state.live(config), is_cut=is_cut and config.rewinds)),
-            )
+            return (WorkerState(Snapshot(state=dataset_state.live(config), is_cut=is_cut)),)
         if is_between:
             return loaded
         if not (is_read_here or config.persistent):

@@ -11,18 +11,17 @@ reader asks `found_late` after each batch, and if so loads the batch again.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from stoker import global_rng
-from stoker.call_context import derive, this_thread
+from stoker.call_context import derive
 from stoker.interrupts import is_interrupt
 from stoker.state import private_rng
+from stoker.state.between_passes import is_exhausted, trace_of_empty_pass, use_up_load
 from stoker.state.contents import Contents
 from stoker.state.module_state import ModuleState
 from stoker.state.progress import InnerStates
-from stoker.state.resumable import END, trace_of_empty_pass
 from stoker.state.serialize import Serialized, deserialize, serialize
 from stoker.state.user_states import LoadedState, takes_epoch
 from stoker.state.walk import Place
@@ -121,7 +120,11 @@ class InnerState:
             entry.load(wanted)
             self.has_loaded_generators |= name.startswith(RNG)
             if name.startswith(STATE):
-                if is_between_passes and self._is_source(entry.owner) and _is_exhausted(name, entry, wanted):
+                if (
+                    is_between_passes
+                    and self._is_source(entry.owner)
+                    and _starts_from_top(name, entry, wanted)
+                ):
                     self._loaded.pop(name, None)
                 else:
                     self._loaded[name] = LoadedState(wanted, entry.save())
@@ -234,19 +237,12 @@ def _load_count(place: Place, state: Serialized) -> None:
     place.holder[place.key] = deserialize(state)
 
 
-def _is_exhausted(name: str, entry: _Entry, loaded: Serialized) -> bool:
-    """Whether a source's state from the end of a pass would make its next pass empty: see `resumable`.
-
-    If so, that empty pass is made here. Otherwise the source is given the state again.
-    """
+def _starts_from_top(name: str, entry: _Entry, loaded: Serialized) -> bool:
+    """For a source that was just given a state from between passes: see `between_passes`."""
     before = entry.save()
-    with nullcontext() if this_thread.background else global_rng.preserved():
-        iterator = iter(entry.owner)
-        is_empty = next(iterator, END) is END
-        if iterator is not entry.owner and hasattr(iterator, "close"):
-            iterator.close()
-    if not is_empty:
+    if not is_exhausted(entry.owner):
         entry.load(loaded)
-    elif problem := trace_of_empty_pass(name.removeprefix(STATE), [loaded, before], entry.save()):
+        return use_up_load(entry.owner, partial(entry.load, loaded))
+    if problem := trace_of_empty_pass(name.removeprefix(STATE), [loaded, before], entry.save()):
         raise problem
-    return is_empty
+    return True

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -20,10 +20,11 @@ from stoker._compat import datasets as hugging_face
 from stoker.checks import raise_or_warn
 from stoker.errors import StateMismatch, mismatch
 from stoker.state import digest as digests
+from stoker.state.between_passes import trace_of_empty_pass
 from stoker.state.contents import Contents
 from stoker.state.digest import Digest
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
-from stoker.state.user_states import fields, state_if_opened
+from stoker.state.user_states import state_if_opened
 
 END: Any = object()  # in place of an item
 
@@ -195,19 +196,3 @@ class Resumable(ABC):
         if problem and item is not END and not self.follows_cut_pass:
             self.refuse(problem)
         return item
-
-
-def trace_of_empty_pass(
-    name: str, earlier: Iterable[Serialized | None], now: Serialized | None
-) -> StateMismatch | None:
-    """The problem, if the empty pass left a value that is in none of the earlier states."""
-    known = [field for state in earlier for field in fields(state)]
-    seen = set(known)
-    for key, value in fields(now):
-        if (key, value) not in seen:
-            advice = (
-                "Its state stands at the end of a pass, and reaching that end again changed it. "
-                "Reset the position at the end of __iter__."
-            )
-            return mismatch(f"{key!r} in the state of {name}", dict(known).get(key), value, advice)
-    return None

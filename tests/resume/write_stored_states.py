@@ -6,13 +6,46 @@ It only adds files. One that exists stands for checkpoints that users hold, so i
 """
 
 import json
+import random
 from pathlib import Path
 
+import numpy as np
+
+import stoker
 from stoker.state.serialize import FORMAT_VERSION
-from support.resuming import Case, unbroken
+from support.inner_state import GENERATORS, Counter, draw
+from support.resuming import BATCH, Case, Noisy, RewindingStream, unbroken
 
 STORED = Path(__file__).parent / "stored"
 TWO = {"num_workers": 2}
+
+
+class KeepsGenerators(Noisy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.generators = [make(0) for make in GENERATORS.values()]
+        self.counter = Counter()
+
+    def __getitem__(self, index):
+        return np.array([index, *self.counter()]), np.array([*map(draw, self.generators)])
+
+
+class ShufflesFirst(RewindingStream):
+    def __iter__(self):
+        order = random.sample(self.share(), len(self.share()))
+        for index in order[self.position :]:
+            self.position += 1
+            yield self.samples.load(index)
+        self.position = 0
+
+
+class Holding(Case):
+    """`data` is a class."""
+
+    def loader(self, entropy=0):
+        seed = 5 if self.randomness == "seed" else None
+        return stoker.DataLoader(self.data(self.size), BATCH, seed=seed, **self.options)
+
 
 # The loader, and the step among its checkpoints.
 KINDS = {
@@ -28,6 +61,13 @@ KINDS = {
     "stateful-stream": (Case("stateful stream", options=TWO | {"persistent_workers": True}), 8),
     "stateful-iterator": (Case("stateful iterator", options={"snapshot_every_n_steps": 2}), 3),
     "bad-samples": (Case(options={"on_error": "replace"}, bad=(1, 5)), 2),
+    "seeded-stream-and-worker-init": (
+        Case("stream", options={"num_workers": 1, "worker_init_fn": random.seed}),
+        2,
+    ),
+    "private-generators": (Holding(KeepsGenerators, randomness="neither", options={"num_workers": 1}), 2),
+    "seeded-private-generators": (Holding(KeepsGenerators), 2),
+    "stream-that-shuffles-first": (Holding(ShufflesFirst, size=11), 4),
 }
 
 if __name__ == "__main__":

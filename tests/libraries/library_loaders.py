@@ -259,11 +259,6 @@ def lmdb_images(folder, own_seed, **workers):
     return DataLoader(LmdbImages(folder / "lmdb"), BATCH, shuffle=True, **workers)
 
 
-def rgb(frame):
-    # With more threads, torch's workers would hang once this process has converted a frame.
-    return frame.to_ndarray(format="rgb24", threads=1)
-
-
 class Clips(Dataset):
     """Two frames from a random moment of a video."""
 
@@ -275,7 +270,7 @@ class Clips(Dataset):
 
     def __getitem__(self, index):
         with av.open(self.paths[index % len(self.paths)]) as container:
-            frames = [rgb(frame) for frame in container.decode(video=0)]
+            frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
         start = random.randrange(len(frames) - 1)
         return np.stack(frames[start : start + 2]), index
 
@@ -295,7 +290,7 @@ class Frames(IterableDataset):
         for path in self.paths[worker.id :: worker.num_workers] if worker else self.paths:
             with av.open(path) as container:
                 for frame in container.decode(video=0):
-                    yield self.transform(rgb(frame)), frame.pts
+                    yield self.transform(frame.to_ndarray(format="rgb24")), frame.pts
 
 
 def av_frames(folder, own_seed, **workers):

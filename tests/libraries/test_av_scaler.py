@@ -22,6 +22,3 @@ def test_a_worker_does_not_use_the_trainers_scaler():
     expected = [dataset[index].tolist() for index in range(4)]
     with stoker.DataLoader(dataset, None, num_workers=1, timeout=30) as loader:
         assert [frame.tolist() for frame in loader] == expected
-    av.VideoFrame(8, 8).to_ndarray(
-        format="rgb24", threads=1
-    )  # leaves none for torch's workers in other tests

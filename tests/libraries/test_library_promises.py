@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 
+import av
 import pytest
-from library_loaders import MAP_STYLE, STREAMS
+from library_loaders import (
+    MAP_STYLE,
+    STREAMS,
+    albumentations_masks,
+    datasets_wrapped_shuffled_stream,
+    monai_patches,
+    webdataset_shards,
+)
 from library_training import (
     WORKERS,
     batches_by_epoch,
@@ -25,19 +33,30 @@ pytestmark = [
 ]
 
 BUILDERS = [*MAP_STYLE, *STREAMS]
+HIDDEN_STATE = [albumentations_masks, monai_patches, webdataset_shards, datasets_wrapped_shuffled_stream]
 OWN_SEED = 7
 
 
 @sampled(build=BUILDERS, workers=WORKERS)
 def test_without_seed_the_batches_are_torchs(files, build, workers):
+    vars(av.video.frame._thread_local).clear()  # torch's workers would hang on an earlier test's scaler
     with library_loader(build, files, workers, OWN_SEED) as loader:
         theirs = train(loader, epochs=2)
     with stoker_loader(build, files, workers, OWN_SEED) as loader:
         assert train(loader, epochs=2) == theirs
 
 
-@sampled(build=BUILDERS, seed=[None, 0], workers=WORKERS, pairs=True)
+@sampled(build=[each for each in BUILDERS if each not in HIDDEN_STATE], seed=[None, 0], workers=WORKERS)
 def test_a_resume_in_a_later_epoch_is_exact(files, build, seed, workers):
+    check_resume(files, build, seed, workers)
+
+
+@sampled(build=HIDDEN_STATE, seed=[None, 0], workers=WORKERS, pairs=True)
+def test_so_is_one_that_needs_a_librarys_hidden_state(files, build, seed, workers):
+    check_resume(files, build, seed, workers)
+
+
+def check_resume(files, build, seed, workers):
     saved = {}
 
     def save(step):
@@ -54,23 +73,22 @@ def test_a_resume_in_a_later_epoch_is_exact(files, build, seed, workers):
 
 @dataclass
 class Kill:
-    """A batch transform that kills its worker in the second epoch, once."""
+    """A batch transform that kills its worker in the first epoch, once."""
 
     fault: Fault
 
     def __call__(self, batch):
-        if stoker.context().epoch == 1:
-            self.fault.reach("transform", stoker.context().batch)
+        self.fault.reach("transform", stoker.context().batch)
         return batch
 
 
 @sampled(build=BUILDERS, seed=[None, 0], workers=["new", "persistent"])
 def test_a_killed_worker_changes_no_batch(files, build, seed, workers, tmp_path):
     with stoker_loader(build, files, workers, OWN_SEED, seed=seed) as loader:
-        unbroken = train(loader)
+        unbroken = train(loader, epochs=2)
     fault = Fault(tmp_path, "sigkill", "transform", index=2)
     with stoker_loader(build, files, workers, OWN_SEED, seed=seed, batch_transform=Kill(fault)) as loader:
-        assert train(loader) == unbroken
+        assert train(loader, epochs=2) == unbroken
     assert fault.strikes == 1
 
 

@@ -63,7 +63,7 @@ class Context:
     part = "sample"  # which user function is running: each gets its own random numbers
     slot: Callable[..., int] = int  # asked only when `rng` is used, so that cheap samples pay nothing for it
     device: Any = "cpu"
-    is_used = False  # one of its generators has been made
+    has_drawn = False  # user code has asked for one of the generators
     _digest: bytes | None = None
     _rng: np.random.Generator | None = None
     _rng_place: tuple[str, int] | None = None
@@ -92,7 +92,7 @@ class Context:
         if self._rng is None or place != self._rng_place:
             entropy = int.from_bytes(derive(self.digest, *place), "little")
             self._rng, self._rng_place = np.random.Generator(np.random.PCG64(entropy)), place
-            self.is_used = True
+            self.has_drawn = True
         return self._rng
 
     @property
@@ -102,13 +102,8 @@ class Context:
             import torch
 
             seed = int.from_bytes(derive(self.digest, self.part, "torch")[:8], "little")
-            self._generator, self.is_used = torch.Generator(self.device).manual_seed(seed), True
+            self._generator, self.has_drawn = torch.Generator(self.device).manual_seed(seed), True
         return self._generator
-
-    @property
-    def has_drawn(self) -> bool:
-        """User code has asked for one of the generators."""
-        return self._rng is not None or self._generator is not None
 
     def at(self, part: str, slot: Callable[[], int] = int) -> None:
         """Move on to another user function within the same batch."""

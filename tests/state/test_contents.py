@@ -6,6 +6,7 @@ import multiprocessing
 import queue
 import random
 import tempfile
+import weakref
 from multiprocessing import shared_memory
 from types import SimpleNamespace
 
@@ -170,3 +171,11 @@ def test_a_generator_is_saved_and_seeded_with_its_cached_gaussian(kind):
     for generator in (first, second):
         private_rng.seed(generator, bytes(range(32)))
     assert draw(first) == draw(second)
+
+
+def test_a_part_that_the_trainer_drops_is_not_kept_alive():
+    dataset = Subset(Applying(None), [0])
+    contents, part = Contents({"dataset": dataset}), weakref.ref(dataset.dataset)
+    dataset.dataset = None
+    assert part() is None
+    assert contents.is_outdated()

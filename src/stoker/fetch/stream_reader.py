@@ -172,7 +172,7 @@ class StreamReader(Resumable):
         try:
             return self._load_batch(context)
         finally:
-            self.has_drawn |= context.is_used or bool(watch and watch.changes())
+            self.has_drawn |= context.has_drawn or bool(watch and watch.changes())
 
     def _load_batch(self, context: Context) -> Any:
         runner, size = self._runner, self._size

@@ -91,8 +91,9 @@ def _of_class(kind: type) -> Iterator[Variable]:
             yield Variable(f"{prefix}.{name}", (_unwrapped(value),), 0)
         elif type(value) is FunctionType or not name.startswith("__"):
             yield Variable(f"{prefix}.{name}", attributes, name)
-    for number in range(len(kind.__bases__)):
-        yield Variable(prefix, kind.__bases__, number)
+    for number, base in enumerate(kind.__bases__):
+        if package_of(base) not in _NOT_READ or base.__module__ in ("abc", "types"):
+            yield Variable(prefix, kind.__bases__, number)
 
 
 def _of_function(function: FunctionType) -> Iterator[Variable]:

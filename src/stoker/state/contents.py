@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import re
 import sys
@@ -64,10 +65,10 @@ class Contents:
         self._roots, self._skip, self._is_read_here = roots, skip, is_read_here
         self._stream_name = stream
         self.stream, self._apart = stream and roots[stream], apart
-        self._types = _classes(_SHARED), _classes(_QUEUES), _classes(_EVENTS)
+        self._types = _classes(len(sys.modules))
         self._events: list[str] = []
         walk = self._walk(roots, self._notice, skip, is_read_here)
-        self.is_outdated = walk.is_outdated
+        self.is_outdated = walk.links.have_changed  # something of interest may have been added or replaced
         if self._events and "is_set" in walk.names:  # one that is only waited for changes no batch
             self.shared += self._events
 
@@ -143,14 +144,18 @@ class Contents:
         return any(hasattr(kind, "load_state_dict") and is_dataset(kind) for kind in kinds)
 
 
-def _classes(names: Mapping[str, tuple[str, ...]]) -> tuple[type, ...]:
-    """Those whose modules have been imported."""
-    return tuple(
-        getattr(sys.modules[module], name)
-        for module in names
-        if module in sys.modules
-        for name in names[module]
-    )
+@functools.lru_cache(maxsize=1)
+def _classes(modules_loaded: int) -> list[tuple[type, ...]]:
+    """The shared values, the queues and the events, as far as their modules have been imported."""
+    return [
+        tuple(
+            getattr(sys.modules[module], name)
+            for module, names in table.items()
+            for name in names
+            if hasattr(sys.modules.get(module), name)
+        )
+        for table in (_SHARED, _QUEUES, _EVENTS)
+    ]
 
 
 def _is_shared(tensor: Any, torch: Any) -> bool:

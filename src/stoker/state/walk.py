@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from stoker.state import code_variables as code
 from stoker.state import private_rng
 from stoker.state.code_variables import Attributes, Variable, package_of
+from stoker.state.links import Links
 
 _SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 _SEQUENCES = (list, tuple, deque)
@@ -58,7 +59,7 @@ def is_dataset(kind: type) -> bool:
 class Walk:
     """One walk from some named objects. `notice` sees each object once, and each integer attribute.
 
-    It remembers the way to what was of interest, so that `is_outdated` can tell when to walk again.
+    It remembers the way to what was of interest, so that its `links` can tell when to walk again.
     """
 
     def __init__(
@@ -69,24 +70,13 @@ class Walk:
         self._visits = self._found = 0
         self._links: list[tuple[Any, Any, Any]] = []  # holder, key and value
         self._sized: list[Any] = [sys.modules]  # a function may import what it needs
+        self._owners: dict[int, Any] = {}  # see `Links`
         self.names: set[str] = set()  # all that the user's own code mentions
         self._code: dict[Any, None] = {}  # the classes and functions met, in order
         for name, root in roots.items():
             self._visit(root, Place(name, None, None, (), False))
         self._visit_code()
-        self._holders, self._keys, self._values = ([link[part] for link in self._links] for part in range(3))
-        self._sizes = list(map(len, self._sized))
-        del self._seen, self._links, self._code, self._notice
-
-    def is_outdated(self) -> bool:
-        """Something of interest may have been added or replaced since. It is cheap enough for each batch."""
-        try:
-            present = map(operator.getitem, self._holders, self._keys)
-            return list(map(len, self._sized)) != self._sizes or not all(
-                map(operator.is_, present, self._values)
-            )
-        except LookupError:
-            return True
+        self.links = Links(self._sized, self._links, self._owners)
 
     def _visit(self, value: Any, place: Place) -> bool:
         if id(value) in self._seen:
@@ -95,6 +85,9 @@ class Walk:
             return False
         self._seen[id(value)], self._visits = (value, False), self._visits + 1
         kind = type(value)
+        if kind is FunctionType or issubclass(kind, type):
+            self._code[value] = None
+            return False
         is_of_interest = False
         if not self._is_left_out(value, place):
             is_of_interest = self._notice(value, place)
@@ -111,9 +104,6 @@ class Walk:
 
     def _visit_parts(self, value: Any, place: Place) -> bool:
         kind = type(value)
-        if kind is FunctionType or issubclass(kind, type):
-            self._code[value] = None
-            return False
         if kind in (MethodType, BuiltinMethodType):
             return self._visit_method(value, place)
         if issubclass(kind, functools.partial):
@@ -125,6 +115,8 @@ class Walk:
         self._code[kind] = None
         attributes = _attributes_of(value)
         self._sized.append(attributes)
+        if place.outer or place.is_variable:
+            self._owners[id(attributes)] = value
         names, is_of_interest = list(attributes), False
         if hasattr(kind, "_built_here"):  # a LazyDataset: its copy has the same paths as in a worker
             names = ["factory", "args", "kwargs"]
@@ -210,10 +202,10 @@ class Walk:
         paths: set[str] = set()
         while waiting := [each for each in self._code if each not in done]:
             done.update(waiting)
-            installed = tuple(each for each in waiting if self._is_remembered(each))
+            installed = tuple(filter(self._is_remembered, waiting))
             variables = [*_library_variables(installed)] if installed else []
             for each in waiting:
-                variables += () if self._is_remembered(each) else code.variables_of(each)
+                variables += () if each in installed else code.variables_of(each)
                 self.names.update(code.names_in(each.__code__) if type(each) is FunctionType else ())
             for variable in variables:
                 self._visit_variable(variable, paths)

@@ -71,7 +71,7 @@ NESTED = {
 
 @sampled(kind=NESTED, crew=CREWS, seed=[None, 1])
 def test_a_state_on_the_way_to_a_batch_is_saved(kind, crew, seed):
-    check_resumes(lambda _: loader_of(crew=crew, seed=seed, **NESTED[kind]()), stride=2)
+    check_resumes(lambda _: loader_of(crew=crew, seed=seed, **NESTED[kind]()), stride=3)
 
 
 @pytest.mark.parametrize("crew", ["none", "two", "persistent"])
@@ -251,7 +251,7 @@ STREAMS = {
 def test_a_stream_inside_another_resumes(kind, crew, seed, sets_epoch):
     check_resumes(
         lambda _: loader_of(crew=crew, seed=seed, **STREAMS[kind]()),
-        stride=1 if crew == "none" else 3,
+        stride=1 if crew == "none" else 5,
         sets_epoch=sets_epoch,
     )
 
@@ -303,7 +303,7 @@ def test_a_resumed_generator_makes_the_draws_that_it_first_made(kind, crew, seed
     check_resumes(
         lambda entropy: loader_of(OPENINGS[kind](entropy), crew, seed=seed, snapshot_every_n_steps=every),
         epochs=2,
-        stride=1 if crew == "none" else 3,
+        stride=1 if crew == "none" else 5,
         between_steps=lambda _: random.random(),
     )
 

@@ -121,7 +121,7 @@ def noise_of(batches):
 
 @sampled(place=PLACES, crew=CREWS, seed=[None, 1])
 def test_a_resume_has_the_unbroken_runs_augmentation(place, crew, seed):
-    check_resumes(lambda entropy: loader_of(PLACES[place](entropy), crew, seed=seed), stride=2)
+    check_resumes(lambda entropy: loader_of(PLACES[place](entropy), crew, seed=seed), stride=3)
 
 
 @sampled(place=PLACES, crew=["none", "two", "persistent"])

@@ -17,8 +17,8 @@ from stoker.integrations.loaders import OPTIONS
 BATCH = 2
 
 
-def sample(index):
-    noise = [torch.rand(()).item(), np.random.rand(), random.random()]
+def sample(index, noise=None):
+    noise = noise or [torch.rand(()).item(), np.random.rand(), random.random()]
     return {"x": torch.tensor([index / 10, *noise]), "index": index}
 
 
@@ -173,7 +173,7 @@ class Flawed(Samples):
     def __getitem__(self, index):
         if index == 3:
             raise OSError("a bad sample")
-        return sample(index)
+        return sample(index, noise=stoker.context().rng.random(3).tolist())  # it is read on threads
 
 
 def negate_index(batch):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from operator import length_hint
 from typing import Any
 
-from stoker import global_rng
 from stoker.call_context import Context, this_thread
 from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
+from stoker.fetch.attempts import Attempts, Outcome
 from stoker.fetch.batch import (
     SKIPPED,
     Batch,
@@ -21,19 +22,16 @@ from stoker.fetch.batch import (
     fetch_whole,
     fetches_whole_batches,
     is_for_trainer,
-    probe,
 )
 from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
-from stoker.global_rng import RngStates
 from stoker.resources import ThreadPool
-from stoker.state.progress import InnerStates, Snapshot, WorkerState
+from stoker.state.progress import Snapshot, WorkerState
 from stoker.state.serialize import deserialize, is_stateful, serialize
 from stoker.state.user_states import state_if_opened
 
 _CLOSE_SECONDS = 1.0
-_Outcome = tuple[Batch, Any, BaseException | None]  # with the value or the error
 
 
 class MapStyleRunner(LoaderRunner):
@@ -65,11 +63,9 @@ class MapStyleRunner(LoaderRunner):
         self.randomness.restore(state.snapshot.generators)
         self._inner = state.snapshot.inner  # as the trainer knows them
         self._state = state_if_opened(self.dataset) if self._is_stateful else None  # before the next batch
-        has_been_used = self.env.own_process or state.latest is not None or epoch.epoch > 0
-        self._needs_warm_up = not inner.is_warm and (
-            bool(inner.contents.generators) if inner.seeds else inner.has_loaded_generators and has_been_used
-        )
-        self._has_inner = bool(inner.contents.generators) or not inner.is_empty
+        self._has_inner = inner.has_work
+        # By the saved run. A worker saves only the generators that it has drawn from.
+        self._has_been_used = self.env.own_process or state.latest is not None or epoch.epoch > 0
 
     def expect(self, payloads: Sequence[IndexPayload]) -> None:
         if self._threads is None or self._is_stateful or self._whole_batches or self._can_gather:
@@ -89,18 +85,16 @@ class MapStyleRunner(LoaderRunner):
             self._threads.close(_CLOSE_SECONDS)
 
     def run(self, payload: IndexPayload, deaths: int) -> Result:
-        inner = self.inner
         if self._has_inner:
-            batch, value, error = self._attempt_with_inner(payload, deaths)
+            batch, value, error = self._attempts().load(partial(self._batch, payload, deaths), self._state)
         else:
-            batch, value, error = self._attempt(payload, deaths)
-            if inner.contents.is_outdated():
-                is_late, self._has_inner = (
-                    inner.found_late(),
-                    bool(inner.contents.generators) or not inner.is_empty,
-                )
+            batch, value, error = self._attempt(Batch(self, payload, deaths, self._whole_batches))
+            if self.inner.contents.is_outdated():
+                is_late, self._has_inner = self.inner.found_late(), self.inner.has_work
                 if is_late:
-                    batch, value, error = self._attempt_again(payload, deaths, {}, {})
+                    batch, value, error = self._attempts().again(
+                        self._batch(payload, deaths), self._state, {}, {}
+                    )
         moved = self.randomness.moved()
         state = self._state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
         is_changed = bool(moved or state)
@@ -119,8 +113,14 @@ class MapStyleRunner(LoaderRunner):
         result.where = batch if batch.culprit is not None or self.env.own_process else ""
         return result
 
-    def _attempt(self, payload: IndexPayload, deaths: int) -> _Outcome:
-        batch = Batch(self, payload, deaths, self._whole_batches)
+    def _batch(self, payload: IndexPayload, deaths: int) -> Batch:
+        return Batch(self, payload, deaths, self._whole_batches)
+
+    def _attempts(self) -> Attempts:
+        """Made anew each time, since one that was kept would hold the runner in a cycle."""
+        return Attempts(self, self._attempt, has_been_used=self._has_been_used)
+
+    def _attempt(self, batch: Batch) -> Outcome:
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0
         try:
             value = self._gather(batch) if self._can_gather else None
@@ -135,53 +135,6 @@ class MapStyleRunner(LoaderRunner):
                 raise
             self.collator.discard()
             return batch, None, error
-
-    def _attempt_with_inner(self, payload: IndexPayload, deaths: int) -> _Outcome:
-        """With the private generators seeded or restored, even those that loading makes."""
-        inner = self.inner
-        inner.found_late()
-        if self._needs_warm_up:
-            self._warm_up(Batch(self, payload, deaths, self._whole_batches))
-        may_repeat = inner.seeds or inner.is_waiting
-        before = inner.capture() if may_repeat else {}
-        generators = self.randomness.capture() if inner.is_waiting else {}
-        outcome = self._attempt_seeded(payload, deaths)
-        if inner.found_late():
-            outcome = self._attempt_again(payload, deaths, before, generators)
-        inner.is_warm = True
-        inner.was_read()
-        return outcome
-
-    def _attempt_seeded(self, payload: IndexPayload, deaths: int) -> _Outcome:
-        if not self.inner.seeds:
-            return self._attempt(payload, deaths)
-        try:
-            self.inner.seed(self.context(*payload[:2]).digest)
-            return self._attempt(payload, deaths)
-        finally:
-            if not self.env.own_process:
-                self.inner.unseed()
-
-    def _attempt_again(
-        self, payload: IndexPayload, deaths: int, inner: InnerStates, generators: RngStates
-    ) -> _Outcome:
-        """From the given states, which are those from before the first attempt."""
-        if self._state:
-            self.dataset.load_state_dict(deserialize(self._state)["dataset"])
-        self.inner.restore(inner)
-        if self.randomness.is_trainers:
-            global_rng.restore(generators)
-        else:
-            self.randomness.restore(generators)
-        return self._attempt_seeded(payload, deaths)
-
-    def _warm_up(self, batch: Batch) -> None:
-        """Load one sample for nothing: see `state.inner`."""
-        outer, this_thread.context, self._needs_warm_up = this_thread.context, batch.context, False
-        try:
-            probe(batch, stop_at_error=True, most=1)
-        finally:
-            this_thread.context = outer
 
     def _gather(self, batch: Batch) -> Any:
         started = time.monotonic()

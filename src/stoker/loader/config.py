@@ -156,10 +156,8 @@ class Config:
         """Reading further ahead than torch could show: in a dataset that stays, a queue or a shared value."""
         if not self.workers:
             return False
-        is_bounded = self.max_buffer_bytes is not None or not isinstance(
-            self.prefetch_factor, DefaultPrefetch
-        )
-        may_be_used_up = self.is_stream and not (self.is_stateful or is_bounded)
+        is_default = self.max_buffer_bytes is None and isinstance(self.prefetch_factor, DefaultPrefetch)
+        may_be_used_up = self.is_stream and not self.is_stateful and is_default
         return self.drains or may_be_used_up or self._has_shared_values
 
     @property

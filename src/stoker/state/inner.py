@@ -80,6 +80,11 @@ class InnerState:
         return not (self._entries or self._waiting)
 
     @property
+    def has_work(self) -> bool:
+        """There is something to save or to seed."""
+        return bool(self.contents.generators) or not self.is_empty
+
+    @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 

@@ -56,6 +56,10 @@ class Frozen(Steps):
         return [*batch, self.table[1].item()]
 
 
+def in_closure(counter):
+    return lambda: counter()[0]
+
+
 NESTED = {
     "subset": lambda: {"dataset": Subset(Curriculum(), range(8))},
     "concat": lambda: {"dataset": ConcatDataset([Curriculum(), Subset(Curriculum(), range(2))])},
@@ -64,6 +68,7 @@ NESTED = {
     "collate_fn": lambda: {"dataset": range(8), "collate_fn": Counter()},
     "bound collate_fn": lambda: {"dataset": range(8), "collate_fn": Counter().__call__},
     "batch_transform": lambda: {"dataset": range(8), "batch_transform": Counter()},
+    "closure": lambda: {"dataset": Applying(in_closure(Counter()))},
     "module": lambda: {"dataset": range(8), "batch_transform": Steps()},
     "lazy": lambda: {"dataset": Subset(stoker.LazyDataset(Curriculum), range(8))},
 }
@@ -136,6 +141,38 @@ def test_the_trainers_own_state_is_not_taken_for_the_collators():
     next(batches := iter(old.loader))
     new.load_state_dict(old.state_dict())
     assert list(new.loader) == list(batches)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("make", [lambda: Applying(int), lambda: Stepped(list)])
+def test_a_state_that_only_the_trainer_changes_is_not_set_back(make, lag):
+    old, new = loader_of(make()), loader_of(make())
+    old.dataset.progress, new.dataset.progress = Counter(), Counter()
+    batches = iter(old)
+    for _ in range(3):
+        next(batches)
+        old.dataset.progress()
+    new.load_state_dict(old.state_dict(lag))
+    next(iter(new))
+    assert new.dataset.progress.count == 3
+
+
+@pytest.mark.parametrize("kind", ["transform", "module"])
+def test_a_lagging_state_has_the_inner_states_of_its_moment(kind):
+    old, new = loader_of(**NESTED[kind]()), loader_of(**NESTED[kind]())
+    batches = iter(old)
+    for _ in range(3):
+        next(batches)
+    for lag in (3, 1):
+        new.load_state_dict(old.state_dict(lag))
+        assert list(new) == list(loader_of(**NESTED[kind]()))[3 - lag :]
+
+
+def test_a_random_hugging_face_stream_is_whole_in_the_epochs_after_a_resume():
+    def add_noise(batch):
+        return {"id": [item + random.random() for item in batch["id"]]}
+
+    check_resumes(lambda _: loader_of(rows().map(add_noise, batched=True, batch_size=3), seed=0), stride=2)
 
 
 def test_a_state_that_several_threads_change_is_refused():

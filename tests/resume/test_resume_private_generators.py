@@ -1,5 +1,7 @@
 """Generators that a dataset, a collator or a sampler keeps for itself."""
 
+import functools
+import os
 import random
 import sys
 import types
@@ -88,6 +90,19 @@ class Replacing(Noise):
         return draw(self.generator)
 
 
+class ByProcess:
+    def __init__(self):
+        self.generators = {}
+
+    def __call__(self):
+        return draw(self.generators.setdefault(os.getpid(), random.Random(3)))
+
+
+def from_a_cache(entropy):
+    made_once = functools.cache(lambda: random.Random(3))
+    return Applying(lambda: draw(made_once()))
+
+
 def built_late():
     return Applying(Noise(random.Random(5)))
 
@@ -102,6 +117,8 @@ PLACES = {
     "made late": lambda entropy: Applying(MadeLate()),
     "seeded late": lambda entropy: Applying(SeededLate(random.Random(entropy))),
     "replaced": lambda entropy: Applying(Replacing(np.random.default_rng(entropy))),
+    "by process": lambda entropy: Applying(ByProcess()),
+    "cached": from_a_cache,
     "lazy": lambda entropy: stoker.LazyDataset(built_late),
     "lazy subset": lambda entropy: Subset(stoker.LazyDataset(built_late), range(8)),
     **{
@@ -194,17 +211,7 @@ def test_a_generator_that_set_epoch_replaces_is_followed(crew, seed):
     def build(entropy):
         return loader_of(Seasonal(Noise(random.Random(entropy))), crew, seed=seed)
 
-    check_resumes(build, sets_epoch=True) if crew != "none" or seed else check_mid_epoch(build)
-
-
-def check_mid_epoch(build):
-    """The loop's own `set_epoch` would seed the generator again, so it comes before the load."""
-    old, new = build(0), build(99)
-    old.set_epoch(1)
-    batches = iter(old)
-    next(batches)
-    new.load_state_dict(old.state_dict())
-    assert list(new) == list(batches)
+    check_resumes(build, sets_epoch=True, stride=2)
 
 
 def test_a_collators_generator_is_seeded_and_saved():
@@ -214,6 +221,16 @@ def test_a_collators_generator_is_seeded_and_saved():
 
     check_resumes(lambda entropy: build(entropy, "persistent", None), stride=3)
     assert epochs_of(build(0, "none", 1)) == epochs_of(build(1, "two", 1))
+
+
+rng = random.Random(0)
+
+
+def test_a_scripts_generator_is_not_taken_for_an_attribute_of_that_name():
+    old = loader_of(Applying(lambda: draw(stoker.context().rng)))
+    state, before = old.state_dict(), rng.random()
+    old.load_state_dict(state)
+    assert rng.random() != before
 
 
 def test_a_lagging_state_has_the_generators_of_its_moment():
@@ -343,6 +360,24 @@ class CountsPasses:
         return iter(random.Random(self.passes).sample(range(8), 8))
 
 
+class InPlace(Shuffler):
+    def __init__(self, generator, make=list):
+        self.generator, self.indices = generator, make(range(8))
+
+    def __iter__(self):
+        self.generator.shuffle(self.indices)
+        return map(int, list(self.indices))
+
+
+class InPlaceStream(InPlace, IterableDataset):
+    pass
+
+
+@sampled(crew=["none", "persistent"], seed=[None, 1])
+def test_a_list_that_a_stream_shuffles_in_place_is_saved(crew, seed):
+    check_resumes(lambda entropy: loader_of(InPlaceStream(random.Random(entropy)), crew, seed=seed), stride=3)
+
+
 class MakesItLate(Shuffler):
     def __iter__(self):
         self.generator = self.generator or random.Random(3)
@@ -355,6 +390,8 @@ SAMPLERS = {
     "saves it": lambda entropy: SavesItsGenerator(random.Random(entropy)),
     "shuffles first": lambda entropy: ShufflesFirst(random.Random(entropy)),
     "shuffles first, globally": lambda entropy: ShufflesFirst(random),
+    "list in place": lambda entropy: InPlace(random.Random(entropy)),
+    "array in place": lambda entropy: InPlace(np.random.default_rng(entropy), np.array),
     "counts passes": lambda entropy: CountsPasses(),
     "made late": lambda entropy: MakesItLate(None),
 }

@@ -66,6 +66,15 @@ def test_none_of_the_users_code_runs():
     assert generators_in(Applying(Trap([random.Random()]))) == ["dataset.transform[0]"]
 
 
+def test_an_object_too_odd_to_look_into_is_passed_over():
+    class Unhashable(type):
+        __hash__ = None
+
+    dataset = SimpleNamespace(odd=Unhashable("Odd", (), {})(), generator=random.Random())
+    vars(dataset)[1] = 2
+    assert list(Contents({"dataset": dataset}, stream="dataset").generators) == ["dataset.generator"]
+
+
 @pytest.mark.parametrize("wrap", [list, tuple, lambda items: dict(enumerate(items))])
 def test_records_are_not_walked_through(wrap):
     class Counting(Contents):

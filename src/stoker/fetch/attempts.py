@@ -36,13 +36,19 @@ class Attempts:
         inner = self._inner
         inner.found_late()
         is_restored = inner.has_loaded_generators and self._has_been_used
-        if not inner.is_warm and (inner.contents.generators if inner.seeds else is_restored):
+        may_undo_seed = bool(inner.contents.generators) and inner.contents.may_seed
+        if not inner.is_warm and (may_undo_seed if inner.seeds else is_restored):
             self._warm_up(new_batch())
         before = inner.capture() if inner.seeds or inner.is_waiting else {}
         generators = self._runner.randomness.capture() if inner.is_waiting else {}
+        trainers, held = inner.trainers_states(), inner.contents.generators
         outcome = self._seeded(new_batch())
-        if inner.found_late():
+        is_late, now = inner.found_late(), inner.contents.generators
+        # One that is replaced in every batch gains nothing from being seeded again.
+        earlier, inner.replaced = inner.replaced, {path for path in now if held.get(path) is not now[path]}
+        if is_late or (inner.seeds and inner.replaced - earlier):
             outcome = self.again(new_batch(), dataset_state, before, generators)
+        inner.note_loading(trainers)
         inner.is_warm = True
         inner.was_read()
         return outcome

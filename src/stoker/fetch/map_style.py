@@ -57,8 +57,10 @@ class MapStyleRunner(LoaderRunner):
             if state.latest is None:
                 self.pass_on_epoch()  # the state is from the end of the epoch before
         inner, epoch = self.inner, self.epoch
-        if state.latest if self.env.own_process else epoch.is_rewind:
-            inner.restore(state.latest.inner if state.latest else self.opening_inner)
+        if self.env.own_process and state.latest:
+            inner.restore(state.latest.inner)
+        elif epoch.is_rewind and not self.env.own_process:
+            inner.restore(inner.of_loading(self.opening_inner | state.snapshot.inner))
         inner.restore_late()
         self.randomness.restore(state.snapshot.generators)
         self._inner = state.snapshot.inner  # as the trainer knows them

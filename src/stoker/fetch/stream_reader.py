@@ -102,12 +102,13 @@ class StreamReader(Resumable):
         saved = serialize(state) if was_left else None  # it may keep and change what it is given
         self._load(target, state)
         if saved and not (runner.epoch.is_rewind or self.hugging_face_streams()):
-            before, has_used_load = runner.inner.capture(), False
+            before, epoch, has_used_load = runner.inner.capture(), shown_epoch(target), False
             with suppress(Exception):  # the pass itself will meet it again
                 has_used_load = use_up_load(target, lambda: self._load(target, deserialize(saved)))
             runner.inner.restore(before)
             if not has_used_load:
                 self._load(target, deserialize(saved))
+            restore_epoch(target, epoch)
 
     def _load(self, target: Any, state: Any) -> None:
         if self.trainers is None:

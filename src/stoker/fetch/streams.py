@@ -23,7 +23,7 @@ from stoker.engine.protocol import Result, WorkerEnv
 from stoker.fetch.messages import STOP, BatchMeta, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
 from stoker.fetch.stream_reader import StreamReader
-from stoker.state.inner import COUNT, RNG, only
+from stoker.state.inner import COUNT, MODULE, RNG, STATE, only
 from stoker.state.progress import Snapshot, WorkerState
 from stoker.state.resumable import END
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
@@ -41,11 +41,12 @@ class StreamRunner(LoaderRunner):
         self._stream: StreamReader | None = None
         self._unused_load: Serialized | None = None  # the dataset was given it, and has not been read since
         self._snapshot_seconds = self._seconds_since_snapshot = 0.0
-        self._has_reported_end = self._has_state = False
+        self._has_reported_end = self._has_state = self._has_trainers_states = False
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
         self.randomness.pass_started(isinstance(state.snapshot.digest, tuple))
         latest, inner = state.snapshot, self.inner
+        trainers = inner.capture() if load and not self.env.own_process else {}
         has_been_used = self.env.own_process or self.epoch.epoch > 0
         if load and inner.has_loaded_generators and has_been_used and not (inner.is_warm or latest.ended):
             self._warm_up(state)
@@ -54,9 +55,17 @@ class StreamRunner(LoaderRunner):
             is_exact = not inner.contents.unrepeatable and self._open_further_back(state)
         if not is_exact:
             self._open(state, load=load)
+        if trainers:  # what the stream has not moved since its pass began is the trainer's
+            now, opening = inner.capture(), self.opening_inner
+            moved = {name: now[name] for name in now if now[name] != opening.get(name)}
+            kept = only(trainers, STATE, MODULE, RNG) if state.batches else {}
+            inner.restore(now | kept | moved)
         assert self._stream is not None
         self._stream.has_drawn, inner.is_warm = latest.has_drawn, True
         self.probe.forget_slow()
+        self._has_trainers_states = not self.env.own_process and bool(
+            inner.contents.stateful or inner.contents.modules
+        )
         self._has_state = self.config.snapshot_every is not None and self._stream.has_state
 
     def _warm_up(self, state: WorkerState) -> None:
@@ -92,6 +101,8 @@ class StreamRunner(LoaderRunner):
         """What the trainer did to its own objects after the last batch, no replay does."""
         assert self._stream is not None and latest.state is not None
         self.inner.restore(latest.inner)
+        if self._stream.hugging_face_streams():  # they would keep it for every later pass
+            return
         if self._stream.snapshot() != latest.state and "dataset" in (states := deserialize(latest.state)):
             self.dataset.load_state_dict(states["dataset"])
 
@@ -171,7 +182,11 @@ class StreamRunner(LoaderRunner):
         stream.is_suspect = deaths > 0
         if not stream.ended:
             self._unused_load = None
+        if self._has_trainers_states:
+            trainers = self.inner.trainers_states()
         value, found = self.randomness.found_by(stream.next)
+        if self._has_trainers_states:
+            self.inner.note_loading(trainers)
         error, samples = stream.error, len(stream.samples)
         if number == 0 and self._has_state:
             first, now = (only(each, RNG, COUNT) for each in (self.opening_inner, self.inner.capture()))

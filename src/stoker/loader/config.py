@@ -79,10 +79,8 @@ class Config:
 
     def refresh(self, loader: Any) -> None:
         """Take what even persistent workers get afresh for each pass."""
-        first_counts = vars(loader)["_shared"].position.first_counts
-        self.source = IndexSource(
-            loader.sampler, loader.batch_sampler, loader.generator, self.dataset, first_counts
-        )
+        kept = vars(loader)["_shared"].position.of_samplers
+        self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator, self.dataset, kept)
         vars(self).pop("contents", None)
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
@@ -146,9 +144,8 @@ class Config:
     @property
     def drains(self) -> bool:
         """What is read ahead changes a dataset that outlives the pass, so what torch would read is read."""
-        is_changed = (
-            self.is_stream or self.is_stateful or (self.kind.carries_generators and self.has_inner_states)
-        )
+        keeps_inner = (self.kind.carries_generators or self.uses_threads) and self.has_inner_states
+        is_changed = self.is_stream or self.is_stateful or keeps_inner
         return (self.persistent or self.uses_threads) and is_changed
 
     @property
@@ -187,7 +184,8 @@ class Config:
         """
         can_go_back = self.saves_dataset and not self.avoids_own_state
         if self.uses_threads and self.threads == 1 and not self.is_stream:
-            can_go_back |= self.has_inner_states or bool(self.contents.generators)
+            # An inner state may be the trainer's too, and on a thread nobody can tell who changed it.
+            can_go_back |= bool(self.contents.generators) and not self.has_inner_states
         if self.persistent:
             return can_go_back and not self.kind.carries_generators
         return self.uses_threads and can_go_back and self.shared_dataset is not None

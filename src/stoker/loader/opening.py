@@ -52,6 +52,7 @@ class Opening:
         """The checkpoint that the pass starts from, as it would be saved."""
         config, position = self._config, self._position
         if position.loaded and position.resumes(config):
+            position.restore_generators(config)
             return position.loaded
         if position.loaded and position.loaded.is_open:
             self._leave_loaded_epoch(position.loaded)

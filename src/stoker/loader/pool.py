@@ -14,7 +14,7 @@ from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
 from stoker.loader.steps import DeviceStep, PinStep, can_pin
 from stoker.resources import Deadline, Resources
-from stoker.state.inner import COUNT, MODULE, RNG, STATE, only
+from stoker.state.inner import COUNT, MODULE, ORDER, RNG, STATE, only
 from stoker.state.user_states import shown_epoch
 
 
@@ -48,7 +48,9 @@ class WorkerPool:
                     shared.position.epochs.for_workers(config.dataset),
                 )
                 if run.start.copied:  # the sampler, or before a resume the trainer, may have moved them since
-                    copying.enter_context(inner.set_to(only(run.start.copied, STATE, MODULE, COUNT, RNG)))
+                    copying.enter_context(
+                        inner.set_to(only(run.start.copied, STATE, MODULE, COUNT, ORDER, RNG))
+                    )
                 job = config.job(epoch, inner, inline=not config.workers)
                 scheduler = self.scheduler = self._resources.add(self._new_scheduler(job))
                 started = job.thread_started if config.worker_init_fn else None

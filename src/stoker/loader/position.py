@@ -14,8 +14,8 @@ from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
 from stoker.loader.runs import EpochRun
 from stoker.state.contents import Contents
-from stoker.state.inner import EPOCH, InnerState, only
-from stoker.state.progress import Checkpoint, InnerStates, Progress, Seeds, Snapshot, WorkerState
+from stoker.state.inner import EPOCH, RNG, InnerState, only
+from stoker.state.progress import Checkpoint, Progress, Seeds, Snapshot, WorkerState
 from stoker.state.serialize import Serialized
 from stoker.state.user_states import LoadedState, restore_epoch, shown_epoch, takes_epoch
 
@@ -42,7 +42,7 @@ class Position:
         self._dataset_load: LoadedState | None = None  # until the dataset is next read
         self._samplers_load: LoadedState | None = None
         self._held: Checkpoint | None = None  # stands in while a pass opens
-        self.first_counts: InnerStates = {}  # see `InnerState`; of the samplers
+        self.of_samplers: list[InnerState] = []  # see `IndexSource`
         self._inner: InnerState | None = None
         self._looked_at: Contents | None = None
 
@@ -211,6 +211,15 @@ class Position:
         ):
             dataset.set_epoch(epoch)
 
+    def restore_generators(self, config: Config) -> None:
+        """As a pass resumes: a loop calls `set_epoch` after the load, and that may have seeded them."""
+        assert self.loaded is not None
+        if self.loaded.generators:
+            config.source.set_generator_states(self.loaded.generators)
+        if saved := only(self.loaded.inner or {}, RNG):
+            inner = self.inner(config)
+            inner.restore(inner.capture() | saved)
+
     def load_dataset(self, state: Serialized | None, config: Config) -> None:
         """Give the dataset that is read here a state for the next pass to start from. Its epoch stays."""
         epoch = self.epochs.of_dataset(config.dataset)
@@ -244,7 +253,9 @@ class Position:
         elif is_at_rest or len(workers) > 1:
             saved = saved._replace(inner=inner.capture())
         else:
-            saved = saved._replace(inner=workers[0].snapshot.inner)
+            states = workers[0].opening.inner | workers[0].snapshot.inner | inner.trainers_states()
+            is_replayed_here = config.is_stream and not config.workers  # which sets those that it draws from
+            saved = saved._replace(inner=states | inner.capture(RNG) if is_replayed_here else states)
         self._template = self._template or dataset_state.template(config)
         return saved if self._template is saved.template else saved._replace(template=self._template)
 

@@ -91,9 +91,9 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
 
 
 def _has_changed_inner_state(worker: WorkerState, saved: Checkpoint) -> bool:
-    """A worker process saves only what has changed, and the trainer all that there is."""
-    unchanged = only(worker.opening.inner, STATE, MODULE) if saved.copied is None else {}
-    return only(worker.snapshot.inner, STATE, MODULE) != unchanged
+    """A worker process starts with none, and the trainer with all that there are."""
+    snapshot = worker.latest if saved.copied is None else worker.snapshot
+    return bool(snapshot and only(snapshot.inner, STATE, MODULE))
 
 
 def _rank_advice(config: Config) -> str:

@@ -165,7 +165,7 @@ class IteratedBatches(Batches):
 
     def _pace_to(self, reads: int) -> None:
         start = self._reader.start
-        self._generators_before_read = self.source.generator_states()
+        self._generators_before_read = self.source.generator_states(with_orders=False)
         if start.read_draws is None:
             with self._reader.recording_draws() as draws:
                 self._read_to(reads)

@@ -21,9 +21,10 @@ from stoker import global_rng
 from stoker.sampling.permutation import Identity
 from stoker.sampling.samplers import IndexedSampler, SeededShuffle
 from stoker.sampling.shard import Shard
+from stoker.state import private_rng
+from stoker.state.code_variables import attributes_used
 from stoker.state.contents import Contents
-from stoker.state.inner import COUNT, RNG, InnerState, only
-from stoker.state.progress import InnerStates
+from stoker.state.inner import COUNT, ORDER, RNG, InnerState
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import takes_epoch
 
@@ -44,10 +45,13 @@ class IndexSource:
         batch_sampler: Any,
         generator: torch.Generator | None,
         dataset: Any = None,
-        first_counts: InnerStates | None = None,
+        kept: list[InnerState] | None = None,
     ) -> None:
-        """The `dataset`, which samplers often hold, is not theirs to save. See `InnerState` for the last."""
-        self._dataset, self._first_counts = dataset, first_counts
+        """The `dataset`, which samplers often hold, is not theirs to save.
+
+        `kept` lasts from pass to pass, and gets the samplers' `InnerState`, which knows how they first were.
+        """
+        self._dataset, self._kept = dataset, [] if kept is None else kept
         self.is_batched = batch_sampler is not None
         # torch's own BatchSampler is seen through, to reach the iterator of the sampler inside it.
         is_plain = type(batch_sampler) is BatchSampler
@@ -165,9 +169,17 @@ class IndexSource:
     def _inner(self) -> InnerState | None:
         if self.is_indexed or type(self.iterable) in (*_PURE, list):
             return None
-        skip = [self._dataset, *self.generators]
-        contents = Contents({"sampler": self.iterable}, stream="sampler", apart="sampler", skip=skip)
-        return InnerState(contents, first=self._first_counts)
+        roots, skip = {"sampler": self.iterable}, [self._dataset, *self.generators]
+        used = attributes_used(type(self.iterable), getattr(type(self.iterable), "__iter__", None))
+        for name, value in list(getattr(self._dataset, "__dict__", {}).items()):
+            if name in used and private_rng.is_generator(value):
+                roots[f"dataset.{name}"] = value
+        contents = Contents(roots, stream="sampler", apart="sampler", skip=skip)
+        if self._kept:
+            self._kept[0].look(contents)
+        else:
+            self._kept.append(InnerState(contents))
+        return self._kept[0]
 
     @property
     def has_generators(self) -> bool:
@@ -177,9 +189,9 @@ class IndexSource:
     def shared_values(self) -> list[str]:
         return self._inner.contents.shared if self._inner else []
 
-    def generator_states(self) -> list[Any]:
-        """Those of `generators`. Then, by entry, any other private generators and counts of passes."""
-        inner = self._inner and only(self._inner.capture(), RNG, COUNT)
+    def generator_states(self, *, with_orders: bool = True) -> list[Any]:
+        """Those of `generators`. Then, by entry, other private generators, counts of passes and orders."""
+        inner = self._inner and self._inner.capture(RNG, COUNT, *[ORDER] * with_orders)
         states: list[Any] = list(map(global_rng.torch_state, self.generators))
         return [*states, {name: state.text for name, state in inner.items()}] if inner else states
 

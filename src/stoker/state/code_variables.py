@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 from collections.abc import Iterator
@@ -64,6 +65,13 @@ def variables_of(code: Any) -> Iterator[Variable]:
     return _of_function(code) if type(code) is FunctionType else iter(())
 
 
+def shuffled_by(kind: type) -> set[str]:
+    """The attributes that the class's methods shuffle in place."""
+    bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
+    methods = [method for base in bases for name, method in vars(base).items() if name != "__init__"]
+    return {name for each in methods if type(each) is FunctionType for name in _shuffled_in(each.__code__)}
+
+
 def integers_of(kind: type) -> list[str]:
     """The class's attributes that are integers, which an instance may go on to count from."""
     bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
@@ -89,7 +97,7 @@ def _of_class(kind: type) -> Iterator[Variable]:
     for name, value in list(attributes.items()):
         if type(value) in _WRAPPED:
             yield Variable(f"{prefix}.{name}", (_unwrapped(value),), 0)
-        elif type(value) is FunctionType or not name.startswith("__"):
+        elif name != "__init__" and (type(value) is FunctionType or not name.startswith("__")):
             yield Variable(f"{prefix}.{name}", attributes, name)
     for number, base in enumerate(kind.__bases__):
         if package_of(base) not in _NOT_READ or base.__module__ in ("abc", "types"):
@@ -103,34 +111,64 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
         return
     names = names_in(function.__code__)
-    yield from _of_module(scope, names, set())
-    imported = [module for name in names if (module := sys.modules.get(name)) is not None]
+    # Telling `rng` from `self.rng` is slow, and matters where the training script's variables are near.
+    own = names if "-packages" in function.__code__.co_filename else _global_names(function.__code__)
+    yield from _of_module(scope, own, names, set())
+    imported = [module for name in own if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(f"{prefix}.{name}", Attributes(cell), "cell_contents")
     for name in ("__defaults__", "__kwdefaults__"):
         if getattr(function, name):
             yield Variable(f"{prefix}.{name}", Attributes(function), name)
     for module in imported:
-        yield from _of_module(getattr(module, "__dict__", {}), names, set())
+        yield from _of_module(getattr(module, "__dict__", {}), names, names, set())
 
 
-def _of_module(scope: dict[str, Any], names: tuple[str, ...], done: set[int]) -> Iterator[Variable]:
-    """Also `utils.rng`, where the names include both words."""
+def _of_module(
+    scope: dict[str, Any], own: tuple[str, ...], names: tuple[str, ...], done: set[int]
+) -> Iterator[Variable]:
+    """Those in `own`. Also `utils.rng`, where `own` has the first word and `names` the second."""
     module = _module_name(scope.get("__name__"))
     if id(scope) in done or module.partition(".")[0] in _NOT_READ:
         return
     done.add(id(scope))
-    for name in names:
+    for name in own:
         if name in scope and issubclass(type(value := scope[name]), ModuleType):
-            yield from _of_module(object.__getattribute__(value, "__dict__"), names, done)
+            yield from _of_module(object.__getattribute__(value, "__dict__"), names, names, done)
         elif name in scope and not name.startswith("__"):
             yield Variable(f"{module}.{name}", scope, name)
+            if issubclass(type(value), type) and "__init__" in vars(value):  # it may be called
+                yield Variable(f"{module}.{name}", vars(value), "__init__")
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for each in code.co_consts if type(each) is CodeType for name in names_in(each))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shuffled_in(code: CodeType) -> frozenset[str]:
+    """Each `name` that the code shuffles in place, as in `rng.shuffle(self.name)`."""
+    if "shuffle" not in names_in(code):
+        return frozenset()
+    steps = [(name, value) for name, value in _instructions(code) if name != "PUSH_NULL"]
+    return frozenset(
+        attribute[1]
+        for function, _, attribute, call in zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
+        if function[1] == "shuffle" and attribute[0] == "LOAD_ATTR" and "CALL" in call[0]
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
+    return tuple(dict.fromkeys(value for name, value in _instructions(code) if name in kinds))
+
+
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    inner = [step for each in code.co_consts if type(each) is CodeType for step in _instructions(each)]
+    return [*((step.opname, step.argval) for step in dis.get_instructions(code)), *inner]
 
 
 def _unwrapped(method: Any) -> Any:

@@ -14,11 +14,12 @@ import numpy as np
 from stoker._compat import datasets as hugging_face
 from stoker._compat import webdataset
 from stoker.state import private_rng
-from stoker.state.code_variables import attributes_used
+from stoker.state.code_variables import attributes_used, shuffled_by
 from stoker.state.serialize import is_stateful
 from stoker.state.walk import Place, Walk, is_dataset
 
 _COUNTS_PASSES = re.compile(r"epoch|iter|seed|(?<![a-z])(pass|round|cycle)", re.IGNORECASE)
+_SEEDING = {"seed", "manual_seed", "setstate", "set_state", "state", "set_random_seed", "set_random_state"}
 _SHARED = {
     "multiprocessing.sharedctypes": ("SynchronizedBase",),
     "multiprocessing.managers": ("BaseProxy",),
@@ -58,6 +59,7 @@ class Contents:
         self.stateful: dict[str, Any] = {}  # objects with a state_dict, modules apart
         self.modules: dict[str, Any] = {}  # torch modules that have more than parameters
         self.counters: dict[str, Place] = {}  # integers by which a stream may count its passes
+        self.orders: dict[str, Any] = {}  # lists and arrays that a stream shuffles in place
         self.hugging_face: dict[str, Any] = {}  # its streams
         self.has_lazy_state = False  # a `LazyDataset` inside will have one, once it is built
         self.shared: list[str] = []  # values that the trainer can change under a worker
@@ -69,6 +71,7 @@ class Contents:
         self._events: list[str] = []
         walk = self._walk(roots, self._notice, skip, is_read_here)
         self.is_outdated = walk.links.have_changed  # something of interest may have been added or replaced
+        self.may_seed = not _SEEDING.isdisjoint(walk.names)  # its code may seed a generator in place
         if self._events and "is_set" in walk.names:  # one that is only waited for changes no batch
             self.shared += self._events
 
@@ -90,6 +93,13 @@ class Contents:
             if is_counter and not hasattr(type(place.outer[-1]), "load_state_dict"):
                 self.counters[path] = place
             return False
+        if (
+            is_in_stream
+            and kind in (list, np.ndarray)
+            and place.key in shuffled_by(type((*place.outer[-1:], None)[0]))
+        ):
+            self.orders[path] = value
+            return True
         if kind in (list, dict, tuple):
             return False
         if private_rng.is_generator(value):
@@ -119,10 +129,10 @@ class Contents:
             return False
         elif torch and issubclass(kind, torch.nn.Module):
             is_inner = any(isinstance(outer, torch.nn.Module) for outer in place.outer)
-            if is_inner or place.is_variable or not _has_more_than_parameters(value, torch):
+            if is_inner or not _has_more_than_parameters(value, torch):
                 return False
             self.modules[path] = value
-        elif (callable(value) and not is_dataset(kind)) or not (place.is_variable or self._is_covered(place)):
+        elif not (is_dataset(kind) and self._is_covered(place)):
             self.stateful[path] = value
         else:
             return False

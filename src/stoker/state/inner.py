@@ -1,7 +1,8 @@
 """The state that a user's objects keep outside the `state_dict` of the dataset itself.
 
-That is their private generators, the stateful objects inside them, and the integers by which a stream counts
-its passes. Each is an entry, named by its kind and its path, as in "rng dataset.transform.R".
+That is their private generators and the stateful objects inside them. Of a stream or a sampler it is also the
+integers by which it counts its passes, and the lists that it shuffles in place. Each is an entry, named by
+its kind and its path, as in "rng dataset.transform.R".
 
 An object may make or seed its generator only when it is first used, which would undo a restore. So a reader
 first uses it once for nothing, to warm it up. The state of a generator that is still missing waits: the
@@ -23,10 +24,12 @@ from stoker.state.contents import Contents
 from stoker.state.module_state import ModuleState
 from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized, deserialize, serialize
+from stoker.state.shuffled import ShuffledInPlace
 from stoker.state.user_states import LoadedState, takes_epoch
 from stoker.state.walk import Place
 
-STATE, MODULE, COUNT, EPOCH, RNG = "state ", "module ", "count ", "epoch ", "rng "
+STATE, MODULE, COUNT, ORDER, EPOCH, RNG = "state ", "module ", "count ", "order ", "epoch ", "rng "
+_SMALL_BYTES = 64 << 10  # a larger state that never changes is taken for weights
 
 
 def only(states: InnerStates, *kinds: str) -> InnerStates:
@@ -49,7 +52,6 @@ class InnerState:
         is_copy: They are a worker's copies. So only what changes from now on is saved, and not the epoch of
             a Hugging Face stream, which the copy shares with the trainer.
         seeds: The generators are seeded for each batch, and so are not saved.
-        first: The counters as they first were, where these objects were looked at before. It is added to.
     """
 
     def __init__(
@@ -58,17 +60,18 @@ class InnerState:
         *,
         is_copy: bool = False,
         seeds: bool = False,
-        first: InnerStates | None = None,
     ) -> None:
         self._is_copy, self.seeds = is_copy, seeds
         self.is_warm = False  # the objects have been used in this process
         self.has_loaded_generators = False
         self._entries: dict[str, _Entry] = {}
-        self._first = {} if first is None else first  # left out of what is saved, while they are unchanged
+        self._first: InnerStates = {}  # left out of what is saved, while they are unchanged
         self._loaded: dict[str, LoadedState] = {}  # some objects apply a load only when they are read
         self._waiting: InnerStates = {}  # for generators that do not exist yet
         self._groups: dict[str, str] = {}  # for each generator, the path that its seed is derived from
         self._unseeded: list[tuple[Any, Any]] = []  # generators with their states from before any seeding
+        self.changed_by_loading: set[str] = set()  # the other states of the trainer's objects are its own
+        self.replaced: set[str] = set()  # the paths of the generators that the latest batch replaced
         self.contents = contents
         self.look(contents)
         if is_copy:
@@ -102,11 +105,40 @@ class InnerState:
         is_unseeded = self.seeds and self.contents.generators.keys() - before.generators.keys()
         return bool(is_unseeded or self._waiting.keys() & (self._entries.keys() - entries.keys()))
 
-    def capture(self) -> InnerStates:
+    def capture(self, *kinds: str) -> InnerStates:
+        """Of the entries of these kinds, or of all."""
         self.found_late()
         states = {name: state for name, state in self._waiting.items() if name not in self._entries}
-        for name, entry in self._entries.items():
-            state = entry.save()
+        names = [name for name in self._entries if name.startswith(kinds or "")]
+        return only(states, *(kinds or [""])) | self._save(names)
+
+    def trainers_states(self) -> InnerStates:
+        """Those of the trainer's own objects that loading has never changed. Any thread may call it."""
+        if self._is_copy or not (self.contents.stateful or self.contents.modules):
+            return {}
+        names = self._entries.keys() - self.changed_by_loading
+        return self._save([name for name in names if name.startswith((STATE, MODULE))])
+
+    def note_loading(self, before: InnerStates) -> None:
+        """After a batch, with the `trainers_states` from before it."""
+        after = self.trainers_states()
+        self.changed_by_loading |= {
+            name for name in after.keys() | before if after.get(name) != before.get(name)
+        }
+
+    def of_loading(self, states: InnerStates) -> InnerStates:
+        """Without those that only the trainer changes, which no position in the data may set back."""
+        if self._is_copy:
+            return states
+        own = {
+            name for name in only(states, STATE, MODULE) if name in self._entries
+        } - self.changed_by_loading
+        return {name: state for name, state in states.items() if name not in own}
+
+    def _save(self, names: list[str]) -> InnerStates:
+        states = {}
+        for name in names:
+            state = self._entries[name].save()
             if name in self._loaded:
                 state = self._loaded[name].updated(state)
             if state is not None and state != self._first.get(name):
@@ -117,7 +149,8 @@ class InnerState:
         """Only what differs is loaded. Generators come last, since loading an object may move them."""
         self.found_late()
         for name, entry in self._entries.items():
-            if (wanted := states.get(name, self._first.get(name))) is None:
+            goes_back = self._is_copy or name.startswith(COUNT) or name in self.changed_by_loading
+            if (wanted := states.get(name, self._first.get(name) if goes_back else None)) is None:
                 continue
             earlier = self._loaded.get(name)
             if wanted == entry.save() and not (earlier and earlier.given != wanted):
@@ -181,7 +214,10 @@ class InnerState:
         before, self.contents, earlier = self.contents.generators, contents, self._entries
         entries: dict[str, _Entry] = {}
         for path, value in contents.stateful.items():
-            entries[STATE + path] = _stateful_entry(value, value)
+            entry = entries[STATE + path] = _stateful_entry(value, value)
+            first = None if self._is_copy or STATE + path in earlier else entry.save()
+            if first and (first.objects or len(first.text) > _SMALL_BYTES):
+                self._first[STATE + path] = first
         for path, module in contents.modules.items():
             known = earlier.get(MODULE + path)
             if known is None or known.owner is not module:
@@ -194,6 +230,12 @@ class InnerState:
             entries[COUNT + path] = _Entry(None, partial(_save_count, place), partial(_load_count, place))
             if COUNT + path not in self._first and (count := _save_count(place)):
                 self._first[COUNT + path] = count
+        for path, items in contents.orders.items():
+            known = earlier.get(ORDER + path)
+            if known is None or known.owner is not items:
+                order = ShuffledInPlace(items)
+                known = _Entry(items, order.save, order.load)
+            entries[ORDER + path] = known
         for path, stream in {} if self._is_copy else contents.hugging_face.items():
             if stream is not contents.stream:
                 entries[EPOCH + path] = _epoch_entry(stream)

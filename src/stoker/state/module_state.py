@@ -18,6 +18,12 @@ class ModuleState:
         """`name` is what messages call it."""
         self._module, self._name = module, name
         self._parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        quantized = [
+            f"{name}.".lstrip(".")
+            for name, layer in module.named_modules()
+            if type(layer).__module__.startswith("torch.ao.nn.")
+        ]
+        self._parameters |= {name for name in module.state_dict() if name.startswith(tuple(quantized))}
         self._norms = {
             f"{prefix}.{name}".removeprefix("."): layer
             for prefix, layer in module.named_modules(remove_duplicate=False)
@@ -36,7 +42,7 @@ class ModuleState:
         return {name: value for name, value in entries if self._is_state(name, value)}
 
     def _is_state(self, name: str, value: Any) -> bool:
-        if name in self._parameters:
+        if name in self._parameters or type(value).__name__ == "UninitializedBuffer":
             return False
         if name not in self._changed:
             # In eval mode torch's norm layers only read, so a frozen network costs no wait for the device.

@@ -11,14 +11,18 @@ nothing of interest.
 from __future__ import annotations
 
 import functools
+import gc
 import operator
+import os
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from stoker.interrupts import is_interrupt
 from stoker.state import code_variables as code
 from stoker.state import private_rng
 from stoker.state.code_variables import Attributes, Variable, package_of
@@ -26,6 +30,7 @@ from stoker.state.links import Links
 
 _SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 _SEQUENCES = (list, tuple, deque)
+_CACHED_FUNCTION = type(functools.cache(id))
 _CHUNK = 256  # items of a container
 _DEEPEST, _MOST_VISITS = 40, 50_000
 # Pairs of items and visits. Once the barren items of one type have reached either, the rest are skipped.
@@ -74,7 +79,10 @@ class Walk:
         self.names: set[str] = set()  # all that the user's own code mentions
         self._code: dict[Any, None] = {}  # the classes and functions met, in order
         for name, root in roots.items():
-            self._visit(root, Place(name, None, None, (), False))
+            try:
+                self._visit(root, Place(name, None, None, (), False))
+            except Exception as error:
+                _pass_over(error)
         self._visit_code()
         self.links = Links(self._sized, self._links, self._owners)
 
@@ -106,6 +114,8 @@ class Walk:
         kind = type(value)
         if kind in (MethodType, BuiltinMethodType):
             return self._visit_method(value, place)
+        if kind is _CACHED_FUNCTION:
+            return self._visit_cache(value, place)
         if issubclass(kind, functools.partial):
             return self._visit_attributes(value, place, Attributes(value), ("func", "args", "keywords"))
         if issubclass(kind, ModuleType) or package_of(kind) in _CLOSED or private_rng.is_generator(value):
@@ -134,6 +144,19 @@ class Walk:
             is_of_interest |= self._visit_attributes(value, place, Attributes(value), slots)
         return is_of_interest
 
+    def _visit_cache(self, function: Any, place: Place) -> bool:
+        """A function may make a generator once, and return it from then on."""
+        self._code[function.__wrapped__] = None
+        self._sized.append(_CacheSize(function))
+        if not 0 < function.cache_info().currsize <= _RECORDS[0][0]:
+            return False
+        held = [
+            item
+            for part in gc.get_referents(function)
+            for item in (part.values() if type(part) is dict else [part])
+        ]
+        return self._visit_items(list(filter(private_rng.is_generator, held)), place)
+
     def _visit_method(self, method: Any, place: Place) -> bool:
         owner, function = method.__self__, getattr(method, "__func__", None)
         if not _is_training_loop(owner):
@@ -146,14 +169,13 @@ class Walk:
         outer, is_of_interest = (*place.outer, owner), False
         for name in names:
             try:
-                value = holder[name]
-            except LookupError:
-                continue
-            if value is None:
-                self._links.append((holder, name, None))
-            elif type(value) is int or type(value) not in _SCALARS:
-                inner = Place(f"{place.path}.{name}", holder, name, outer, place.is_variable)
-                is_of_interest |= self._visit_held(value, inner)
+                if (value := holder[name]) is None:
+                    self._links.append((holder, name, None))
+                elif type(value) is int or type(value) not in _SCALARS:
+                    inner = Place(f"{place.path}.{name}", holder, name, outer, place.is_variable)
+                    is_of_interest |= self._visit_held(value, inner)
+            except Exception as error:
+                _pass_over(error)
         return is_of_interest
 
     def _visit_held(self, value: Any, place: Place) -> bool:
@@ -176,7 +198,7 @@ class Walk:
                     break
                 if (kind := type(item)) not in open_kinds:
                     continue
-                name = repr(key) if type(key) in (str, int) else f"#{position}"
+                name = _name_of_key(key, position) if isinstance(container, dict) else key
                 before = self._found, self._visits, len(self._links), len(self._sized)
                 holds = self._visit_held(item, Place(f"{place.path}[{name}]", holder, key, outer, place[4]))
                 is_of_interest |= holds
@@ -208,18 +230,17 @@ class Walk:
                 variables += () if each in installed else code.variables_of(each)
                 self.names.update(code.names_in(each.__code__) if type(each) is FunctionType else ())
             for variable in variables:
-                self._visit_variable(variable, paths)
+                try:
+                    self._visit_variable(variable, paths)
+                except Exception as error:
+                    _pass_over(error)
 
     def _is_remembered(self, each: Any) -> bool:
         return code.is_installed(each)
 
     def _visit_variable(self, variable: Variable, paths: set[str]) -> bool:
         path, holder, key = variable
-        try:
-            value = holder[key]
-        except LookupError:
-            return False
-        if value is None:
+        if (value := holder[key]) is None:
             self._links.append((holder, key, None))
         if type(value) in _SCALARS:
             return False
@@ -227,7 +248,13 @@ class Walk:
             while path in paths:  # two functions from one factory
                 path += "'"
             paths.add(path)
-        is_of_interest = self._visit(value, Place(path, holder, key, (), True))
+        place = Place(path, holder, key, (), True)
+        if key == "cell_contents" and not is_dataset(type(value)) and _is_training_loop(value):
+            attributes = _attributes_of(value)  # as in `lambda: self.rng.random()`, in a trainer's method
+            return self._visit_attributes(
+                value, place, attributes, [*filter(self.names.__contains__, attributes)]
+            )
+        is_of_interest = self._visit(value, place)
         if is_of_interest:
             self._links.append((holder, key, value))
         return is_of_interest
@@ -257,6 +284,28 @@ class _LibraryWalk(Walk):
 @functools.lru_cache(maxsize=64)
 def _library_variables(roots: tuple[Any, ...]) -> list[Variable]:
     return _LibraryWalk(roots).variables
+
+
+def _pass_over(error: Exception) -> None:
+    """An empty slot, or an object too odd to look into, such as one whose class has no hash."""
+    if is_interrupt(error):
+        raise error
+
+
+def _name_of_key(key: Any, position: int) -> str:
+    if type(key) is int and key > _CHUNK and key in (os.getpid(), threading.get_ident()):
+        return "own"  # as in `self.generators[os.getpid()]`
+    return repr(key) if type(key) in (str, int) else f"#{position}"
+
+
+class _CacheSize:
+    """The size of a `functools.cache`, for as long as it is empty."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __len__(self) -> int:
+        return int(self._function.cache_info().currsize > 0)
 
 
 def _chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:

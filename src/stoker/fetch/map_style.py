@@ -93,6 +93,7 @@ class MapStyleRunner(LoaderRunner):
             batch, value, error = self._attempt(Batch(self, payload, deaths, self._whole_batches))
             if self.inner.contents.is_outdated():
                 is_late, self._has_inner = self.inner.found_late(), self.inner.has_work
+                self.inner.note_loading({})
                 if is_late:
                     batch, value, error = self._attempts().again(
                         self._batch(payload, deaths), self._state, {}, {}

@@ -46,7 +46,7 @@ class StreamRunner(LoaderRunner):
     def go_to(self, state: WorkerState, *, load: bool) -> None:
         self.randomness.pass_started(isinstance(state.snapshot.digest, tuple))
         latest, inner = state.snapshot, self.inner
-        trainers = inner.capture() if load and not self.env.own_process else {}
+        trainers = inner.capture(STATE, MODULE, RNG) if load and not self.env.own_process else {}
         has_been_used = self.env.own_process or self.epoch.epoch > 0
         if load and inner.has_loaded_generators and has_been_used and not (inner.is_warm or latest.ended):
             self._warm_up(state)
@@ -55,11 +55,10 @@ class StreamRunner(LoaderRunner):
             is_exact = not inner.contents.unrepeatable and self._open_further_back(state)
         if not is_exact:
             self._open(state, load=load)
-        if trainers:  # what the stream has not moved since its pass began is the trainer's
+        if trainers and state.batches:  # what the stream has not moved since its pass began is the trainer's
             now, opening = inner.capture(), self.opening_inner
-            moved = {name: now[name] for name in now if now[name] != opening.get(name)}
-            kept = only(trainers, STATE, MODULE, RNG) if state.batches else {}
-            inner.restore(now | kept | moved)
+            unmoved = [name for name in trainers if now.get(name) == opening.get(name) != trainers[name]]
+            inner.update({name: trainers[name] for name in unmoved})
         assert self._stream is not None
         self._stream.has_drawn, inner.is_warm = latest.has_drawn, True
         self.probe.forget_slow()

@@ -217,8 +217,7 @@ class Position:
         if self.loaded.generators:
             config.source.set_generator_states(self.loaded.generators)
         if saved := only(self.loaded.inner or {}, RNG):
-            inner = self.inner(config)
-            inner.restore(inner.capture() | saved)
+            self.inner(config).update(saved)
 
     def load_dataset(self, state: Serialized | None, config: Config) -> None:
         """Give the dataset that is read here a state for the next pass to start from. Its epoch stays."""

@@ -148,9 +148,15 @@ class InnerState:
     def restore(self, states: InnerStates, *, is_between_passes: bool = False) -> None:
         """Only what differs is loaded. Generators come last, since loading an object may move them."""
         self.found_late()
+        first = {name: state for name, state in self.of_loading(self._first).items() if name in self._entries}
+        self._waiting = {}
+        self.update(first | states, is_between_passes=is_between_passes)
+
+    def update(self, states: InnerStates, *, is_between_passes: bool = False) -> None:
+        """As `restore`, but the other entries stay as they are."""
+        self.found_late()
         for name, entry in self._entries.items():
-            goes_back = self._is_copy or name.startswith(COUNT) or name in self.changed_by_loading
-            if (wanted := states.get(name, self._first.get(name) if goes_back else None)) is None:
+            if (wanted := states.get(name)) is None:
                 continue
             earlier = self._loaded.get(name)
             if wanted == entry.save() and not (earlier and earlier.given != wanted):
@@ -167,7 +173,10 @@ class InnerState:
                 else:
                     self._loaded[name] = LoadedState(wanted, entry.save())
         absent = only(states, STATE) if self.seeds else only(states, STATE, RNG)
-        self._waiting = {name: state for name, state in absent.items() if name not in self._entries}
+        waiting = self._waiting | absent
+        self._waiting = {
+            name: state for name, state in waiting.items() if name not in self._entries or name not in states
+        }
         self.has_loaded_generators |= bool(self._waiting)
         self.restore_late()
 
@@ -175,7 +184,7 @@ class InnerState:
         """After objects were made otherwise than by reading, give them the states that waited for them."""
         self.found_late()
         if self._waiting.keys() & self._entries.keys():
-            self.restore(self.capture() | self._waiting)
+            self.update(self._waiting)
 
     def was_read(self) -> None:
         """The objects have applied what they were given, so what they show is true again."""

@@ -198,7 +198,7 @@ class Walk:
                     break
                 if (kind := type(item)) not in open_kinds:
                     continue
-                name = _name_of_key(key, position) if isinstance(container, dict) else key
+                name = _name_of_key(key, position) if issubclass(type(container), dict) else key
                 before = self._found, self._visits, len(self._links), len(self._sized)
                 holds = self._visit_held(item, Place(f"{place.path}[{name}]", holder, key, outer, place[4]))
                 is_of_interest |= holds

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -104,7 +105,7 @@ class Paths(Dataset):
 class EmptyWalk:
     """Takes the place of Stoker's walk through a dataset, and finds nothing."""
 
-    is_outdated, names = staticmethod(bool), ()
+    links, names = SimpleNamespace(have_changed=bool), ()
 
     def __init__(self, *_: Any) -> None:
         pass

@@ -146,9 +146,9 @@ def torch_mended():
 
     def stack_and_promote(tensors, dim=0, out=None):
         if out is not None and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            out = out.to(functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors]))
             if any(tensor.requires_grad for tensor in tensors):
                 return stack(tensors, dim).detach().requires_grad_()
-            out = out.to(functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors]))
         return stack(tensors, dim, out=out)
 
     with mock.patch.multiple(torch, as_tensor=as_tensor_in_any_order, stack=stack_and_promote):

@@ -347,7 +347,7 @@ def test_a_resumed_generator_makes_the_draws_that_it_first_made(kind, crew, seed
 
 @pytest.mark.parametrize("kind", ["global", "mixes"])
 def test_such_a_resume_reads_only_a_few_batches_again(kind):
-    old, new = (loader_of(OPENINGS[kind](0), seed=1) for _ in range(2))
+    old, new = (loader_of(OPENINGS[kind](0), seed=1, snapshot_every_n_steps=1) for _ in range(2))
     batches = iter(old)
     for _ in range(8):
         next(batches)
@@ -430,7 +430,8 @@ LEFT = {
 @pytest.mark.filterwarnings("ignore:The loaded state is inside epoch")
 @sampled(kind=LEFT, crew=["none", "persistent"], is_set_first=[False, True], pairs=True)
 def test_a_resume_into_the_epoch_after_a_pass_that_was_left(kind, crew, is_set_first):
-    with loader_of(LEFT[kind](), crew, seed=1) as old, loader_of(LEFT[kind](), crew, seed=1) as new:
+    old, new = (loader_of(LEFT[kind](), crew, seed=1, snapshot_every_n_steps=1) for _ in range(2))
+    with old, new:
         old.set_epoch(0)
         next(iter(old))
         if is_set_first:

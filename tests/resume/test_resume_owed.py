@@ -285,7 +285,7 @@ def test_the_pass_after_an_error_tries_that_sample_again(options):
 
 @pytest.mark.parametrize("options", READS_AHEAD)
 def test_a_state_after_set_epoch_has_nothing_that_was_read_ahead(options):
-    with stoker.DataLoader(Endless(), None, **READS_AHEAD[options]) as loader:
+    with stoker.DataLoader(Endless(), None, snapshot_every_n_steps=1, **READS_AHEAD[options]) as loader:
         batches = iter(loader)
         assert list(itertools.islice(batches, 3)) == [1, 2, 3]
         loader.set_epoch(1)

@@ -370,7 +370,9 @@ class InPlace(Shuffler):
 
 
 class InPlaceStream(InPlace, IterableDataset):
-    pass
+    def __iter__(self):
+        order, info = list(super().__iter__()), get_worker_info()
+        return iter(order[info.id :: info.num_workers] if info else order)
 
 
 @sampled(crew=["none", "persistent"], seed=[None, 1])

@@ -347,3 +347,13 @@ def test_a_wrapper_around_a_hugging_face_stream(kind, buffer_size):
     plain = kind(buffer_size)
     epochs = resumes_in_two_epochs(lambda: stoker.prefetch(kind(buffer_size)), steps=(0, 3))
     assert epochs == [list(plain) for _ in range(3)]
+
+
+def test_a_source_without_a_state_that_shuffles_by_a_global_generator_is_refused():
+    class Reshuffled:
+        def __iter__(self):
+            return iter(random.sample(range(20), 20))
+
+    _, states = run_with_states(Pipeline(Reshuffled()))
+    with pytest.raises(stoker.StateMismatch):
+        list(resumed(lambda: Pipeline(Reshuffled()), states[10]))

@@ -176,6 +176,22 @@ def test_a_queue_is_read_as_far_ahead_as_torch_reads_it(add, size, ahead, steps)
     assert source.queue.get() == source.awaited
 
 
+def test_a_generator_is_read_further_unless_it_holds_a_queue():
+    def numbers():
+        yield from range(100)
+        is_far.set()
+
+    is_far = threading.Event()
+    with Pipeline(numbers()).map(abs, 2) as pipeline:
+        items = iter(pipeline)
+        assert is_far.wait(20)
+        assert next(items) == 0
+    items = iter(Pipeline(iter(source := Fed(4))).map(abs, 2))
+    assert source.has_taken.wait(20)
+    assert items.close()
+    assert source.queue.get() == 4
+
+
 def test_a_source_that_loses_nothing_is_read_further():
     class Watched(Cursor):
         def state_dict(self):

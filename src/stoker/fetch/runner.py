@@ -179,14 +179,14 @@ class LoaderRunner(ABC):
             self.inner = InnerState(contents, is_copy=True, seeds=config.seeds_private_generators)
             if _GIVEN_EPOCH in opening:
                 self._dataset_epoch = deserialize(opening[_GIVEN_EPOCH])
-        if self.env.own_process and (was_new or not config.is_stream):
+        if self.env.own_process and (bool(opening) if was_new else not config.is_stream):
             self.inner.unseed()
             self.inner.restore(opening, is_between_passes=True)
         if epoch.dataset_epoch != self._dataset_epoch:
             self.pass_on_epoch()
         if self.env.own_process and not was_new:
             self.inner.look()
-        self.opening_inner = self.inner.capture() if self.env.own_process else opening
+        self.opening_inner = self.inner.capture() if self.env.own_process and config.is_stream else opening
 
     def _rewind(self, received: WorkerState) -> None:
         """Undo what this worker read ahead of the trainer in the pass that was left."""

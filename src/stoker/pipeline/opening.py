@@ -43,6 +43,9 @@ class OpeningRecorder:
         state.was_read()
         state.follow()
         has_state, now = self._reader.has_state, only(state.capture(), RNG, COUNT)
+        owner = self._reader.owner
+        if not (has_state or owner.is_loader or state.contents.torch_loaders):
+            return item, None  # it is replayed from the start and checked, and so has to repeat by itself
         is_lazy = bool(at_next) or now != opened
         has_drawn_privately = has_state and now != only(self._start.inner, RNG, COUNT)
         if not (self._at_iter or at_next or has_drawn_privately):

@@ -83,6 +83,8 @@ class Source:
     @property
     def is_used_up(self) -> bool:
         """Whether an item that is read and not delivered may be gone for good, as from a queue."""
+        if self.is_one_shot and not isinstance(self.value, io.IOBase):  # leaving it closes it in any case
+            return self.state.contents.has_queue
         return _is_used_up(self.value)
 
     @property

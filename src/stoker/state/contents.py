@@ -30,6 +30,8 @@ _EVENTS = {"multiprocessing.synchronize": ("Event",)}
 _QUEUES = {
     "queue": ("Queue", "SimpleQueue"),
     "multiprocessing.queues": ("Queue", "SimpleQueue"),
+    "multiprocessing.connection": ("Connection",),
+    "socket": ("socket",),
 }
 
 
@@ -63,6 +65,7 @@ class Contents:
         self.hugging_face: dict[str, Any] = {}  # its streams
         self.has_lazy_state = False  # a `LazyDataset` inside will have one, once it is built
         self.shared: list[str] = []  # values that the trainer can change under a worker
+        self.has_queue = False  # or a pipe or a socket
         self.unrepeatable: list[str] = []  # why a stream will not give the same samples again
         self._roots, self._skip, self._is_read_here = roots, skip, is_read_here
         self._stream_name = stream
@@ -102,6 +105,7 @@ class Contents:
             return True
         if kind in (list, dict, tuple):
             return False
+        self.has_queue |= issubclass(kind, self._types[1])
         if private_rng.is_generator(value):
             self.generators[path] = value
         elif torch and issubclass(kind, torch.Tensor):

@@ -213,6 +213,9 @@ class InnerState:
     def set_to(self, states: InnerStates) -> Iterator[None]:
         """Other states for the length of the block."""
         present = self.capture()
+        if states.items() <= present.items():
+            yield
+            return
         self.restore(states)
         try:
             yield

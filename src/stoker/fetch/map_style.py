@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -148,11 +149,15 @@ class MapStyleRunner(LoaderRunner):
         return self.call(batch.context, lambda gathered: self.transform(gathered, batch.context), value)
 
     def _load(self, batch: Batch) -> Any:
-        if not (self._has_checked_draws or self._whole_batches):
+        if is_checked := not (self._has_checked_draws or self._whole_batches):
             self._draw_check = DrawCheck(self.inner.contents, self.config.concurrency)
         self._has_checked_draws, started = True, self.status.enter(Phase.FETCHING)
         try:
             samples = fetch_whole(batch) if self._whole_batches else self._fetch_samples(batch)
+            if is_checked and self._draw_check and self._draw_check.drawn:
+                # Another thread of the program may have drawn just then, so it has to happen twice.
+                self._draw_check = DrawCheck(self.inner.contents, self.config.concurrency)
+                self._fetch_samples(copy.copy(batch))
         finally:
             self.status.find_slot = None
             if self._draw_check:

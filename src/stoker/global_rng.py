@@ -10,12 +10,13 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from stoker._compat.rng import generator_memory, numpy_bits, numpy_words
+from stoker.call_context import this_thread
 
 RngStates = dict[str, Any]  # by generator name; a missing name means "as it is"
 
@@ -66,6 +67,11 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(before)
+
+
+def preserved_if_own() -> AbstractContextManager[None]:
+    """As `preserved`, but not on Stoker's threads, where it would undo the trainer's draws too."""
+    return nullcontext() if this_thread.background else preserved()
 
 
 def torch_state(generator: Any) -> bytes:

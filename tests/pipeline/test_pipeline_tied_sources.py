@@ -3,10 +3,12 @@
 import itertools
 import multiprocessing
 import queue
+import random
 import sqlite3
 import threading
 import weakref
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -252,3 +254,44 @@ def test_a_seeded_loader_without_workers_gives_its_own_batches():
         return stoker.DataLoader(Noisy(None), None, seed=0)
 
     assert list(stoker.prefetch(loader())) == list(loader())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seeded_loaders_device_transform_draws_as_it_does_outside_a_pipeline(workers):
+    threads = set()
+
+    class Watched(stoker.DataLoader):
+        def state_dict(self, *args, **kwargs):  # the pipeline takes it right after each batch
+            threads.add(threading.current_thread())
+            return super().state_dict(*args, **kwargs)
+
+    def loader():
+        options = {"device": "cpu", "device_transform": lambda _: torch.rand(()).item()}
+        return Watched(range(6), None, seed=0, num_workers=workers, **options)
+
+    with stoker.prefetch(loader()) as pipeline:
+        assert list(pipeline) == list(loader())
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_on_a_thread_leaves_the_trainers_draws_alone(workers, seed):
+    has_begun, has_drawn = threading.Event(), threading.Event()
+
+    def transform(batch):
+        has_begun.set()
+        assert has_drawn.wait(30)
+        return batch
+
+    loader = stoker.DataLoader(
+        range(3), None, seed=seed, num_workers=workers, device="cpu", device_transform=transform
+    )
+    opened, expected = iter(loader), random.Random(1)
+    random.seed(1)
+    with loader, stoker.prefetch(iter(partial(next, opened, None), None)) as batches:
+        assert has_begun.wait(30)
+        drawn = random.random()
+        has_drawn.set()
+        assert list(batches) == [0, 1, 2]
+    assert [drawn, random.random()] == [expected.random(), expected.random()]

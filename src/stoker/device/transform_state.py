@@ -67,14 +67,14 @@ class KeptTransform:
         """A first call that makes a generator, too late for it to be seeded or restored, is done again."""
         inner, may_redo = self._inner, self._inner.is_waiting or (self._seeds and self._is_new)
         self._is_new = False
-        inner.found_late()
+        inner.follow_changes()
         if not may_redo:
             result = self._call(batch)
-            inner.found_late()
+            inner.follow_changes()
             return result
         spare, state, unused = _cloned(batch), self.save(), copy.copy(this_thread.context)
         result = self._call(batch)
-        if not inner.found_late():
+        if not inner.follow_changes():
             return result
         undo_draws()
         self.load(state)

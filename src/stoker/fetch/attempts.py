@@ -34,7 +34,7 @@ class Attempts:
     def load(self, new_batch: Callable[[], Batch], dataset_state: Serialized | None) -> Outcome:
         """`dataset_state` is the dataset's own, from before this batch."""
         inner = self._inner
-        inner.found_late()
+        inner.follow_changes()
         is_restored = inner.has_loaded_generators and self._has_been_used
         may_undo_seed = bool(inner.contents.generators) and inner.contents.may_seed
         if not inner.is_warm and (may_undo_seed if inner.seeds else is_restored):
@@ -43,7 +43,7 @@ class Attempts:
         generators = self._runner.randomness.capture() if inner.is_waiting else {}
         trainers, held = inner.trainers_states(), inner.contents.generators
         outcome = self._seeded(new_batch())
-        is_late, now = inner.found_late(), inner.contents.generators
+        is_late, now = inner.follow_changes(), inner.contents.generators
         # One that is replaced in every batch gains nothing from being seeded again.
         earlier, inner.replaced = inner.replaced, {path for path in now if held.get(path) is not now[path]}
         if is_late or (inner.seeds and inner.replaced - earlier):

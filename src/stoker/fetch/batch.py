@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import Subset
@@ -208,7 +208,7 @@ def _undone(runner: LoaderRunner) -> Iterator[None]:
         (each, private_rng.get_state(each)) for each in inner.contents.generators.values() if inner.seeds
     ]
     state = serialize(dataset.state_dict()) if is_stateful(dataset) else None
-    with nullcontext() if this_thread.background else global_rng.preserved():
+    with global_rng.preserved_if_own():
         yield
         if state is not None:
             dataset.load_state_dict(deserialize(state))

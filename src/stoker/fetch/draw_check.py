@@ -30,19 +30,14 @@ class DrawCheck:
         self._private = {path: (each, private_rng.save(each)) for path, each in shared.items()}
         self._drawn: list[str] | None = None
 
-    @property
-    def drawn(self) -> list[str]:
-        """The generators that had moved when this was first asked."""
+    def finish(self) -> None:
+        """Call it after fetching a batch. If the first one drew, every call raises."""
         if self._drawn is None:
             with self._lock:
                 self._drawn = self._find() if self._drawn is None else self._drawn
-        return self._drawn
-
-    def finish(self) -> None:
-        """Call it after fetching a batch. If the first one drew, every call raises."""
-        if self.drawn:
+        if self._drawn:
             raise ValueError(
-                f"With seed, batches must repeat, but several threads share {self.drawn[0]}, and loading "
+                f"With seed, batches must repeat, but several threads share {self._drawn[0]}, and loading "
                 'draws from it. Use executor="process" with concurrency=1, or draw from stoker.context().rng.'
             )
 

@@ -7,13 +7,11 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset
 
 from stoker import global_rng
-from stoker.call_context import this_thread
 from stoker.interrupts import is_interrupt
 from stoker.resources import this_process
 from stoker.state.serialize import is_stateful
@@ -76,7 +74,7 @@ class LazyDataset(Dataset[T_co]):
 
     def __len__(self) -> int:
         if self.length is None:
-            with nullcontext() if this_thread.background else global_rng.preserved():
+            with global_rng.preserved_if_own():
                 dataset = self._open(to_read=False)
             self.length, self.keeps_state = len(dataset), is_stateful(dataset)
         return self.length

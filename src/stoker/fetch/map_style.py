@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -42,17 +41,15 @@ class MapStyleRunner(LoaderRunner):
         super().__init__(config, env)
         self._threads = ThreadPool("fetch", config.concurrency) if config.concurrency > 1 else None
         self._early: dict[int, list[Fetch]] = {}  # the fetches of batches that are expected, by number
-        self._has_checked_draws = (
-            config.seed is None or self._threads is None or config.thread_started is not None
-        )
+        # Where the worker is a thread itself, the trainer makes the check.
+        self._has_checked_draws = config.seed is None or self._threads is None or bool(config.thread_started)
         self._draw_check: DrawCheck | None = None  # of this runner's own threads
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
         self._is_stateful = is_stateful(self.dataset)
         self._whole_batches = self.config.is_batched and fetches_whole_batches(self.dataset)
         self._can_gather = self.has_stock_collate and can_gather(self.dataset)
-        _cancel(fetch for fetches in self._early.values() for fetch in fetches)
-        self._early = {}
+        self._cancel_early()
         if load and (saved := state.snapshot.state) is not None:
             self.dataset.load_state_dict(deserialize(saved)["dataset"])
             if state.latest is None:
@@ -61,12 +58,12 @@ class MapStyleRunner(LoaderRunner):
         if self.env.own_process and state.latest:
             inner.restore(state.latest.inner)
         elif epoch.is_rewind and not self.env.own_process:
-            inner.restore(inner.of_loading(self.opening_inner | state.snapshot.inner))
-        inner.restore_late()
+            inner.restore(inner.without_trainers_states(self.opening_inner | state.snapshot.inner))
+        inner.restore_waiting()
         self.randomness.restore(state.snapshot.generators)
         self._inner = state.snapshot.inner  # as the trainer knows them
         self._state = state_if_opened(self.dataset) if self._is_stateful else None  # before the next batch
-        self._has_inner = inner.has_work
+        self._has_inner = inner.is_needed
         # By the saved run. A worker saves only the generators that it has drawn from.
         self._has_been_used = self.env.own_process or state.latest is not None or epoch.epoch > 0
 
@@ -84,21 +81,24 @@ class MapStyleRunner(LoaderRunner):
 
     def close(self) -> None:
         if self._threads:
-            _cancel(fetch for fetches in self._early.values() for fetch in fetches)
+            self._cancel_early()
             self._threads.close(_CLOSE_SECONDS)
 
+    def _cancel_early(self) -> None:
+        while self._early:
+            _cancel(self._early.popitem()[1])
+
     def run(self, payload: IndexPayload, deaths: int) -> Result:
+        new_batch = partial(Batch, self, payload, deaths, self._whole_batches)
         if self._has_inner:
-            batch, value, error = self._attempts().load(partial(self._batch, payload, deaths), self._state)
+            batch, value, error = self._attempts().load(new_batch, self._state)
         else:
-            batch, value, error = self._attempt(Batch(self, payload, deaths, self._whole_batches))
+            batch, value, error = self._attempt(new_batch())
             if self.inner.contents.is_outdated():
-                is_late, self._has_inner = self.inner.found_late(), self.inner.has_work
+                is_late, self._has_inner = self.inner.follow_changes(), self.inner.is_needed
                 self.inner.note_loading({})
                 if is_late:
-                    batch, value, error = self._attempts().again(
-                        self._batch(payload, deaths), self._state, {}, {}
-                    )
+                    batch, value, error = self._attempts().again(new_batch(), self._state, {}, {})
         moved = self.randomness.moved()
         state = self._state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
         is_changed = bool(moved or state)
@@ -116,9 +116,6 @@ class MapStyleRunner(LoaderRunner):
         # Outside a worker, an error that is no sample's stays exactly as torch would raise it.
         result.where = batch if batch.culprit is not None or self.env.own_process else ""
         return result
-
-    def _batch(self, payload: IndexPayload, deaths: int) -> Batch:
-        return Batch(self, payload, deaths, self._whole_batches)
 
     def _attempts(self) -> Attempts:
         """Made anew each time, since one that was kept would hold the runner in a cycle."""
@@ -149,15 +146,11 @@ class MapStyleRunner(LoaderRunner):
         return self.call(batch.context, lambda gathered: self.transform(gathered, batch.context), value)
 
     def _load(self, batch: Batch) -> Any:
-        if is_checked := not (self._has_checked_draws or self._whole_batches):
+        if not (self._has_checked_draws or self._whole_batches):
             self._draw_check = DrawCheck(self.inner.contents, self.config.concurrency)
         self._has_checked_draws, started = True, self.status.enter(Phase.FETCHING)
         try:
             samples = fetch_whole(batch) if self._whole_batches else self._fetch_samples(batch)
-            if is_checked and self._draw_check and self._draw_check.drawn:
-                # Another thread of the program may have drawn just then, so it has to happen twice.
-                self._draw_check = DrawCheck(self.inner.contents, self.config.concurrency)
-                self._fetch_samples(copy.copy(batch))
         finally:
             self.status.find_slot = None
             if self._draw_check:

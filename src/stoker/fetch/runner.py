@@ -122,7 +122,7 @@ class LoaderRunner(ABC):
 
     def capture_inner(self) -> InnerStates:
         """For a snapshot. A worker's also says which epoch its dataset had been given."""
-        states = self.inner.of_loading(self.inner.capture())
+        states = self.inner.without_trainers_states(self.inner.capture())
         if states and self.env.own_process:
             states[_GIVEN_EPOCH] = serialize(self._dataset_epoch)
         return states

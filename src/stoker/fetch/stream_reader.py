@@ -18,11 +18,11 @@ from stoker.fetch.batch import is_for_trainer
 from stoker.fetch.runner import LoaderRunner
 from stoker.global_rng import RngStates
 from stoker.state import digest as digests
-from stoker.state.between_passes import use_up_load
+from stoker.state.between_passes import consume_load
 from stoker.state.progress import Snapshot
-from stoker.state.resumable import END, Resumable, items_of
+from stoker.state.resumable import END, Resumable
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
-from stoker.state.user_states import restore_epoch, shown_epoch
+from stoker.state.user_states import items_of, restore_epoch, shown_epoch
 
 
 class StreamReader(Resumable):
@@ -82,7 +82,7 @@ class StreamReader(Resumable):
         self._runner.inner.restore(snapshot.inner)
 
     def hugging_face_streams(self) -> list[Any]:
-        self._runner.inner.found_late()
+        self._runner.inner.follow_changes()
         streams = self._runner.inner.contents.hugging_face
         return list(streams.values()) if streams and is_stateful(self.source) else []
 
@@ -104,7 +104,7 @@ class StreamReader(Resumable):
         if saved and not (runner.epoch.is_rewind or self.hugging_face_streams()):
             before, epoch, has_used_load = runner.inner.capture(), shown_epoch(target), False
             with suppress(Exception):  # the pass itself will meet it again
-                has_used_load = use_up_load(target, lambda: self._load(target, deserialize(saved)))
+                has_used_load = consume_load(target, lambda: self._load(target, deserialize(saved)))
             runner.inner.restore(before)
             if not has_used_load:
                 self._load(target, deserialize(saved))

@@ -226,7 +226,7 @@ class StreamRunner(LoaderRunner):
 
     def _hides_samples(self) -> bool:
         """Inside a pass, its state would leave out a shuffle buffer."""
-        self.inner.found_late()
+        self.inner.follow_changes()
         contents = self.inner.contents
         return bool(contents.hugging_face) and contents.hides_shuffle_buffer
 

@@ -66,5 +66,5 @@ def up_to_date(worker: WorkerState, config: Config, inner: InnerState) -> Worker
     state = serialize({**others, "dataset": config.shared_dataset.state_dict()})
     generators = {} if is_timed else latest.generators  # nothing is replayed, and their age would show timing
     latest = replace(latest, generators=generators, state=state, count=worker.batches, digest=worker.digest)
-    latest = replace(latest, inner=inner.of_loading(inner.capture()))
+    latest = replace(latest, inner=inner.without_trainers_states(inner.capture()))
     return worker._replace(latest=latest, draws=worker.draws if latest.has_drawn else ())

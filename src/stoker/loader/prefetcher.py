@@ -63,8 +63,7 @@ class DevicePrefetcher:
         self.transform_state: Serialized | None = None  # after the latest result
         self.was_waiting = True
         # While the trainer loads ahead: the generators that such a batch must not draw from.
-        loads_ahead = run.config.loads_ahead_for_device and not this_thread.background
-        self._generators = stage.trainers_generators if stage and loads_ahead else None
+        self._generators = stage.trainers_generators if stage and run.config.loads_ahead_for_device else None
         self._stage = stage
         self._attributes: AttributeWatch | None = None  # as they were when the latest batch was loaded ahead
         self._bell, self._queue = Bell(), queue.SimpleQueue[_Job | None]()
@@ -78,6 +77,9 @@ class DevicePrefetcher:
     def next(self) -> Result | None:
         jobs, started = self.jobs, time.monotonic()
         timed_out: BaseException | None = None
+        if this_thread.background:  # as in a pipeline, whichever thread called `iter()`
+            self._generators = None
+            self._step.leave_generators_alone()
         if jobs and self._attributes and self._attributes.has_changed():
             self._take_back()
         while True:

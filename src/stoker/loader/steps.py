@@ -38,6 +38,9 @@ class Step(ABC):
     def apply(self, result: Result, is_in_turn: bool, on_copied: Callable[[], None]) -> Serialized | None:
         """Change the result, and return the transform's state. See `DeviceStage.send` for `on_copied`."""
 
+    def leave_generators_alone(self) -> None:  # noqa: B027
+        """For the rest of the pass: the trainer does not wait for the batches, so it may be drawing."""
+
 
 class PinStep(Step):
     """Pins on the device that is current on the trainer's thread, where it is made."""
@@ -68,11 +71,11 @@ class DeviceStep(Step):
     def __init__(self, stage: DeviceStage, run: EpochRun) -> None:
         self._stage, self._run, self._seed = stage, run, run.config.seed
         self._root = run.epoch_config.root
-        # On one of Stoker's threads, as inside a pipeline, it is not the trainer that waits.
-        self.needs_turn = self._watches = (
-            run.config.device_transform is not None and not this_thread.background
-        )
+        self.needs_turn = self._watches = run.config.device_transform is not None
         self._may_have_raced = False
+
+    def leave_generators_alone(self) -> None:
+        self.needs_turn = self._watches = False
 
     def apply(self, result: Result, is_in_turn: bool, on_copied: Callable[[], None]) -> Serialized | None:
         stage, epoch, key = self._stage, self._run.epoch, self._run.key(result)

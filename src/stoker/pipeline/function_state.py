@@ -81,7 +81,7 @@ class FunctionState:
         held, value = self.generators, self._call_once(context, function, argument)
         with self._lock:
             inner.was_read()
-            is_late = inner.found_late() or any(
+            is_late = inner.follow_changes() or any(
                 held.get(path, each) is not each for path, each in self.generators.items()
             )
             self.is_needed = bool(self.generators) or not inner.is_empty

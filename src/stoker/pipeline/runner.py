@@ -19,13 +19,13 @@ import os
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from stoker import global_rng
-from stoker.call_context import derive, this_thread
+from stoker.call_context import derive
 from stoker.checks import raise_or_warn, warn_user
 from stoker.diagnostics.counters import ConsumerCounters
 from stoker.errors import StateMismatch, StokerError, mismatch
@@ -435,7 +435,7 @@ class PipelineRunner:
         self._halt(rewinds=False)
         token, self._token, self._epochs_at_load = self._token, PassToken(), None
         try:
-            with nullcontext() if this_thread.background else global_rng.preserved():
+            with global_rng.preserved_if_own():
                 _, error = attempt(lambda: next(self._open().items))
                 if isinstance(error, StopIteration):
                     self._state, self._progress = BETWEEN, Progress(self._progress.epoch + 1)

@@ -7,12 +7,11 @@ import io
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from stoker import global_rng
 from stoker._compat import datasets as hugging_face
-from stoker.call_context import this_thread
 from stoker.errors import StateMismatch, mismatch
 from stoker.pipeline.snapshots import try_snapshot
 from stoker.pipeline.source_contents import SourceState, is_loader
@@ -215,7 +214,7 @@ class Source:
         """Read from a snapshot up to `count` items and leave that pass. Returns the state at that point."""
         reader = SourceReader(self, strict)
         reader.first = first
-        with nullcontext() if this_thread.background else global_rng.preserved():
+        with global_rng.preserved_if_own():
             try:
                 reader.open_at(snapshot)
                 deque(reader.replay(count, None), 0)

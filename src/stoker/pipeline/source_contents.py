@@ -95,7 +95,8 @@ class SourceContents(Contents):
             return True
         if issubclass(kind, StokerSource) and is_loader(value) and value.seed is not None:
             # Only on the consumer's thread can it seed the global generators, or check its threads' draws.
-            self._needs_this_thread |= not value.num_workers or value.executor == "thread"
+            is_loaded_here = not value.num_workers or value.executor == "thread"
+            self._needs_this_thread |= is_loaded_here or value.device_transform is not None
         is_holder = is_dataset(kind) and takes_epoch(kind)
         if any(issubclass(type(outer), StokerSource) for outer in place.outer):
             self.watched |= {place.path: value} if is_holder else {}

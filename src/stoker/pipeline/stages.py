@@ -17,8 +17,9 @@ from stoker.pipeline.stage import Items, StageContext, StageSpec, add_to_digest,
 from stoker.state.contents import Contents
 from stoker.state.inner import RNG, InnerState, only
 from stoker.state.pipeline_format import ApplyPosition, CountPosition, Position, ReplayPosition, StageSnapshot
-from stoker.state.resumable import END, items_of
+from stoker.state.resumable import END
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
+from stoker.state.user_states import items_of
 from stoker.transport.size import estimate_bytes
 
 _FLUSH = -1  # the item number of a flush
@@ -311,7 +312,7 @@ class Apply(StageSpec):
     def _inner(self, context: StageContext) -> InnerState:
         """Its generators are saved and never seeded, since one push depends on those before."""
         context.inner = context.inner or InnerState(Contents({"stage": self.stage}, apart="stage"))
-        context.inner.found_late()
+        context.inner.follow_changes()
         return context.inner
 
 

@@ -24,8 +24,9 @@ from stoker.interrupts import is_interrupt
 from stoker.sampling.indexed import Batches
 from stoker.sampling.reader import SamplerReader, SamplerStart
 from stoker.state.progress import MOST_LAG, Progress, SamplerCursor, SamplerState
-from stoker.state.resumable import END, items_of
+from stoker.state.resumable import END
 from stoker.state.serialize import Serialized, deserialize, serialize
+from stoker.state.user_states import items_of
 
 _MOST_EARLIER = 64
 

@@ -19,8 +19,9 @@ from stoker.default_device import CPU, iter_on_cpu
 from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
 from stoker.sampling.source import DRAWS_AT_START, IndexSource
-from stoker.state.resumable import END, Resumable, items_of
+from stoker.state.resumable import END, Resumable
 from stoker.state.serialize import Serialized, is_stateful
+from stoker.state.user_states import items_of
 
 
 @dataclass

@@ -8,20 +8,18 @@ run. Others really do go on from there. Which kind one is shows only by reading 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any
 
 from stoker import global_rng
-from stoker.call_context import this_thread
 from stoker.errors import StateMismatch, mismatch
 from stoker.state.serialize import Serialized, serialize
-from stoker.state.user_states import fields
+from stoker.state.user_states import fields, items_of
 
 
-def use_up_load(source: Any, load: Callable[[], object]) -> bool:
+def consume_load(source: Any, load: Callable[[], object]) -> bool:
     """Call it after `load`. True if the source will start from the top; otherwise it is loaded again."""
-    with nullcontext() if this_thread.background else global_rng.preserved():
+    with global_rng.preserved_if_own():
         after_one, after_next_pass = _read(source, 1), _read(source, 1)
         load()
         after_two = _read(source, 2)
@@ -46,14 +44,14 @@ def _went_back(after_one: Serialized, after_two: Serialized, after_next_pass: Se
 
 def is_exhausted(source: Any) -> bool:
     """Whether a pass is empty, which uses up a load. If it is not, one item has been read."""
-    with nullcontext() if this_thread.background else global_rng.preserved():
+    with global_rng.preserved_if_own():
         return _read(source, 1) is None
 
 
 def _read(source: Any, count: int) -> Serialized | None:
     """Leave a pass after that many items. The state then, or None if there were fewer."""
     iterator = iter(source)
-    is_enough = len(list(islice(map(next, repeat(iterator)), count))) == count
+    is_enough = len(list(islice(items_of(iterator), count))) == count
     state = serialize(source.state_dict()) if is_enough else None
     if iterator is not source and hasattr(iterator, "close"):
         iterator.close()

@@ -6,7 +6,7 @@ its kind and its path, as in "rng dataset.transform.R".
 
 An object may make or seed its generator only when it is first used, which would undo a restore. So a reader
 first uses it once for nothing, to warm it up. The state of a generator that is still missing waits: the
-reader asks `found_late` after each batch, and if so loads the batch again.
+reader asks `follow_changes` after each batch, and if so loads the batch again.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from stoker.call_context import derive
 from stoker.interrupts import is_interrupt
 from stoker.state import private_rng
-from stoker.state.between_passes import is_exhausted, trace_of_empty_pass, use_up_load
+from stoker.state.between_passes import consume_load, is_exhausted, trace_of_empty_pass
 from stoker.state.contents import Contents
 from stoker.state.module_state import ModuleState
 from stoker.state.progress import InnerStates
@@ -67,7 +67,7 @@ class InnerState:
         self._entries: dict[str, _Entry] = {}
         self._first: InnerStates = {}  # left out of what is saved, while they are unchanged
         self._loaded: dict[str, LoadedState] = {}  # some objects apply a load only when they are read
-        self._waiting: InnerStates = {}  # for generators that do not exist yet
+        self._waiting: InnerStates = {}  # for generators and objects that do not exist yet
         self._groups: dict[str, str] = {}  # for each generator, the path that its seed is derived from
         self._unseeded: list[tuple[Any, Any]] = []  # generators with their states from before any seeding
         self.changed_by_loading: set[str] = set()  # the other states of the trainer's objects are its own
@@ -83,7 +83,7 @@ class InnerState:
         return not (self._entries or self._waiting)
 
     @property
-    def has_work(self) -> bool:
+    def is_needed(self) -> bool:
         """There is something to save or to seed."""
         return bool(self.contents.generators) or not self.is_empty
 
@@ -96,8 +96,8 @@ class InnerState:
         self._groups = {}
         self._adopt(contents or self.contents.again())
 
-    def found_late(self) -> bool:
-        """Follow any change. True if something has appeared that ought to have been restored or seeded."""
+    def follow_changes(self) -> bool:
+        """Look again if need be. True if something new ought to have been restored or seeded."""
         before, entries = self.contents, self._entries
         if not before.is_outdated():
             return False
@@ -107,7 +107,7 @@ class InnerState:
 
     def capture(self, *kinds: str) -> InnerStates:
         """Of the entries of these kinds, or of all."""
-        self.found_late()
+        self.follow_changes()
         states = {name: state for name, state in self._waiting.items() if name not in self._entries}
         names = [name for name in self._entries if name.startswith(kinds or "")]
         return only(states, *(kinds or [""])) | self._save(names)
@@ -126,7 +126,7 @@ class InnerState:
             name for name in after.keys() | before if after.get(name) != before.get(name)
         }
 
-    def of_loading(self, states: InnerStates) -> InnerStates:
+    def without_trainers_states(self, states: InnerStates) -> InnerStates:
         """Without those that only the trainer changes, which no position in the data may set back."""
         if self._is_copy:
             return states
@@ -147,14 +147,18 @@ class InnerState:
 
     def restore(self, states: InnerStates, *, is_between_passes: bool = False) -> None:
         """Only what differs is loaded. Generators come last, since loading an object may move them."""
-        self.found_late()
-        first = {name: state for name, state in self.of_loading(self._first).items() if name in self._entries}
+        self.follow_changes()
+        first = {
+            name: state
+            for name, state in self.without_trainers_states(self._first).items()
+            if name in self._entries
+        }
         self._waiting = {}
         self.update(first | states, is_between_passes=is_between_passes)
 
     def update(self, states: InnerStates, *, is_between_passes: bool = False) -> None:
         """As `restore`, but the other entries stay as they are."""
-        self.found_late()
+        self.follow_changes()
         for name, entry in self._entries.items():
             if (wanted := states.get(name)) is None:
                 continue
@@ -178,11 +182,11 @@ class InnerState:
             name: state for name, state in waiting.items() if name not in self._entries or name not in states
         }
         self.has_loaded_generators |= bool(self._waiting)
-        self.restore_late()
+        self.restore_waiting()
 
-    def restore_late(self) -> None:
+    def restore_waiting(self) -> None:
         """After objects were made otherwise than by reading, give them the states that waited for them."""
-        self.found_late()
+        self.follow_changes()
         if self._waiting.keys() & self._entries.keys():
             self.update(self._waiting)
 
@@ -301,7 +305,7 @@ def _starts_from_top(name: str, entry: _Entry, loaded: Serialized) -> bool:
     before = entry.save()
     if not is_exhausted(entry.owner):
         entry.load(loaded)
-        return use_up_load(entry.owner, partial(entry.load, loaded))
+        return consume_load(entry.owner, partial(entry.load, loaded))
     if problem := trace_of_empty_pass(name.removeprefix(STATE), [loaded, before], entry.save()):
         raise problem
     return True

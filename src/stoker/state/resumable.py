@@ -13,7 +13,6 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from itertools import repeat
 from typing import Any
 
 from stoker._compat import datasets as hugging_face
@@ -27,11 +26,6 @@ from stoker.state.serialize import Serialized, deserialize, is_stateful, seriali
 from stoker.state.user_states import state_if_opened
 
 END: Any = object()  # in place of an item
-
-
-def items_of(iterator: Iterator[Any]) -> Iterator[Any]:
-    """The rest of a user's iterator. `for` and `islice` would call its `__iter__`, which may rewind it."""
-    return map(next, repeat(iterator))
 
 
 class StokerSource:

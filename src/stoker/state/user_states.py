@@ -1,13 +1,19 @@
-"""All that Stoker assumes about the states and the epochs of users' objects, beyond their two methods."""
+"""All that Stoker assumes about the states, the epochs and the iterators of users' objects."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from stoker.interrupts import is_interrupt
 from stoker.state.serialize import Serialized, serialize, serialize_plain
+
+
+def items_of(iterator: Iterator[Any]) -> Iterator[Any]:
+    """The rest of a user's iterator. `for` and `islice` would call its `__iter__`, which may rewind it."""
+    return map(next, repeat(iterator))
 
 
 def takes_epoch(value: Any) -> bool:

@@ -105,7 +105,7 @@ class Paths(Dataset):
 class EmptyWalk:
     """Takes the place of Stoker's walk through a dataset, and finds nothing."""
 
-    links, names = SimpleNamespace(have_changed=bool), ()
+    links, names, differs_by_process = SimpleNamespace(have_changed=bool), (), False
 
     def __init__(self, *_: Any) -> None:
         pass

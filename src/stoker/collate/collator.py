@@ -12,7 +12,7 @@ import math
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,14 @@ _STOCK = {
     int: STOCK_COLLATE["int"],
     float: STOCK_COLLATE["float"],
 }
+_STRIDED = torch.strided
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24
 _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
 _ARRAYS, _KEYS = {np.ndarray, np.memmap}, {str, int}
 _Buffer: Any = pickle.PickleBuffer
 _default_convert: Any = torch.utils.data.default_convert
-_dtype, _shape, _form = attrgetter("dtype"), attrgetter("shape"), attrgetter("form")
+_dtype, _shape, _ndim, _form = map(attrgetter, ("dtype", "shape", "ndim", "form"))
 
 
 class Collator:
@@ -168,7 +169,7 @@ class Collator:
         return None
 
     def _stack_in_trainer(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
-        if batch[0].layout is not torch.strided or batch[0].is_nested:  # torch has its own errors for these
+        if (first := batch[0]).layout is not _STRIDED or first.is_nested:  # torch has errors for these
             return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
         return torch.stack(batch)
 
@@ -210,7 +211,7 @@ class Collator:
     def _numbers(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
         kind = int if isinstance(batch[0], int) else float
         count, (code, dtype) = len(batch), _NUMBERS[kind]
-        if (to_send or count > _FEW_NUMBERS) and list(map(type, batch)).count(kind) == count:
+        if (to_send or count > _FEW_NUMBERS) and countOf(map(type, batch), kind) == count:
             try:
                 return self._from_bytes(struct.pack(f"{count}{code}", *batch), count, (), dtype, to_send)
             except struct.error:  # too large for the dtype
@@ -266,17 +267,25 @@ def _join(arrays: Sequence[Any]) -> bytes | None:
     """The stacked bytes of small arrays, or None unless they are all alike and contiguous."""
     first, count = arrays[0], len(arrays)
     if (
-        _ARRAYS.issuperset(map(type, arrays))
+        type(first) in _ARRAYS
         and first.nbytes <= _JOINED_BYTES
         and first.dtype in TORCH_DTYPES
-        and list(map(_dtype, arrays)).count(first.dtype) == count
-        and list(map(_shape, arrays)).count(first.shape) == count
+        and countOf(map(type, arrays), type(first)) == count
+        and countOf(map(_dtype, arrays), first.dtype) == count
+        and _have_one_shape(arrays)
     ):
         try:
             return b"".join(arrays)
         except (TypeError, ValueError, BufferError):
             pass
     return None
+
+
+def _have_one_shape(arrays: Sequence[Any]) -> bool:
+    first, count = arrays[0], len(arrays)
+    if first.ndim == 1:  # asking for a shape makes a tuple, which takes longer than these two
+        return countOf(map(_ndim, arrays), 1) == count == countOf(map(len, arrays), len(first))
+    return countOf(map(_shape, arrays), first.shape) == count
 
 
 def _with_torch_strides(value: Any) -> Any:

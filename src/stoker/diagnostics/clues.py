@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from stoker.diagnostics.findings import Finding, one_core
 
+SHARED_GENERATOR = "shared-generator"  # a kind of finding
+
 
 class Mark(NamedTuple):
     """A state of a generator that a worker has drawn from."""
@@ -82,7 +84,7 @@ def _repeats(mark: Mark, one: Origin, other: Origin) -> bool:
 
 def copied_generator(path: str, *, is_stream: bool) -> Finding:
     return Finding(
-        "shared-generator",
+        SHARED_GENERATOR,
         "Workers draw the same random numbers",
         f"Each worker has an equal copy of the random generator {path}, and draws the same numbers from it.",
         _remedy(is_stream),
@@ -91,7 +93,7 @@ def copied_generator(path: str, *, is_stream: bool) -> Finding:
 
 def restarted_generator(path: str, *, is_stream: bool) -> Finding:
     return Finding(
-        "shared-generator",
+        SHARED_GENERATOR,
         "Each epoch draws the same random numbers",
         f"Each epoch's new workers start the random generator {path}, and so its draws, from the same state.",
         _remedy(is_stream),

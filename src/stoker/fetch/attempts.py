@@ -31,23 +31,23 @@ class Attempts:
         self._runner, self._attempt, self._inner = runner, attempt, runner.inner
         self._has_been_used = has_been_used
 
-    def load(self, new_batch: Callable[[], Batch], dataset_state: Serialized | None) -> Outcome:
+    def load(self, batch: Batch, dataset_state: Serialized | None) -> Outcome:
         """`dataset_state` is the dataset's own, from before this batch."""
         inner = self._inner
         inner.follow_changes()
         is_restored = inner.has_loaded_generators and self._has_been_used
         may_undo_seed = bool(inner.contents.generators) and inner.contents.may_seed
         if not inner.is_warm and (may_undo_seed if inner.seeds else is_restored):
-            self._warm_up(new_batch())
+            self._warm_up(batch.anew())
         before = inner.capture() if inner.seeds or inner.is_waiting else {}
         generators = self._runner.randomness.capture() if inner.is_waiting else {}
         trainers, held = inner.trainers_states(), inner.contents.generators
-        outcome = self._seeded(new_batch())
+        outcome = self._seeded(batch)
         is_late, now = inner.follow_changes(), inner.contents.generators
         # One that is replaced in every batch gains nothing from being seeded again.
         earlier, inner.replaced = inner.replaced, {path for path in now if held.get(path) is not now[path]}
         if is_late or (inner.seeds and inner.replaced - earlier):
-            outcome = self.again(new_batch(), dataset_state, before, generators)
+            outcome = self.again(batch, dataset_state, before, generators)
         inner.note_loading(trainers)
         inner.is_warm = True
         inner.was_read()
@@ -62,7 +62,7 @@ class Attempts:
             runner.dataset.load_state_dict(deserialize(dataset_state)["dataset"])
         self._inner.restore(inner)
         (global_rng if runner.randomness.is_trainers else runner.randomness).restore(generators)
-        return self._seeded(batch)
+        return self._seeded(batch.anew())
 
     def _seeded(self, batch: Batch) -> Outcome:
         if not self._inner.seeds:

@@ -74,6 +74,12 @@ class Batch:
     def __str__(self) -> str:
         return name_indices(self.indices, self.culprit)
 
+    def anew(self) -> Batch:
+        """The same task, for another attempt."""
+        return Batch(
+            self.runner, (self.number, self.given, self._earlier, self.fatal), self.deaths, self.is_whole
+        )
+
     def check_not_fatal(self, slot: int) -> None:
         """Stand in for a sample that is known to kill its worker."""
         for fatal_slot, how in self.fatal:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import random
 import zlib
@@ -106,6 +107,12 @@ def _continues(first: Any, later: Any) -> bool:
 
 
 def _draws(state: dict[str, Any], count: int) -> Any:
-    bits = getattr(np.random, state["bit_generator"])(0)
+    bits = _spare(state["bit_generator"])
     bits.state = state
     return bits.random_raw(count)
+
+
+@functools.cache
+def _spare(kind: str) -> Any:
+    """Making a bit generator takes longer than a quick look."""
+    return getattr(np.random, kind)(0)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from functools import partial
 from operator import length_hint
 from typing import Any
 
 from stoker.call_context import Context, this_thread
-from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
@@ -89,16 +87,16 @@ class MapStyleRunner(LoaderRunner):
             _cancel(self._early.popitem()[1])
 
     def run(self, payload: IndexPayload, deaths: int) -> Result:
-        new_batch = partial(Batch, self, payload, deaths, self._whole_batches)
+        batch = Batch(self, payload, deaths, self._whole_batches)
         if self._has_inner:
-            batch, value, error = self._attempts().load(new_batch, self._state)
+            batch, value, error = self._attempts().load(batch, self._state)
         else:
-            batch, value, error = self._attempt(new_batch())
+            batch, value, error = self._attempt(batch)
             if self.inner.contents.is_outdated():
                 is_late, self._has_inner = self.inner.follow_changes(), self.inner.is_needed
                 self.inner.note_loading({})
                 if is_late:
-                    batch, value, error = self._attempts().again(new_batch(), self._state, {}, {})
+                    batch, value, error = self._attempts().again(batch, self._state, {}, {})
         moved = self.randomness.moved()
         state = self._state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
         is_changed = bool(moved or state)
@@ -191,7 +189,7 @@ class MapStyleRunner(LoaderRunner):
                     if sample is SKIPPED:
                         continue
                 if not samples and self.has_stock_collate and count > 1:
-                    writer = writer_for(sample, length_hint(remaining) + 1, self.collator)
+                    writer = self.writers.for_batch(sample, length_hint(remaining) + 1)
                 if writer:
                     sample = writer.write(sample)  # frees the original, so that the next reuses its memory
                 samples.append(sample)

@@ -11,6 +11,7 @@ from stoker.diagnostics.clues import ProbeReadings
 from stoker.engine.failure import Failure
 from stoker.fetch.draw_check import DrawCheck
 from stoker.sampling.shard import Shard
+from stoker.state.contents import Contents
 from stoker.state.digest import Digest
 from stoker.state.inner import InnerState
 from stoker.state.progress import Seeds, Snapshot, WorkerState
@@ -22,6 +23,14 @@ WHOLE_BATCH = -1  # as a slot: the samples were not timed singly
 # substitutes where the epoch cannot be indexed, and the slots that kill their worker, each with how.
 IndexPayload = tuple[int, Any, tuple[Any, ...], tuple[tuple[int, str], ...]]
 NEXT, STOP = 0, 1  # the payloads of a stream's tasks: load a batch, or end the pass where it stands
+
+
+class ProbeHints(NamedTuple):
+    """What a loader's earlier passes have shown, so that new workers do not measure it again."""
+
+    has_cheap_samples: bool = False
+    slow_seconds: float = 0.0  # a quicker sample is not among the slowest
+    compares_generators: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +57,12 @@ class WorkerConfig:
     replicas: int  # of the sampler
     dataset_epoch: int | None  # what `dataset.set_epoch` was last given in the trainer
     inner: InnerState | None  # the trainer's, where its own objects are read
+    contents: Contents | None  # the trainer's latest look at them, which only a forked worker gets
+    hints: ProbeHints
     thread_started: threading.Semaphore | None = None  # each worker thread releases it once it has started
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "contents": None}
 
 
 class EpochConfig(NamedTuple):

@@ -18,7 +18,7 @@ from stoker.fetch.messages import WHOLE_BATCH, WorkerConfig
 from stoker.fetch.stream_tally import StreamTally
 
 TIMED_SECONDS = 100e-6  # cheaper samples are neither timed nor marked, which would slow them by over 3%
-# Time in the dataset earns credit, and each sample spends TIMED_SECONDS of it. So a worker's first 200
+# Time in the dataset earns credit, and each sample spends TIMED_SECONDS of it. So a loader's first 200
 # samples are timed, and after a slow one among cheap ones, as many as leave the average above that mark.
 _FIRST_CREDIT, _MOST_CREDIT = 0.02, 2.0
 _CHECKED_BATCHES = (1, 2, 3, 8, 16, 64)
@@ -40,8 +40,9 @@ class WorkerProbe:
         self._watch: GeneratorWatch | None = None
         self.info_reads: set[str] | None = set() if config.is_stream else None  # see `StreamTally`
         self.tally: StreamTally | None = None  # while it is of interest
-        self.times_samples, self._credit = True, _FIRST_CREDIT
-        self._slowest = [0.0] * SLOWEST  # a heap
+        self._credit = 0.0 if config.hints.has_cheap_samples else _FIRST_CREDIT
+        self.times_samples = self._credit > 0
+        self._slowest = [min(config.hints.slow_seconds, LONG_SECONDS)] * SLOWEST  # a heap
         self._slow: list[tuple[float, int]] = []
         self._has_timed = False  # a sample of the present batch
 
@@ -54,8 +55,9 @@ class WorkerProbe:
         # The global ones differ by worker and epoch, unless the user's code seeds them.
         also = GLOBAL_GENERATORS if config.worker_init_fn and config.seed is None else {}
         self._private_generators = generators
-        with contextlib.suppress(Exception):
-            self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_stream)
+        if config.hints.compares_generators:
+            with contextlib.suppress(Exception):
+                self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_stream)
         if self._has_peers and self.info_reads is not None:
             self.tally, self.measure_at = StreamTally(self.info_reads), 0.0
 

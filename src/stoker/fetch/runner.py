@@ -25,6 +25,7 @@ from stoker import global_rng
 from stoker._compat import torch as torch_private
 from stoker.call_context import Context, this_thread
 from stoker.collate.collator import Collator
+from stoker.collate.columns import Writers
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.ray import built
 from stoker.engine.status import Phase
@@ -70,6 +71,7 @@ class LoaderRunner(ABC):
         self.randomness = randomness_for(config, env.own_process)
         self.probe = WorkerProbe(config)
         self.collator = Collator(env.arena, in_worker=env.own_process)
+        self.writers = Writers(self.collator)
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0  # of the present batch
         self._collate: Callable[[Any], Any] = config.collate_fn
         if config.is_batched and config.collate_fn is default_collate:
@@ -173,9 +175,12 @@ class LoaderRunner(ABC):
         if was_new and config.inner is not None:  # several threads could not keep it in step with a batch
             self.inner = config.inner if self.env.num_workers == 1 else InnerState(Contents({}))
         elif was_new:
+            contents = None if config.worker_init_fn else config.contents
             if epoch.dataset_epoch != self._dataset_epoch:
                 self.pass_on_epoch()
-            contents = contents_of(self.dataset, config.collate_fn, config.batch_transform)
+                contents = None
+            if contents is None or contents.differs_by_process or contents.is_outdated():
+                contents = contents_of(self.dataset, config.collate_fn, config.batch_transform)
             self.inner = InnerState(contents, is_copy=True, seeds=config.seeds_private_generators)
             if _GIVEN_EPOCH in opening:
                 self._dataset_epoch = deserialize(opening[_GIVEN_EPOCH])

@@ -20,7 +20,7 @@ from stoker.engine.budget import Limits
 from stoker.engine.protocol import Runner, WorkerEnv
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.map_style import MapStyleRunner
-from stoker.fetch.messages import WorkerConfig
+from stoker.fetch.messages import ProbeHints, WorkerConfig
 from stoker.fetch.runner import contents_of
 from stoker.fetch.streams import StreamRunner
 from stoker.loader.options import DefaultPrefetch, keeps_state
@@ -82,6 +82,7 @@ class Config:
         kept = vars(loader)["_shared"].position.of_samplers
         self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator, self.dataset, kept)
         vars(self).pop("contents", None)
+        self.is_fresh = True  # until `iter()` returns, and the trainer can change its dataset again
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
         self.process_rank, self.world = group or (0, 1)
@@ -248,9 +249,13 @@ class Config:
             "is_portable": is_portable,
         }
 
-    def job(self, dataset_epoch: int | None, inner: InnerState, *, inline: bool) -> LoaderJob:
+    def job(
+        self, dataset_epoch: int | None, inner: InnerState, hints: ProbeHints, *, inline: bool
+    ) -> LoaderJob:
         own: dict[str, Any] = {
             "inner": None if self.uses_processes else inner,
+            "contents": self.contents if self.is_fresh and self.uses_processes else None,
+            "hints": hints,
             "worker_init_fn": None if inline else self.worker_init_fn,
             "is_batched": self.source.is_batched,
             "dataset_epoch": dataset_epoch,

@@ -223,6 +223,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         else:
             iterator.config.refresh(self)
         iterator.restart()
+        iterator.config.is_fresh = False
         shared.stats.opened(time.monotonic() - started)
         return iterator
 

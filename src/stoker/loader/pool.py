@@ -51,7 +51,7 @@ class WorkerPool:
                     copying.enter_context(
                         inner.set_to(only(run.start.copied, STATE, MODULE, COUNT, ORDER, RNG))
                     )
-                job = config.job(epoch, inner, inline=not config.workers)
+                job = config.job(epoch, inner, shared.stats.hints(), inline=not config.workers)
                 scheduler = self.scheduler = self._resources.add(self._new_scheduler(job))
                 started = job.thread_started if config.worker_init_fn else None
             left, self._left, self._run = self._left, None, run
@@ -150,7 +150,8 @@ class WorkerPool:
             return
         epoch = shown_epoch(config.shared_dataset)
         rewound = run.epoch_config._replace(state=state.before_last_batch(), is_resumed=True, is_rewind=True)
-        with closing(config.job(None, position.inner(config), inline=True).open(WorkerEnv())) as runner:
+        job = config.job(None, position.inner(config), self._shared.stats.hints(), inline=True)
+        with closing(job.open(WorkerEnv())) as runner:
             runner.start_pass(rewound)
         if epoch != run.start.epochs.of_dataset and epoch is not None:
             config.shared_dataset.set_epoch(epoch)  # the trainer had called it, perhaps to reset the position

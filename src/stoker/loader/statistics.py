@@ -8,17 +8,19 @@ from typing import Any
 from stoker.call_context import canonical
 from stoker.checks import warn_user
 from stoker.diagnostics.bottleneck import Circumstances, explained
-from stoker.diagnostics.clues import Comparison, Origin, ProbeReadings
+from stoker.diagnostics.clues import SHARED_GENERATOR, Comparison, Origin, ProbeReadings
 from stoker.diagnostics.counters import LONG_SECONDS, ConsumerCounters, Slow, Slowest, WorkerCounters
 from stoker.diagnostics.findings import Finding, printable
 from stoker.diagnostics.stats import Stats, share
 from stoker.engine.protocol import Result
 from stoker.fetch.batch import as_list
-from stoker.fetch.messages import WHOLE_BATCH
+from stoker.fetch.messages import WHOLE_BATCH, ProbeHints
+from stoker.fetch.probe import TIMED_SECONDS
 from stoker.loader.config import Config
 from stoker.loader.runs import EpochRun
 
 _ENOUGH_MEASURED_SECONDS = 0.01
+_COMPARED_PASSES = 4  # two are enough, but frameworks open some that they do not read
 
 
 class StatsCollector(ConsumerCounters):
@@ -36,9 +38,11 @@ class StatsCollector(ConsumerCounters):
         self._findings: dict[str, Finding] = {}
         self._comparison = Comparison(0)
         self._num_workers, self._transfers = 0, False
+        self._passes = 0
 
     def configure(self, config: Config) -> None:
         """At the start of each pass."""
+        self._passes += 1
         self._num_workers, self._transfers = config.workers, config.uses_processes
         self._circumstances = Circumstances(
             self._circumstances.long_samples,
@@ -49,6 +53,13 @@ class StatsCollector(ConsumerCounters):
             is_bound=config.pins_batches,
         )
         self._comparison = self._comparison.for_next_pass(config.workers)
+
+    def hints(self) -> ProbeHints:
+        return ProbeHints(
+            has_cheap_samples=self._fetch < self.samples * TIMED_SECONDS,
+            slow_seconds=self._slowest.floor,
+            compares_generators=SHARED_GENERATOR not in self._findings and self._passes <= _COMPARED_PASSES,
+        )
 
     def add(self, result: Result, run: EpochRun, waiting_since: float | None) -> None:
         """`waiting_since` is None unless the trainer gets a batch."""

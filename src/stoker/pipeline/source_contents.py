@@ -12,14 +12,14 @@ from typing import Any
 from stoker._compat import datasets as hugging_face
 from stoker.pipeline.stage import attempt
 from stoker.resources import start_thread
-from stoker.state.code_variables import package_of
+from stoker.state.code_variables import is_dataset, package_of
 from stoker.state.contents import Contents
 from stoker.state.inner import COUNT, EPOCH, InnerState, only
 from stoker.state.progress import InnerStates
 from stoker.state.resumable import StokerSource
 from stoker.state.serialize import deserialize, is_stateful, serialize
 from stoker.state.user_states import takes_epoch
-from stoker.state.walk import Place, Walk, is_dataset
+from stoker.state.walk import Place, Walk
 
 _ROOT = "source"
 _EPOCH_NAMES = ("epoch", "_epoch")

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
@@ -52,6 +53,7 @@ class IndexSource:
         `kept` lasts from pass to pass, and gets the samplers' `InnerState`, which knows how they first were.
         """
         self._dataset, self._kept = dataset, [] if kept is None else kept
+        self._is_stream = isinstance(dataset, IterableDataset)  # whose sampler is a placeholder of torch's
         self.is_batched = batch_sampler is not None
         # torch's own BatchSampler is seen through, to reach the iterator of the sampler inside it.
         is_plain = type(batch_sampler) is BatchSampler
@@ -167,7 +169,7 @@ class IndexSource:
 
     @cached_property
     def _inner(self) -> InnerState | None:
-        if self.is_indexed or type(self.iterable) in (*_PURE, list):
+        if self.is_indexed or type(self.iterable) in (*_PURE, list) or self._is_stream:
             return None
         roots, skip = {"sampler": self.iterable}, [self._dataset, *self.generators]
         used = attributes_used(type(self.iterable), getattr(type(self.iterable), "__iter__", None))

@@ -46,6 +46,20 @@ class Attributes:
         object.__setattr__(self._owner, name, value)
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its `__dict__`, without running any of its code."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def is_dataset(kind: type) -> bool:
+    """Datasets, samplers and iterators."""
+    return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+
+
 def package_of(kind: Any) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 

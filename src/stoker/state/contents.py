@@ -14,9 +14,9 @@ import numpy as np
 from stoker._compat import datasets as hugging_face
 from stoker._compat import webdataset
 from stoker.state import private_rng
-from stoker.state.code_variables import attributes_used, shuffled_by
+from stoker.state.code_variables import attributes_used, is_dataset, shuffled_by
 from stoker.state.serialize import is_stateful
-from stoker.state.walk import Place, Walk, is_dataset
+from stoker.state.walk import Place, Walk
 
 _COUNTS_PASSES = re.compile(r"epoch|iter|seed|(?<![a-z])(pass|round|cycle)", re.IGNORECASE)
 _SEEDING = {"seed", "manual_seed", "setstate", "set_state", "state", "set_random_seed", "set_random_state"}
@@ -74,6 +74,7 @@ class Contents:
         self._events: list[str] = []
         walk = self._walk(roots, self._notice, skip, is_read_here)
         self.is_outdated = walk.links.have_changed  # something of interest may have been added or replaced
+        self.differs_by_process = walk.differs_by_process
         self.may_seed = not _SEEDING.isdisjoint(walk.names)  # its code may seed a generator in place
         if self._events and "is_set" in walk.names:  # one that is only waited for changes no batch
             self.shared += self._events

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import operator
 import os
 import sys
 import threading
@@ -25,8 +24,9 @@ from typing import Any, NamedTuple
 from stoker.interrupts import is_interrupt
 from stoker.state import code_variables as code
 from stoker.state import private_rng
-from stoker.state.code_variables import Attributes, Variable, package_of
+from stoker.state.code_variables import Attributes, Variable, attributes_of, is_dataset, package_of
 from stoker.state.links import Links
+from stoker.state.training_loop import TrainingLoop
 
 _SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 _SEQUENCES = (list, tuple, deque)
@@ -38,9 +38,6 @@ _RECORDS = ((8, 48), (2, 1000))
 _DATASETS = ((8, 5000), (2, 20_000))
 _OPEN_STANDARD = {"abc", "argparse", "collections", "functools", "types"}
 _CLOSED = (sys.stdlib_module_names - _OPEN_STANDARD) | {"h5py", "numpy", "pandas", "PIL", "pyarrow", "ray"}
-_FRAMEWORKS = {"accelerate", "ignite", "lightning", "lightning_fabric", "pytorch_lightning"}
-_LOOP_CLASSES = {("torch", name) for name in ("DataLoader", "GradScaler", "LRScheduler", "Optimizer")}
-_LOOP_CLASSES |= {("stoker", "Pipeline"), ("transformers", "Trainer")}
 
 
 class Place(NamedTuple):
@@ -54,11 +51,6 @@ class Place(NamedTuple):
 
 
 Notice = Callable[[Any, Place], bool]  # True if the value is of interest
-
-
-def is_dataset(kind: type) -> bool:
-    """Datasets, samplers and iterators."""
-    return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
 
 
 class Walk:
@@ -77,6 +69,8 @@ class Walk:
         self._sized: list[Any] = [sys.modules]  # a function may import what it needs
         self._owners: dict[int, Any] = {}  # see `Links`
         self.names: set[str] = set()  # all that the user's own code mentions
+        self.differs_by_process = False  # the same walk in a forked child would find something else
+        self._loop = TrainingLoop()
         self._code: dict[Any, None] = {}  # the classes and functions met, in order
         for name, root in roots.items():
             try:
@@ -108,7 +102,7 @@ class Walk:
         return is_of_interest
 
     def _is_left_out(self, value: Any, place: Place) -> bool:
-        return bool(place.outer or place.is_variable) and _is_training_loop(value)
+        return bool(place.outer or place.is_variable) and self._loop.includes(value)
 
     def _visit_parts(self, value: Any, place: Place) -> bool:
         kind = type(value)
@@ -123,13 +117,13 @@ class Walk:
         if package_of(kind) == "stoker" and not is_dataset(kind):
             return False
         self._code[kind] = None
-        attributes = _attributes_of(value)
+        attributes = attributes_of(value)
         self._sized.append(attributes)
         if place.outer or place.is_variable:
             self._owners[id(attributes)] = value
         names, is_of_interest = list(attributes), False
         if hasattr(kind, "_built_here"):  # a LazyDataset: its copy has the same paths as in a worker
-            names = ["factory", "args", "kwargs"]
+            names, self.differs_by_process = ["factory", "args", "kwargs"], True
             if self._is_read_here:
                 self._links.append(
                     (Attributes(value), "_built_here", built := Attributes(value)["_built_here"])
@@ -159,10 +153,10 @@ class Walk:
 
     def _visit_method(self, method: Any, place: Place) -> bool:
         owner, function = method.__self__, getattr(method, "__func__", None)
-        if not _is_training_loop(owner):
+        if not self._loop.includes(owner):
             return self._visit(owner, place)
         self._code[function] = None
-        attributes, used = _attributes_of(owner), code.attributes_used(type(owner), function)
+        attributes, used = attributes_of(owner), code.attributes_used(type(owner), function)
         return self._visit_attributes(owner, place, attributes, [name for name in attributes if name in used])
 
     def _visit_attributes(self, owner: Any, place: Place, holder: Any, names: Iterable[str]) -> bool:
@@ -198,7 +192,7 @@ class Walk:
                     break
                 if (kind := type(item)) not in open_kinds:
                     continue
-                name = _name_of_key(key, position) if issubclass(type(container), dict) else key
+                name = self._name_of_key(key, position) if issubclass(type(container), dict) else key
                 before = self._found, self._visits, len(self._links), len(self._sized)
                 holds = self._visit_held(item, Place(f"{place.path}[{name}]", holder, key, outer, place[4]))
                 is_of_interest |= holds
@@ -217,6 +211,12 @@ class Walk:
         if is_plain and (is_of_interest or is_empty):
             self._sized.append(container)
         return is_of_interest
+
+    def _name_of_key(self, key: Any, position: int) -> str:
+        if type(key) is int and key > _CHUNK and key in (os.getpid(), threading.get_ident()):
+            self.differs_by_process = True
+            return "own"  # as in `self.generators[os.getpid()]`
+        return repr(key) if type(key) in (str, int) else f"#{position}"
 
     def _visit_code(self) -> None:
         """The variables of the user's own code are followed each time, and a library's once in a process."""
@@ -249,8 +249,8 @@ class Walk:
                 path += "'"
             paths.add(path)
         place = Place(path, holder, key, (), True)
-        if key == "cell_contents" and not is_dataset(type(value)) and _is_training_loop(value):
-            attributes = _attributes_of(value)  # as in `lambda: self.rng.random()`, in a trainer's method
+        if key == "cell_contents" and not is_dataset(type(value)) and self._loop.includes(value):
+            attributes = attributes_of(value)  # as in `lambda: self.rng.random()`, in a trainer's method
             return self._visit_attributes(
                 value, place, attributes, [*filter(self.names.__contains__, attributes)]
             )
@@ -292,12 +292,6 @@ def _pass_over(error: Exception) -> None:
         raise error
 
 
-def _name_of_key(key: Any, position: int) -> str:
-    if type(key) is int and key > _CHUNK and key in (os.getpid(), threading.get_ident()):
-        return "own"  # as in `self.generators[os.getpid()]`
-    return repr(key) if type(key) in (str, int) else f"#{position}"
-
-
 class _CacheSize:
     """The size of a `functools.cache`, for as long as it is empty."""
 
@@ -319,35 +313,5 @@ def _chunks(container: Any) -> Iterator[list[tuple[Any, Any]]]:
         return
 
 
-def _attributes_of(value: Any) -> dict[str, Any]:
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes if type(attributes) is dict else {}
-
-
 def _is_torch_dataset(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
-
-
-def _is_training_loop(value: Any) -> bool:
-    """A loader, an optimizer, a framework's object, or a trainer that holds one of the first two."""
-    kind = type(value)
-    if kind in (dict, *_SEQUENCES, FunctionType) or _is_loop_class(kind):
-        return _is_loop_class(kind)
-    if is_dataset(kind) or issubclass(kind, (type, ModuleType)):
-        return False
-    if any(package_of(base) in _FRAMEWORKS for base in kind.__mro__):
-        return True
-    return any(map(_is_loop_class, set(map(type, list(_attributes_of(value).values()))) - _SCALARS))
-
-
-def _is_loop_class(kind: type) -> bool:
-    return not _LOOP_NAMES.isdisjoint(map(_name_of, kind.__mro__)) and any(
-        (package_of(base), base.__name__) in _LOOP_CLASSES for base in kind.__mro__
-    )
-
-
-_LOOP_NAMES = {name for _, name in _LOOP_CLASSES}
-_name_of = operator.attrgetter("__name__")

@@ -369,6 +369,20 @@ class InPlace(Shuffler):
         return map(int, list(self.indices))
 
 
+class Buckets(Shuffler):
+    def __init__(self, generator, make=list, hold=dict):
+        self.generator, self.buckets = generator, hold({0: make(range(5)), 1: make(range(5, 8))}.items())
+
+    def __iter__(self):
+        for _, bucket in self.buckets.items() if isinstance(self.buckets, dict) else enumerate(self.buckets):
+            self.generator.shuffle(bucket)
+            yield from map(int, list(bucket))
+
+
+def values(pairs):
+    return [value for _, value in pairs]
+
+
 class InPlaceStream(InPlace, IterableDataset):
     def __iter__(self):
         order, info = list(super().__iter__()), get_worker_info()
@@ -394,6 +408,8 @@ SAMPLERS = {
     "shuffles first, globally": lambda entropy: ShufflesFirst(random),
     "list in place": lambda entropy: InPlace(random.Random(entropy)),
     "array in place": lambda entropy: InPlace(np.random.default_rng(entropy), np.array),
+    "dict of buckets": lambda entropy: Buckets(random.Random(entropy)),
+    "list of buckets": lambda entropy: Buckets(np.random.default_rng(entropy), np.array, values),
     "counts passes": lambda entropy: CountsPasses(),
     "made late": lambda entropy: MakesItLate(None),
 }
@@ -442,3 +458,25 @@ def test_only_the_loaders_set_epoch_repeats_augmentation(crew):
         assert passes[0] == list(first) != passes[2]
         loader.set_epoch(0)
         assert noise_of(loader) == passes[0]
+
+
+def test_a_generator_that_is_added_between_iter_and_next_is_seeded():
+    class Late:
+        def __init__(self):
+            self.generator = 0.0
+
+        def set_epoch(self, epoch):  # so the workers start only at the first next()
+            pass
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.generator.random()
+
+    def batches():
+        opened = iter(loader := stoker.DataLoader(Late(), None, num_workers=2, seed=0))
+        loader.dataset.generator = random.Random()
+        return list(opened)
+
+    assert batches() == batches()

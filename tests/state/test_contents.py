@@ -148,6 +148,34 @@ def test_shared_values_are_found():
     ).shared
 
 
+@pytest.mark.parametrize("mode", ["r", "c", "r+"])
+def test_a_mapped_file_is_a_shared_value_if_it_can_be_written(mode, tmp_path):
+    np.zeros(4).tofile(file := tmp_path / "weights")
+    assert bool(Contents({"dataset": Applying(np.memmap(file, mode=mode))}).shared) == (mode == "r+")
+
+
+def test_buckets_are_saved_only_if_they_are_shuffled_in_place():
+    class Copies:
+        def __init__(self):
+            self.buckets, self.shuffle = [[0, 1], [2, 3]], True
+
+        def __iter__(self):
+            for bucket in self.buckets:
+                own = list(bucket)
+                if self.shuffle:
+                    random.shuffle(own)
+                yield own
+
+    class InPlace(Copies):
+        def __iter__(self):
+            for key in range(2):
+                random.shuffle(self.buckets[key])
+                yield self.buckets[key]
+
+    assert not Contents({"sampler": Copies()}, stream="sampler").orders
+    assert list(Contents({"sampler": InPlace()}, stream="sampler").orders) == ["sampler.buckets[:]"]
+
+
 def test_an_event_is_a_shared_value_only_if_it_is_asked():
     event = multiprocessing.Event()
     assert Contents({"dataset": Applying(lambda: int(event.is_set()))}).shared

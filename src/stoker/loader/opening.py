@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from stoker import global_rng
 from stoker.call_context import this_thread
-from stoker.checks import warn_user
+from stoker.checks import raise_or_warn, warn_user
+from stoker.errors import StateMismatch
 from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import EpochConfig
 from stoker.fetch.runner import seed_datapipe
-from stoker.loader import dataset_state
+from stoker.loader import dataset_state, records
 from stoker.loader.config import Config
 from stoker.loader.epochs import opened
 from stoker.loader.position import Position
@@ -52,6 +53,7 @@ class Opening:
         """The checkpoint that the pass starts from, as it would be saved."""
         config, position = self._config, self._position
         if position.loaded and position.resumes(config):
+            self._check_order(position.loaded)
             position.restore_generators(config)
             return position.loaded
         if position.loaded and position.loaded.is_open:
@@ -76,6 +78,7 @@ class Opening:
             seeds=config.kind.seeds(self._seeds, saved.epochs),
             progress=progress,
             sampler_states=None,
+            landmarks=None,
             inner=inner,
             copied=(inner if saved.copied is None else saved.copied) if config.uses_processes else None,
         )
@@ -139,6 +142,21 @@ class Opening:
         if config.is_stream and config.kind.carries_generators and is_on_trainer and not saved.is_open:
             opening = replace(opening, generators=global_rng.capture())
         return (WorkerState(opening),) * count
+
+    def _check_order(self, saved: Checkpoint) -> None:
+        """Not at the load, since the trainer may rearrange its dataset as each epoch begins."""
+        path = (
+            saved.landmarks
+            and saved.progress.high
+            and records.reordered(self._config.dataset, saved.landmarks)
+        )
+        if path and self._samples_remained(saved):
+            problem = StateMismatch(
+                f"{path} is in another order than when the state was saved, so the rest of the epoch would "
+                "repeat some samples and lose others. Sort it, or seed whatever shuffles or splits it. "
+                "To go on all the same, load the state with strict=False."
+            )
+            raise_or_warn(problem, self._position.strict)
 
     def _leave_loaded_epoch(self, saved: Checkpoint) -> None:
         """Another epoch was set after the load."""

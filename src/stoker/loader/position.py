@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from stoker._compat import datasets as hugging_face
-from stoker.loader import dataset_state
+from stoker.loader import dataset_state, records
 from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
 from stoker.loader.runs import EpochRun
@@ -39,6 +39,7 @@ class Position:
         self._epochs_seen: tuple[int | None, int | None] = (None, None)  # at the run's latest batch
         self._drawn: Seeds | None = None  # by an iterator that has not opened its pass yet
         self._template: Serialized | None = None  # for `run`; asked for once, since it may be large
+        self._landmarks: records.Landmarks | None = None  # likewise
         self._dataset_load: LoadedState | None = None  # until the dataset is next read
         self._samplers_load: LoadedState | None = None
         self._held: Checkpoint | None = None  # stands in while a pass opens
@@ -159,7 +160,7 @@ class Position:
         """Of several open passes, the state describes the one that was last opened or read."""
         source = run.config.source
         if run is not self.run:
-            self._template = run.start.template
+            self._template, self._landmarks = run.start.template, None
         self._epochs_seen, self.raw_epoch = (source.epoch, self.epochs.asked), source.raw_epoch()
         self.run, self.loaded, self._drawn, self.followed = run, None, None, run
         self._dataset_load = self._samplers_load = None
@@ -256,7 +257,13 @@ class Position:
             is_replayed_here = config.is_stream and not config.workers  # which sets those that it draws from
             saved = saved._replace(inner=states | inner.capture(RNG) if is_replayed_here else states)
         self._template = self._template or dataset_state.template(config)
-        return saved if self._template is saved.template else saved._replace(template=self._template)
+        if self._landmarks is None:
+            self._landmarks = (
+                {} if config.is_stream or config.is_stateful else records.landmarks(config.dataset)
+            )
+        if self._template is saved.template and not self._landmarks:
+            return saved
+        return saved._replace(template=self._template, landmarks=self._landmarks)
 
     def _carried_workers(self, config: Config) -> tuple[WorkerState, ...]:
         """What the next pass inherits: the state of a dataset, and of workers, that outlive a pass."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from stoker.state.bytecode import global_names, names_in, shuffled_in, shuffles_parts
 
 # Large packages whose code draws only from the global generators, or for names rather than for data.
 _NOT_READ = sys.stdlib_module_names | {
@@ -81,9 +82,18 @@ def variables_of(code: Any) -> Iterator[Variable]:
 
 def shuffled_by(kind: type) -> set[str]:
     """The attributes that the class's methods shuffle in place."""
+    return {name for code in _methods_of(kind) for name in shuffled_in(code)}
+
+
+def shuffled_in_parts_by(kind: type) -> set[str]:
+    """Those whose items they may shuffle in place, as in `for each in self.buckets: shuffle(each)`."""
+    return {name for code in _methods_of(kind) if shuffles_parts(code) for name in names_in(code)}
+
+
+def _methods_of(kind: type) -> list[CodeType]:
     bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
     methods = [method for base in bases for name, method in vars(base).items() if name != "__init__"]
-    return {name for each in methods if type(each) is FunctionType for name in _shuffled_in(each.__code__)}
+    return [each.__code__ for each in methods if type(each) is FunctionType]
 
 
 def integers_of(kind: type) -> list[str]:
@@ -126,7 +136,7 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
         return
     names = names_in(function.__code__)
     # Telling `rng` from `self.rng` is slow, and matters where the training script's variables are near.
-    own = names if "-packages" in function.__code__.co_filename else _global_names(function.__code__)
+    own = names if "-packages" in function.__code__.co_filename else global_names(function.__code__)
     yield from _of_module(scope, own, names, set())
     imported = [module for name in own if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -153,36 +163,6 @@ def _of_module(
             yield Variable(f"{module}.{name}", scope, name)
             if issubclass(type(value), type) and "__init__" in vars(value):  # it may be called
                 yield Variable(f"{module}.{name}", vars(value), "__init__")
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (name for each in code.co_consts if type(each) is CodeType for name in names_in(each))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _shuffled_in(code: CodeType) -> frozenset[str]:
-    """Each `name` that the code shuffles in place, as in `rng.shuffle(self.name)`."""
-    if "shuffle" not in names_in(code):
-        return frozenset()
-    steps = [(name, value) for name, value in _instructions(code) if name != "PUSH_NULL"]
-    return frozenset(
-        attribute[1]
-        for function, _, attribute, call in zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
-        if function[1] == "shuffle" and attribute[0] == "LOAD_ATTR" and "CALL" in call[0]
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
-    return tuple(dict.fromkeys(value for name, value in _instructions(code) if name in kinds))
-
-
-def _instructions(code: CodeType) -> list[tuple[str, Any]]:
-    inner = [step for each in code.co_consts if type(each) is CodeType for step in _instructions(each)]
-    return [*((step.opname, step.argval) for step in dis.get_instructions(code)), *inner]
 
 
 def _unwrapped(method: Any) -> Any:

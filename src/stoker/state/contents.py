@@ -14,8 +14,9 @@ import numpy as np
 from stoker._compat import datasets as hugging_face
 from stoker._compat import webdataset
 from stoker.state import private_rng
-from stoker.state.code_variables import attributes_used, is_dataset, shuffled_by
+from stoker.state.code_variables import attributes_used, is_dataset, shuffled_by, shuffled_in_parts_by
 from stoker.state.serialize import is_stateful
+from stoker.state.shuffled import ShuffledInPlace, ShuffledParts, has_parts
 from stoker.state.walk import Place, Walk
 
 _COUNTS_PASSES = re.compile(r"epoch|iter|seed|(?<![a-z])(pass|round|cycle)", re.IGNORECASE)
@@ -61,7 +62,7 @@ class Contents:
         self.stateful: dict[str, Any] = {}  # objects with a state_dict, modules apart
         self.modules: dict[str, Any] = {}  # torch modules that have more than parameters
         self.counters: dict[str, Place] = {}  # integers by which a stream may count its passes
-        self.orders: dict[str, Any] = {}  # lists and arrays that a stream shuffles in place
+        self.orders: dict[str, tuple[Any, Any]] = {}  # what a stream shuffles in place, with what saves it
         self.hugging_face: dict[str, Any] = {}  # its streams
         self.has_lazy_state = False  # a `LazyDataset` inside will have one, once it is built
         self.shared: list[str] = []  # values that the trainer can change under a worker
@@ -97,12 +98,7 @@ class Contents:
             if is_counter and not hasattr(type(place.outer[-1]), "load_state_dict"):
                 self.counters[path] = place
             return False
-        if (
-            is_in_stream
-            and kind in (list, np.ndarray)
-            and place.key in shuffled_by(type((*place.outer[-1:], None)[0]))
-        ):
-            self.orders[path] = value
+        if is_in_stream and place.outer and type(place.key) is str and self._is_order(value, place):
             return True
         if kind in (list, dict, tuple):
             return False
@@ -113,7 +109,9 @@ class Contents:
             is_shared = _is_shared(value, torch) and not hugging_face.is_stream((None, *place.outer)[-1])
             self.shared += [path] * is_shared
             return is_shared
-        elif issubclass(kind, self._types[0]) or (kind is np.ndarray and self._views_shared_memory(value)):
+        elif issubclass(kind, self._types[0]) or (
+            kind in (np.ndarray, np.memmap) and self._views_shared_memory(value)
+        ):
             self.shared.append(path)
         elif issubclass(kind, self._types[2]):
             self._events.append(path)
@@ -143,13 +141,30 @@ class Contents:
             return False
         return True
 
+    def _is_order(self, value: Any, place: Place) -> bool:
+        owner, known = type(place.outer[-1]), len(self.orders)
+        if type(value) in (list, np.ndarray) and place.key in shuffled_by(owner):
+            self.orders[place.path] = ShuffledInPlace, value
+        if (
+            issubclass(type(value), (list, tuple, dict))
+            and place.key in shuffled_in_parts_by(owner)
+            and has_parts(value)
+        ):
+            self.orders[f"{place.path}[:]"] = ShuffledParts, value
+        return len(self.orders) > known
+
     def _views_shared_memory(self, array: Any) -> bool:
         base, torch = array, sys.modules.get("torch")
         while isinstance(base, (np.ndarray, memoryview)):
             base = base.obj if isinstance(base, memoryview) else base.base
         if torch and isinstance(base, torch.Tensor):
             return _is_shared(base, torch)
-        return array.flags.writeable and isinstance(base, (mmap.mmap, *self._types[0]))
+        is_copied_on_write = getattr(array, "mode", None) == "c"
+        return (
+            array.flags.writeable
+            and not is_copied_on_write
+            and isinstance(base, (mmap.mmap, *self._types[0]))
+        )
 
     def _is_covered(self, place: Place) -> bool:
         """It is inside a stream with a state of its own, which decides how its sources are resumed."""

@@ -24,7 +24,6 @@ from stoker.state.contents import Contents
 from stoker.state.module_state import ModuleState
 from stoker.state.progress import InnerStates
 from stoker.state.serialize import Serialized, deserialize, serialize
-from stoker.state.shuffled import ShuffledInPlace
 from stoker.state.user_states import LoadedState, takes_epoch
 from stoker.state.walk import Place
 
@@ -246,10 +245,10 @@ class InnerState:
             entries[COUNT + path] = _Entry(None, partial(_save_count, place), partial(_load_count, place))
             if COUNT + path not in self._first and (count := _save_count(place)):
                 self._first[COUNT + path] = count
-        for path, items in contents.orders.items():
+        for path, (saver, items) in contents.orders.items():
             known = earlier.get(ORDER + path)
             if known is None or known.owner is not items:
-                order = ShuffledInPlace(items)
+                order = saver(items)
                 known = _Entry(items, order.save, order.load)
             entries[ORDER + path] = known
         for path, stream in {} if self._is_copy else contents.hugging_face.items():

@@ -101,6 +101,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         batches=progress.batches,
         has_own=checkpoint.location is not None,
     )
+    if checkpoint.landmarks:
+        head["landmarks"] = checkpoint.landmarks
     state: dict[str, Any] = {stored.VERSION_KEY: stored.FORMAT_VERSION}
     if checkpoint.location is None:
         head["transform"] = leaf.add(progress.transform)
@@ -154,6 +156,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             head["is_open"],
             Origin(*head["origin"]),
             Progress(head["batches"], head["high"], transform=leaf.get(head.get("transform"))),
+            landmarks=head.get("landmarks"),
         )
         return _with_own(checkpoint, *own, build_error) if own else checkpoint
     except StateMismatch:

@@ -189,3 +189,4 @@ class Checkpoint(NamedTuple):
     generators: Sequence[Any] = ()  # see `IndexSource.generator_states`
     inner: InnerStates | None = None  # of the trainer's own objects
     copied: InnerStates | None = None  # as those were when the worker processes copied them
+    landmarks: dict[str, list[int]] | None = None  # inside an epoch: see `loader.records`

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
+from itertools import chain
 from operator import is_
 from typing import Any
 
 import numpy as np
 
 from stoker.state.serialize import Serialized, deserialize, serialize
+
+_MOST_PARTS = 100_000  # more are records, and not buckets
 
 
 class ShuffledInPlace:
@@ -41,3 +45,49 @@ class ShuffledInPlace:
         else:
             self._items[:] = [self._first[place] for place in order.tolist()]
         self._seen, self._saved = self._items.copy(), saved
+
+
+class ShuffledParts:
+    """Saves the lists or the arrays inside a container, such as a sampler's buckets, as if they were one."""
+
+    def __init__(self, container: Any) -> None:
+        self._parts = list(_values(container))
+        self._lengths, self._joined = list(map(len, self._parts)), self._join()
+        self._order = ShuffledInPlace(self._joined)
+
+    def save(self) -> Serialized | None:
+        return self._order.save() if self._refresh() else None
+
+    def load(self, saved: Serialized) -> None:
+        if self._refresh():
+            self._order.load(saved)
+            start = 0
+            for part in self._parts:
+                part[:] = self._joined[start : start + len(part)]
+                start += len(part)
+
+    def _refresh(self) -> bool:
+        """False once a part has another length."""
+        if is_intact := list(map(len, self._parts)) == self._lengths:
+            self._joined[:] = self._join()
+        return is_intact
+
+    def _join(self) -> Any:
+        is_list = type(self._parts[0]) is list
+        return list(chain.from_iterable(self._parts)) if is_list else np.concatenate(self._parts)
+
+
+def has_parts(value: Any) -> bool:
+    """Whether it holds lists alone, or flat arrays of one dtype alone."""
+    if not (type(value) in (list, tuple, dict, defaultdict, OrderedDict) and 0 < len(value) <= _MOST_PARTS):
+        return False
+    first = next(iter(parts := _values(value)))
+    if type(first) is np.ndarray:
+        return all(
+            type(each) is np.ndarray and each.ndim == 1 and each.dtype == first.dtype for each in parts
+        )
+    return all(type(each) is list for each in parts)
+
+
+def _values(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container

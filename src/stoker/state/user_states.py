@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from stoker.interrupts import is_interrupt
+from stoker.state.bytecode import assigned_by
 from stoker.state.serialize import Serialized, serialize, serialize_plain
 
 
@@ -21,7 +22,11 @@ def takes_epoch(value: Any) -> bool:
 
 
 def shown_epoch(dataset: Any) -> int | None:
-    epoch = getattr(dataset, "epoch", None) if takes_epoch(dataset) else None
+    """Its `epoch`, or else the attribute to which its `set_epoch` assigns the argument."""
+    if not takes_epoch(dataset):
+        return None
+    name = "epoch" if hasattr(dataset, "epoch") else assigned_by(dataset.set_epoch)
+    epoch = getattr(dataset, name, None) if name else None
     return epoch if type(epoch) is int else None
 
 

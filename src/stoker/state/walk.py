@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from stoker.interrupts import is_interrupt
 from stoker.state import code_variables as code
 from stoker.state import private_rng
+from stoker.state.bytecode import names_in
 from stoker.state.code_variables import Attributes, Variable, attributes_of, is_dataset, package_of
 from stoker.state.links import Links
 from stoker.state.training_loop import TrainingLoop
@@ -228,7 +229,7 @@ class Walk:
             variables = [*_library_variables(installed)] if installed else []
             for each in waiting:
                 variables += () if each in installed else code.variables_of(each)
-                self.names.update(code.names_in(each.__code__) if type(each) is FunctionType else ())
+                self.names.update(names_in(each.__code__) if type(each) is FunctionType else ())
             for variable in variables:
                 try:
                     self._visit_variable(variable, paths)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker._compat.rng import generator_memory, numpy_bits, numpy_words
+from stoker._compat.rng import generator_memory, numpy_bits, numpy_words, set_numpy_words
 from stoker.call_context import this_thread
 
 RngStates = dict[str, Any]  # by generator name; a missing name means "as it is"
@@ -141,11 +141,21 @@ def _numpy_state() -> Any:
     words = numpy_words()
     if words is None:
         return _comparable(np.random.get_state(legacy=False))
-    # A cached Gaussian shows itself by being returned without moving the words.
-    drawn = np.random.standard_normal()
-    state = (words, drawn if numpy_words() == words else None)
-    _set_numpy_state(state)
+    state = (words, _take_gaussian(words))
+    if state[1] is None:
+        set_numpy_words(words)
+    else:
+        _set_numpy_state(state)
     return state
+
+
+def _take_gaussian(words: bytes) -> float | None:
+    """The cached one, if any, which is returned without moving the words. None is left in the cache."""
+    drawn = np.random.standard_normal()
+    if numpy_words() == words:
+        return drawn
+    np.random.standard_normal()  # they are made in pairs
+    return None
 
 
 def _comparable(state: Any) -> Any:

@@ -52,3 +52,15 @@ def test_a_watch_follows_numpy_to_another_bit_generator():
         assert list(watch.changes()) == ["numpy"]
     finally:
         np.random.set_bit_generator(usual)
+
+
+@pytest.mark.parametrize("gaussians", [0, 1, 2, 499])
+def test_capturing_leaves_numpys_generator_as_it_was(gaussians):
+    np.random.seed(gaussians)
+    twin = np.random.RandomState(gaussians)
+    assert np.random.standard_normal(gaussians).tolist() == twin.standard_normal(gaussians).tolist()
+    saved = global_rng.capture()
+    expected = twin.standard_normal(3).tolist()
+    assert np.random.standard_normal(3).tolist() == expected
+    global_rng.restore(saved)
+    assert np.random.standard_normal(3).tolist() == expected

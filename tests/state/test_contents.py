@@ -57,6 +57,8 @@ def test_global_and_standard_library_generators_are_not_private():
 
 
 def test_none_of_the_users_code_runs():
+    pytest.importorskip("datasets")  # the walk looks for its streams only once it is imported
+
     class Trap(list):
         def __getattribute__(self, name):
             raise AssertionError(name)

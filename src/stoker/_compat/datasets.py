@@ -15,7 +15,7 @@ _POSITION = "examples_iterable"
 
 def is_stream(dataset: object) -> bool:
     datasets = sys.modules.get("datasets")
-    return isinstance(dataset, getattr(datasets, "IterableDataset", ()))
+    return issubclass(type(dataset), getattr(datasets, "IterableDataset", ()))  # runs no code of a proxy
 
 
 def show_start(dataset: Any) -> None:

@@ -35,6 +35,11 @@ def numpy_words() -> bytes | None:
     )
 
 
+def set_numpy_words(words: bytes) -> None:
+    """Put back what `numpy_words` has just given, far quicker than `set_state` does."""
+    ctypes.memmove(numpy_bits().ctypes.state_address, words, _TWISTER_BYTES)
+
+
 def generator_memory() -> dict[str, Any]:
     """A live view of each generator whose memory is known, less the Gaussians of `random` and numpy."""
     places = {}

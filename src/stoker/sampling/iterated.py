@@ -212,7 +212,7 @@ class IteratedBatches(Batches):
             forms = canonical_batches(indices, size)
             for begin, form in zip(range(0, len(indices), size), forms, strict=False):
                 reader.count, reader.digest = reader.count + 1, zlib.crc32(form, reader.digest)
-                after = SamplerState(reader.count, reader.digest)
+                after = tuple.__new__(SamplerState, (reader.count, reader.digest, False, None))  # quicker
                 self.backlog.append((reader.count - 1, indices[begin : begin + size], after, ()))
             self._reads = (reader.count, reader.digest)
             if rest := indices[len(forms) * size :]:

@@ -245,6 +245,9 @@ class Walk:
             self._links.append((holder, key, None))
         if type(value) in _SCALARS:
             return False
+        if type(value) is FunctionType:  # most are, and they need no path
+            self._code[value] = None
+            return False
         if id(value) not in self._seen:
             while path in paths:  # two functions from one factory
                 path += "'"

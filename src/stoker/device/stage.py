@@ -23,8 +23,8 @@ import torch
 from stoker.call_context import this_thread
 from stoker.device.containers import dense_tensors
 from stoker.device.overwrites import OverwriteCheck
+from stoker.device.rng import TrainersGenerators
 from stoker.device.streams import check_device, open_streams
-from stoker.device.trainers_rng import TrainersGenerators
 from stoker.device.transfer import PinnedPool, Transfer
 from stoker.device.transform_state import KeptTransform
 from stoker.state.serialize import Serialized

@@ -13,6 +13,7 @@ import torch
 from stoker._compat import torch as torch_private
 from stoker.call_context import Context, derive, this_thread
 from stoker.checks import warn_user
+from stoker.device import rng
 from stoker.engine.protocol import Result
 from stoker.fetch.batch import is_for_trainer
 from stoker.loader.config import Config
@@ -98,7 +99,11 @@ class DeviceStep(Step):
 
     def _send_in_turn(self, batch: Any, context: Context) -> Staged:
         stage, generators = self._stage, self._stage.trainers_generators
-        with nullcontext() if self._seed is None else generators.seeded(derive(context.digest, "device")):
+        with (
+            nullcontext()
+            if self._seed is None
+            else rng.seeded(derive(context.digest, "device"), stage.device)
+        ):
             generators.watch()
             try:
                 staged = stage.send(batch, is_in_turn=True)

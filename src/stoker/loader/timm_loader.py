@@ -245,6 +245,5 @@ class _Iterator:
             return images
         if not self._is_seeded:
             return erase(images)
-        with rng.preserved(self._device):
-            rng.seed(derive(key, "erasing"), self._device)
+        with rng.seeded(derive(key, "erasing"), self._device):
             return erase(images)

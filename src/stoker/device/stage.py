@@ -59,8 +59,6 @@ class DeviceStage:
         self.device = self._streams.device if self._streams else torch.device(checked.type)
         self._overwrites = None if transform is None else OverwriteCheck(transform)
         self.trainers_generators = TrainersGenerators(self.device)
-        # What a loader has learnt of the transform, which lasts from pass to pass: see `DeviceStep`.
-        self.draws_from_trainer, self.calls_amid_draws = False, 0
         if isinstance(transform, torch.nn.Module):
             transform.to(self.device)
         with self._between_sends():
@@ -86,7 +84,7 @@ class DeviceStage:
         with self.side_stream(), torch.no_grad():
             started = time.perf_counter()
             with self._on_device(batch, on_copied) as value:
-                undo_draws = self.trainers_generators.undo if is_in_turn else bool
+                undo_draws = self.trainers_generators.undo if is_in_turn else None
                 staged = self.adopt(self._transform(value, undo_draws))
                 staged.seconds = time.perf_counter() - started
             if self._overwrites:

@@ -63,7 +63,7 @@ class KeptTransform:
         self._inner = InnerState(_Generators(transform), seeds=seeds)
         self._is_new = True
 
-    def __call__(self, batch: Any, undo_draws: Callable[[], object]) -> Any:
+    def __call__(self, batch: Any, undo_draws: Callable[[], object] | None) -> Any:
         """A first call that makes a generator, too late for it to be seeded or restored, is done again."""
         inner, may_redo = self._inner, self._inner.is_waiting or (self._seeds and self._is_new)
         self._is_new = False
@@ -76,7 +76,8 @@ class KeptTransform:
         result = self._call(batch)
         if not inner.follow_changes():
             return result
-        undo_draws()
+        if undo_draws:
+            undo_draws()
         self.load(state)
         this_thread.context = unused
         return self._call(spare)

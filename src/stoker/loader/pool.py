@@ -29,6 +29,7 @@ class WorkerPool:
         self._resources = Resources(shared.resources)
         self._pins = can_pin(config) and config.device is None
         self.stage = shared.stage(config)
+        self._draw_history = shared.draw_history
         self.scheduler: BaseScheduler | None = None
         self.prefetcher: DevicePrefetcher | None = None
         self.inline_step: PinStep | None = None  # with no workers, pinning is done on the trainer's thread
@@ -79,7 +80,7 @@ class WorkerPool:
         if self._pins and not self._config.workers:
             self.inline_step = PinStep()
         elif (stage or self._pins) and scheduler and self.prefetcher is None:
-            step = DeviceStep(stage, run) if stage else PinStep()
+            step = DeviceStep(stage, self._draw_history, run) if stage else PinStep()
             prefetcher = DevicePrefetcher(scheduler, step, run, stage, self._shared.thread())
             self.prefetcher = self._resources.add(prefetcher)
 

@@ -12,6 +12,7 @@ from stoker.engine.backend import Backend
 from stoker.loader.config import Config
 from stoker.loader.position import Position
 from stoker.loader.statistics import StatsCollector
+from stoker.loader.steps import DrawHistory
 from stoker.resources import DROP_SECONDS, Closable, Deadline, Finalizer, Resources, ThreadPool
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class LoaderState:
         self._recording: Recording | None = None
         self._backend: Backend | None = None
         self._stage: tuple[tuple[Any, ...], DeviceStage] | None = None
+        self.draw_history = DrawHistory()  # of the latest stage
         self._finalizer = Finalizer(partial(self.resources.close, DROP_SECONDS))
 
     def start_monitor(self, config: Config) -> None:
@@ -56,7 +58,7 @@ class LoaderState:
         if self._stage is None or self._stage[0] != key:
             from stoker.device.stage import DeviceStage
 
-            self._stage = (key, DeviceStage(*key))
+            self._stage, self.draw_history = (key, DeviceStage(*key)), DrawHistory()
         return self.resources.add(self._stage[1])
 
     def thread(self) -> ThreadPool:

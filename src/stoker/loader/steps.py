@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,6 +62,14 @@ class PinStep(Step):
             result.value, result.error = None, error
 
 
+@dataclass
+class DrawHistory:
+    """What `DeviceStep` has learnt of one device stage's transform. It lasts from pass to pass."""
+
+    draws_from_trainer: bool = False
+    calls_amid_draws: int = 0  # those ahead of the trainer during which someone drew
+
+
 class DeviceStep(Step):
     """Sends each batch through the device stage, and keeps the transform's draws apart from the trainer's.
 
@@ -69,8 +78,8 @@ class DeviceStep(Step):
     A transform that is seen to draw gets every batch in its turn, with `seed` under generators seeded for it.
     """
 
-    def __init__(self, stage: DeviceStage, run: EpochRun) -> None:
-        self._stage, self._run, self._seed = stage, run, run.config.seed
+    def __init__(self, stage: DeviceStage, history: DrawHistory, run: EpochRun) -> None:
+        self._stage, self._history, self._run, self._seed = stage, history, run, run.config.seed
         self._root = run.epoch_config.root
         self.needs_turn = self._watches = run.config.device_transform is not None
         self._may_have_raced = False
@@ -98,7 +107,7 @@ class DeviceStep(Step):
             this_thread.context = None
 
     def _send_in_turn(self, batch: Any, context: Context) -> Staged:
-        stage, generators = self._stage, self._stage.trainers_generators
+        stage, history, generators = self._stage, self._history, self._stage.trainers_generators
         with (
             nullcontext()
             if self._seed is None
@@ -108,9 +117,9 @@ class DeviceStep(Step):
             try:
                 staged = stage.send(batch, is_in_turn=True)
             finally:
-                stage.draws_from_trainer |= generators.have_moved()
-        self.needs_turn = stage.draws_from_trainer
-        if stage.draws_from_trainer and self._may_have_raced and self._seed is not None:
+                history.draws_from_trainer |= generators.have_moved()
+        self.needs_turn = history.draws_from_trainer
+        if history.draws_from_trainer and self._may_have_raced and self._seed is not None:
             self._may_have_raced = False
             raise ValueError(
                 "device_transform began to draw from the global generators in the middle of a pass, while it "
@@ -120,13 +129,13 @@ class DeviceStep(Step):
         return staged
 
     def _send_ahead(self, batch: Any, on_copied: Callable[[], None]) -> Staged:
-        stage = self._stage
+        stage, history = self._stage, self._history
         before = stage.trainers_generators.marks()
         staged = stage.send(batch, on_copied)
         if stage.trainers_generators.marks() != before:
-            self._may_have_raced, stage.calls_amid_draws = True, stage.calls_amid_draws + 1
+            self._may_have_raced, history.calls_amid_draws = True, history.calls_amid_draws + 1
             self.needs_turn |= (
-                stage.calls_amid_draws in _FIRST_TRIALS or not stage.calls_amid_draws % _TRIAL_EVERY
+                history.calls_amid_draws in _FIRST_TRIALS or not history.calls_amid_draws % _TRIAL_EVERY
             )
         return staged
 

@@ -20,6 +20,7 @@ from torch.utils import data
 
 from stoker import global_rng
 from stoker.cli.host import BadTarget, split_target
+from stoker.engine.budget import TORCH_PREFETCH_FACTOR
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import DefaultPrefetch
 from stoker.pipeline.api import Pipeline
@@ -82,7 +83,8 @@ class Subject:
         if loader.collate_fn in _DEFAULT_COLLATORS:
             unchanged.add("collate_fn")
         prefetch = loader.prefetch_factor
-        if isinstance(prefetch, DefaultPrefetch) or (prefetch == 2 and not isinstance(loader, DataLoader)):
+        is_torchs_default = prefetch == TORCH_PREFETCH_FACTOR and not isinstance(loader, DataLoader)
+        if isinstance(prefetch, DefaultPrefetch) or is_torchs_default:
             unchanged.add("prefetch_factor")
         return self._ordering() | {name: value for name, value in given.items() if name not in unchanged}
 

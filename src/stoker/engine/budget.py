@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stoker.engine.memory import default_buffer_bytes
 from stoker.engine.protocol import Result
 
+TORCH_PREFETCH_FACTOR = 2  # the default of torch's DataLoader
 _MOST_A_WORKER = 128
 _MOST_IN_FREE_ORDER = 64  # what a stuck worker holds is held up, and listed in a state
 _USUAL_BYTES_A_WORKER = 64 << 20  # beyond two results, a worker reads no further ahead by default

@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 from stoker._compat import torch as torch_private
+from stoker.engine.budget import TORCH_PREFETCH_FACTOR
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.timm_loader import TimmLoader, is_timm_prefetcher, prefetcher_options
 from stoker.sampling.samplers import SeededShuffle
@@ -32,7 +33,6 @@ _NEED_WORKERS = (
     "sample_timeout",
     "timeout",
 )
-_TORCHS_PREFETCH = 2
 
 # By the name of the package and of the class that changes iteration.
 _WAYS_OUT = {
@@ -84,7 +84,7 @@ def _arguments(loader: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     # torch fills in these defaults, which depend on other arguments or mean something else to Stoker.
     if loader.collate_fn is (default_convert if loader.batch_sampler is None else default_collate):
         del arguments["collate_fn"]
-    if not is_stokers and loader.prefetch_factor == _TORCHS_PREFETCH:
+    if not is_stokers and loader.prefetch_factor == TORCH_PREFETCH_FACTOR:
         del arguments["prefetch_factor"]
 
     ruled_out: list[str] = []

@@ -10,7 +10,7 @@ from functools import partial, reduce
 from stoker.diagnostics.bottleneck import explained
 from stoker.diagnostics.counters import SLOWEST, ConsumerCounters
 from stoker.diagnostics.stats import StageStats, Stats, share, stage_name
-from stoker.pipeline.function_state import FunctionState, Generators, take_turns
+from stoker.pipeline.function_state import FunctionState, RngPolicy, take_turns
 from stoker.pipeline.relay import Feed, Relay
 from stoker.pipeline.source import Source
 from stoker.pipeline.source_stage import SourceStage
@@ -55,16 +55,16 @@ class Chain:
 
     def __init__(self, source: Source, specs: Sequence[StageSpec], *, is_seeded: bool = False) -> None:
         self.source, self.specs = source, specs
-        self._generators = Generators.SEEDED if is_seeded else Generators.SAVED
+        self._policy = RngPolicy.SEEDED if is_seeded else RngPolicy.SAVED
         self.signature = [spec.signature for spec in specs if spec.is_keyed or spec.position_type]
         is_replayed = any(spec.replays for spec in specs)
-        self.source_context = StageContext("source", _SOURCE_NUMBER, is_replayed, _batch_size(specs))
+        self.source_context = StageContext("source", _SOURCE_NUMBER, is_replayed, _items_per_output(specs))
         self.contexts: list[StageContext] = []
         for index, spec in enumerate(specs):
             number = sum(earlier.is_keyed for earlier in specs[:index])
             is_replayed = spec.replays_itself or any(later.replays for later in specs[index + 1 :])
             self.contexts.append(
-                StageContext(spec.name, number, is_replayed, _batch_size(specs[index + 1 :]))
+                StageContext(spec.name, number, is_replayed, _items_per_output(specs[index + 1 :]))
             )
         self.all_contexts = [self.source_context, *self.contexts]
 
@@ -97,9 +97,9 @@ class Chain:
             if context.function:
                 context.function.look()
             elif spec:
-                context.function = spec.function_state(self._generators)
+                context.function = spec.function_state(self._policy)
             elif self.source.is_function:
-                context.function = FunctionState(self.source.value, self._generators, is_apart=True)
+                context.function = FunctionState(self.source.value, self._policy, skip_own_state=True)
         take_turns([context.function for context in self.all_contexts if context.function])
 
     def first_position(self, at_source: SourcePosition | None = None) -> Position:
@@ -137,7 +137,7 @@ class Chain:
                 relay = copy.copy(context)
                 relay.upstream_device = device
                 items = across_thread(
-                    items, context.batch_size, relay, StageCounters("relay"), partial(Relay, feed)
+                    items, context.items_per_output, relay, StageCounters("relay"), partial(Relay, feed)
                 )
         running.items = items
 
@@ -194,7 +194,7 @@ class Chain:
             yield spec, context, own
 
 
-def _batch_size(specs: Sequence[StageSpec]) -> int:
+def _items_per_output(specs: Sequence[StageSpec]) -> int:
     """How many items these stages take for each that they give."""
     return reduce(lambda outputs, spec: spec.inputs_for(outputs), reversed(specs), 1)
 

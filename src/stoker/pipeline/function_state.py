@@ -20,7 +20,7 @@ from stoker.state.serialize import Serialized
 _ROOT = "function"
 
 
-class Generators(Enum):
+class RngPolicy(Enum):
     """What is done with a function's private generators."""
 
     SAVED = auto()  # without a seed, they go on from item to item
@@ -34,16 +34,16 @@ class FunctionState:
 
     Args:
         owner: The function, or the object whose methods are called.
-        generators: What to do with its private generators.
-        is_apart: The stage saves the owner's own `state_dict`.
+        policy: What to do with its private generators.
+        skip_own_state: The stage saves the owner's own `state_dict`.
     """
 
-    def __init__(self, owner: Any, generators: Generators, *, is_apart: bool = False) -> None:
-        self._generators = generators
+    def __init__(self, owner: Any, policy: RngPolicy, *, skip_own_state: bool = False) -> None:
+        self._policy = policy
         self.inner = InnerState(
-            Contents({_ROOT: owner}, apart=_ROOT if is_apart else None),
-            is_copy=generators is Generators.SEEDED_COPIES,
-            seeds=generators is not Generators.SAVED,
+            Contents({_ROOT: owner}, apart=_ROOT if skip_own_state else None),
+            is_copy=policy is RngPolicy.SEEDED_COPIES,
+            seeds=policy is not RngPolicy.SAVED,
         )
         self._lock = threading.RLock()  # for the threads of one stage
         self._begin()
@@ -58,7 +58,7 @@ class FunctionState:
         self.is_needed = True  # False once it has turned out to hold nothing
         self.turn: AbstractContextManager[object] = nullcontext()
         self._undrawn: dict[str, Serialized] = {}
-        if self._generators is Generators.REFUSED:
+        if self._policy is RngPolicy.REFUSED:
             self._undrawn = {path: private_rng.save(each) for path, each in self.generators.items()}
 
     @property
@@ -76,7 +76,7 @@ class FunctionState:
     def call(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         """A generator that the call itself makes was not seeded or restored, so the call is made again."""
         inner, is_first, self._is_first = self.inner, self._is_first, False
-        may_repeat = (is_first or inner.is_waiting) and self._generators is not Generators.REFUSED
+        may_repeat = (is_first or inner.is_waiting) and self._policy is not RngPolicy.REFUSED
         before = (digests.extend(0, argument), self.capture()) if may_repeat else None
         held, value = self.generators, self._call_once(context, function, argument)
         with self._lock:
@@ -85,7 +85,7 @@ class FunctionState:
                 held.get(path, each) is not each for path, each in self.generators.items()
             )
             self.is_needed = bool(self.generators) or not inner.is_empty
-        if self._generators is Generators.REFUSED:
+        if self._policy is RngPolicy.REFUSED:
             self._refuse_draws()
         elif is_late and before and before[0] == digests.extend(0, argument):  # it may work in place
             inner.restore(before[1])
@@ -93,14 +93,14 @@ class FunctionState:
         return value
 
     def _call_once(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
-        if self._generators in (Generators.SAVED, Generators.REFUSED) or not self.generators:
+        if self._policy in (RngPolicy.SAVED, RngPolicy.REFUSED) or not self.generators:
             return function(argument)
         with self.turn:
             try:
                 self.inner.seed(context.digest)
                 return function(argument)
             finally:
-                if self._generators is Generators.SEEDED:
+                if self._policy is RngPolicy.SEEDED:
                     self.inner.unseed()
 
     def _refuse_draws(self) -> None:

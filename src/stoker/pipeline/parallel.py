@@ -17,13 +17,13 @@ from typing import Any
 
 from stoker.call_context import Context
 from stoker.engine.backend import Backend, executor_kind
-from stoker.engine.budget import Limits
+from stoker.engine.budget import TORCH_PREFETCH_FACTOR, Limits
 from stoker.engine.protocol import Result, Task, WorkerEnv
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.status import Activity
 from stoker.global_rng import seed_all
 from stoker.interrupts import Bell
-from stoker.pipeline.function_state import FunctionState, Generators
+from stoker.pipeline.function_state import FunctionState, RngPolicy
 from stoker.pipeline.stage import Items, StageContext, StageCounters, StageSpec, Stopped, call_in
 from stoker.pipeline.threaded import across_thread
 from stoker.pipeline.torch_modes import TorchModes
@@ -36,7 +36,6 @@ from stoker.transport.size import estimate_bytes
 _QUEUED_A_WORKER = 128
 _MOST_BYTES = 64 << 20  # of the inputs whose results have not arrived
 _LEAST_A_WORKER = 2  # such inputs, whatever their size
-_PREFETCH_FACTOR = 2  # torch's
 _SLOW_READ_SECONDS = 2e-4  # quicker reads are left to pile up, so that they travel together
 
 
@@ -52,11 +51,11 @@ class ParallelMap(StageSpec):
     is_one_to_one = True
     has_thread = True
 
-    def function_state(self, generators: Generators) -> FunctionState | None:
+    def function_state(self, policy: RngPolicy) -> FunctionState | None:
         if executor_kind(self.executor) != "thread":
             return None
-        is_shared = generators is Generators.SEEDED and self.num_workers > 1
-        return FunctionState(self.function, Generators.REFUSED if is_shared else generators)
+        is_shared = policy is RngPolicy.SEEDED and self.num_workers > 1
+        return FunctionState(self.function, RngPolicy.REFUSED if is_shared else policy)
 
     def run(self, upstream: Items, start: Any, context: StageContext) -> Items:
         items = self._items(upstream, start, context)
@@ -155,8 +154,8 @@ class MapPlan:
         is_limited = context.current.limits_read_ahead or (
             context.function is None and Contents({"function": spec.function}).shared
         )
-        factor = spec.prefetch_factor or (_PREFETCH_FACTOR if is_limited else math.inf)
-        self._most_ahead = factor * spec.num_workers * context.batch_size
+        factor = spec.prefetch_factor or (TORCH_PREFETCH_FACTOR if is_limited else math.inf)
+        self._most_ahead = factor * spec.num_workers * context.items_per_output
         self.has_room = Bell()
         self._driving = threading.Lock()  # held by whoever is inside the scheduler
         self._has_ended = self.exhausted = False
@@ -314,7 +313,7 @@ class MapJob:
 
     def open(self, env: WorkerEnv) -> MapJob:
         return replace(
-            self, env=env, state=self.state or FunctionState(self.function, Generators.SEEDED_COPIES)
+            self, env=env, state=self.state or FunctionState(self.function, RngPolicy.SEEDED_COPIES)
         )
 
     def start_pass(self, config: None) -> None:

@@ -21,7 +21,7 @@ class Feed:
     """The source's items as an iterator for another thread. Only `fill` reads the source."""
 
     def __init__(self, source: Items, context: StageContext) -> None:
-        self._source, self._depth = _outcomes(source), 2 * context.batch_size
+        self._source, self._depth = _outcomes(source), 2 * context.items_per_output
         self._reads: deque[tuple[Item, Exception | None]] = deque()
         self._has_read = Bell()
         self._has_ended = self._is_stopped = False

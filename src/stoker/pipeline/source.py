@@ -49,7 +49,7 @@ class Source:
         self.is_function = self.is_sequence and inspect.isfunction(getattr(type(value), "__getitem__", 0))
         self.has_opening = not (self.is_sequence or (self.is_loader and self.is_stateful))
         is_plain = type(value) in (list, tuple, range)  # what its items hold is not the source's
-        self.state = SourceState(() if is_plain else value, is_whole=not self.has_opening)
+        self.state = SourceState(() if is_plain else value, epochs_only=not self.has_opening)
         self.is_touched = False  # read or closed since it was new, or since a state was loaded
         self.has_ended = False  # the latest pass read it to its end
         self.needs_closing = False  # when the last pipeline on it is dropped

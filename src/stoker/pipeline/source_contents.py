@@ -135,12 +135,12 @@ class SourceState:
 
     Args:
         source: The user's iterable.
-        is_whole: Only its epochs are to be saved, since something else looks after the rest.
+        epochs_only: Only its epochs are to be saved, since something else looks after the rest.
     """
 
-    def __init__(self, source: Any, *, is_whole: bool) -> None:
+    def __init__(self, source: Any, *, epochs_only: bool) -> None:
         self._source, self.contents = source, SourceContents(source)
-        self._inner = None if is_whole else InnerState(self.contents)
+        self._inner = None if epochs_only else InnerState(self.contents)
 
     def look(self) -> None:
         """Take a new look."""

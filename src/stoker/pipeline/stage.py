@@ -19,7 +19,7 @@ from stoker.checks import raise_or_warn
 from stoker.diagnostics.counters import Slow, Slowest, WorkerCounters
 from stoker.errors import mismatch
 from stoker.interrupts import is_interrupt
-from stoker.pipeline.function_state import FunctionState, Generators
+from stoker.pipeline.function_state import FunctionState, RngPolicy
 from stoker.pipeline.torch_modes import TorchModes
 from stoker.resources import Closable
 from stoker.state import digest as digests
@@ -93,11 +93,11 @@ class StageContext:
 
     current: PassContext
 
-    def __init__(self, name: str, number: int, is_replayed: bool, batch_size: int = 1) -> None:
+    def __init__(self, name: str, number: int, is_replayed: bool, items_per_output: int = 1) -> None:
         self.counters = StageCounters(name)
         self.number = number  # among the stages that are `is_keyed`
         self.is_replayed = is_replayed
-        self.batch_size = batch_size  # how many of its items the later stages take at a time
+        self.items_per_output = items_per_output  # how many of its items make one of the last stage's
         self.device: DeviceStage | None = None  # its own
         self.upstream_device: DeviceStage | None = None
         self.kept: Any = None  # a `Closable` that lasts from pass to pass, and can start again once closed
@@ -234,7 +234,7 @@ class StageSpec(ABC):
             raise TypeError(f"A pipeline with {self.name} has no len(): it depends on the items.")
         return upstream
 
-    def function_state(self, generators: Generators) -> FunctionState | None:
+    def function_state(self, policy: RngPolicy) -> FunctionState | None:
         """For its user's function, if this process calls one."""
         return None
 

@@ -10,7 +10,7 @@ from itertools import accumulate, chain, islice, repeat
 from typing import Any
 from zlib import crc32
 
-from stoker.pipeline.function_state import FunctionState, Generators
+from stoker.pipeline.function_state import FunctionState, RngPolicy
 from stoker.pipeline.snapshots import SnapshotSchedule, size_of
 from stoker.pipeline.source_stage import SourceStage
 from stoker.pipeline.stage import Items, StageContext, StageSpec, add_to_digest, attempt, holds_items
@@ -33,8 +33,8 @@ class Map(StageSpec):
     name = "map"
     is_one_to_one = True
 
-    def function_state(self, generators: Generators) -> FunctionState:
-        return FunctionState(self.function, generators)
+    def function_state(self, policy: RngPolicy) -> FunctionState:
+        return FunctionState(self.function, policy)
 
     def run(self, upstream: Items, start: Position, context: StageContext) -> Items:
         for value, number, position in upstream:
@@ -51,8 +51,8 @@ class Filter(StageSpec):
     name = "filter"
     position_type = CountPosition
 
-    def function_state(self, generators: Generators) -> FunctionState:
-        return FunctionState(self.predicate, generators)
+    def function_state(self, policy: RngPolicy) -> FunctionState:
+        return FunctionState(self.predicate, policy)
 
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         count = start.count
@@ -82,8 +82,8 @@ class Batch(StageSpec):
     def inputs_for(self, outputs: int) -> int:
         return outputs * self.size
 
-    def function_state(self, generators: Generators) -> FunctionState | None:
-        return None if self.collate is None else FunctionState(self.collate, generators)
+    def function_state(self, policy: RngPolicy) -> FunctionState | None:
+        return None if self.collate is None else FunctionState(self.collate, policy)
 
     def run(self, upstream: Items, start: CountPosition, context: StageContext) -> Items:
         count, is_full = start.count, True

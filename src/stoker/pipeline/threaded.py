@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker import call_context
 from stoker.engine.read_ahead import ReadAhead
-from stoker.pipeline.function_state import FunctionState, Generators
+from stoker.pipeline.function_state import FunctionState, RngPolicy
 from stoker.pipeline.stage import (
     Items,
     StageContext,
@@ -153,8 +153,8 @@ class MapBatches(StageSpec):
     def inputs_for(self, outputs: int) -> int:
         return max(outputs, self.size)
 
-    def function_state(self, generators: Generators) -> FunctionState:
-        return FunctionState(self.function, generators)
+    def function_state(self, policy: RngPolicy) -> FunctionState:
+        return FunctionState(self.function, policy)
 
     def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
         if self.device is not None:
@@ -249,8 +249,8 @@ class ToDevice(StageSpec):
     has_thread = True
     is_one_to_one = True
 
-    def function_state(self, generators: Generators) -> FunctionState | None:
-        return None if self.transform is None else FunctionState(self.transform, generators, is_apart=True)
+    def function_state(self, policy: RngPolicy) -> FunctionState | None:
+        return None if self.transform is None else FunctionState(self.transform, policy, skip_own_state=True)
 
     def first_position(self, upstream: Position, context: StageContext) -> Position:
         return DevicePosition(upstream, context.device_stage(self.device, self.transform).snapshot())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cli.verify.checks import Fields
+Fields = dict[str, tuple[str, str]]  # by path: a checksum, and a few words for the user
 
 _DEEPEST = 12
 _SCALARS = (str, bytes, int, float, complex, type(None))

@@ -21,6 +21,7 @@ from torch.utils import data
 from stoker import global_rng
 from stoker.cli.host import BadTarget, split_target
 from stoker.engine.budget import TORCH_PREFETCH_FACTOR
+from stoker.fetch.lazy import LazyDataset
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import DefaultPrefetch
 from stoker.pipeline.api import Pipeline
@@ -105,6 +106,12 @@ class Subject:
             and sampler.generator is loader.generator
         )
         return ordering | ({"shuffle": True} if is_shuffle else {"sampler": sampler})
+
+
+def user_objects(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The user's objects that make a batch, by argument name. A `LazyDataset` is built."""
+    dataset = loader.dataset.instance() if isinstance(loader.dataset, LazyDataset) else loader.dataset
+    return {"dataset": dataset, "collate_fn": loader.collate_fn, "batch_transform": loader.batch_transform}
 
 
 def seed_globals(number: int) -> None:

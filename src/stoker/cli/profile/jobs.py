@@ -24,16 +24,15 @@ from torch.utils.data import Dataset
 from stoker import global_rng
 from stoker.cli.host import BadTarget
 from stoker.cli.profile.search import FOR_WORKERS, Facts, Setting
-from stoker.cli.subject import Emit, Subject
+from stoker.cli.subject import Emit, Subject, user_objects
 from stoker.diagnostics.monitor import Monitor
 from stoker.fetch.generator_watch import checksum_of
-from stoker.fetch.lazy import LazyDataset
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import keeps_state
 from stoker.pipeline.api import Pipeline
 from stoker.resources import start_thread
 from stoker.state.contents import Contents
-from stoker.state.walk import Walk
+from stoker.state.walk import Place, Walk
 
 _EMIT_SECONDS = 0.05
 _SAMPLES_OF_RESOURCES = 24
@@ -65,9 +64,9 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
 def draws(subject: Subject, emit: Emit, batch_size: int) -> None:
     """Emits which parts of a map-style loader draw from a generator that threads would share."""
     loader = _loader(subject, batch_size, Setting(0))
-    dataset = loader.dataset.instance() if isinstance(loader.dataset, LazyDataset) else loader.dataset
+    roots = user_objects(loader)
     is_batched, transform = loader.batch_sampler is not None, loader.batch_transform or (lambda batch: batch)
-    contents = Contents({"dataset": dataset, "collate_fn": loader.collate_fn, "batch_transform": transform})
+    dataset, contents = roots["dataset"], Contents(roots)
     found: set[str] = set()
 
     def watched(part: str, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -118,9 +117,7 @@ class LineTimer:
 
     def __init__(self, dataset: Any) -> None:
         # A dataset from a library, such as torchvision's, is traced too.
-        kinds: set[type] = set()
-        Walk({"dataset": dataset}, lambda value, _: bool(kinds.add(type(value))))  # type: ignore[func-returns-value]
-        datasets = [kind for kind in kinds if issubclass(kind, Dataset) or kind is type(dataset)]
+        datasets = [kind for kind in _types_in(dataset) if issubclass(kind, Dataset) or kind is type(dataset)]
         methods = [getattr(kind, name, None) for kind in datasets for name in ("__getitem__", "__iter__")]
         self._is_traced = {
             method.__code__.co_filename: True
@@ -200,6 +197,17 @@ def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: s
                 emitted = time.perf_counter()
         epoch_samples = epoch_samples or _some(loader.stats().samples)
         emit((loader.stats().findings, epoch_samples))
+
+
+def _types_in(dataset: Any) -> set[type]:
+    kinds: set[type] = set()
+
+    def notice(value: Any, place: Place) -> bool:
+        kinds.add(type(value))
+        return False
+
+    Walk({"dataset": dataset}, notice)
+    return kinds
 
 
 def _spelled(name: str, value: Any) -> str:

@@ -127,9 +127,8 @@ class Search:
         self.lines: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
         self.untried = 0
-        self.draws: set[str] = (
-            set()
-        )  # "dataset" and "batch", if those draw from a generator that threads share
+        # "dataset" and "batch", if those draw from a generator that threads share.
+        self.draws: set[str] = set()
         self._deadline = time.monotonic() + budget
         affinity = getattr(os, "sched_getaffinity", None)
         self._cores = min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_WORKERS)

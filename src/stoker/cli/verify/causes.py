@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.diagnostics.findings import Finding
 
-Contents = dict[str, tuple[str, str]]  # by path: "generator", "number" or "data", and a checksum
+Checksums = dict[str, tuple[str, str]]  # by path: "generator", "number" or "data", and a checksum
 
 _USE_CONTEXT = "Draw from stoker.context().rng, and pass seed= to the loader."
 
@@ -16,12 +16,12 @@ _USE_CONTEXT = "Draw from stoker.context().rng, and pass seed= to the loader."
 class Evidence:
     """What one process saw when it loaded a few batches, and how the user's objects changed."""
 
-    before: Contents
+    before: Checksums
     is_threaded: bool
     order: str = ""  # a checksum of the first indices
     batches: list[Any] = dataclasses.field(default_factory=list)
     draws_globally: bool = False
-    after: Contents = dataclasses.field(default_factory=dict)
+    after: Checksums = dataclasses.field(default_factory=dict)
 
     def changed(self, kind: str) -> str | None:
         """The first path of this kind whose value loading changed."""

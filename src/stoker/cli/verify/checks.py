@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.cli.host import Answer, BadTarget, Host
 from stoker.cli.verify.causes import changed_after_delivery, likely_cause, threads_that_draw
 from stoker.diagnostics.findings import Finding
 
-_COUNTING_SECONDS = 20.0
+if TYPE_CHECKING:  # it imports torch, which the command's own process does without
+    from stoker.cli.fields import Fields
 
-Fields = dict[str, tuple[str, str]]  # by path: a checksum, and a few words for the user
+_COUNTING_SECONDS = 20.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,14 +15,14 @@ import torch
 from stoker import global_rng
 from stoker.cli.fields import fields_of, leaf
 from stoker.cli.host import BadTarget
-from stoker.cli.subject import Emit, Subject, seed_globals
-from stoker.cli.verify.causes import Contents, Evidence
+from stoker.cli.subject import Emit, Subject, seed_globals, user_objects
+from stoker.cli.verify.causes import Checksums, Evidence
 from stoker.cli.verify.checks import Run, Step
 from stoker.fetch.generator_watch import checksum_of
-from stoker.fetch.lazy import LazyDataset
 from stoker.loader.data_loader import DataLoader
 from stoker.pipeline.api import Pipeline
-from stoker.state import contents, private_rng
+from stoker.state import private_rng
+from stoker.state.contents import Contents
 from stoker.state.serialize import is_stateful
 from stoker.state.walk import Place, Walk
 
@@ -81,15 +81,13 @@ def evidence(subject: Subject, emit: Emit, batch_size: int) -> None:
     loader, _ = _loader(subject, batch_size, 1)
     if isinstance(loader, Pipeline):
         return
-    dataset = loader.dataset.instance() if isinstance(loader.dataset, LazyDataset) else loader.dataset
-    roots = {"dataset": dataset, "collate_fn": loader.collate_fn, "batch_transform": loader.batch_transform}
+    roots = user_objects(loader)
     is_threaded = loader.concurrency > 1 or (loader.executor == "thread" and loader.num_workers > 0)
-    if (
-        loader.seed is not None and not subject.is_stream
-    ):  # as the loader does, so their own seeds do not matter
-        for generator in contents.Contents(roots).generators.values():
+    if loader.seed is not None and not subject.is_stream:
+        # As the loader does, so that their own seeds do not matter.
+        for generator in Contents(roots).generators.values():
             private_rng.seed(generator, bytes(32))
-    found = Evidence(_contents(roots), is_threaded)
+    found = Evidence(_checksums(roots), is_threaded)
     emit(found)
     options: dict[str, Any] = {"batch_size": loader.batch_size}
     if not subject.is_stream:
@@ -104,7 +102,7 @@ def evidence(subject: Subject, emit: Emit, batch_size: int) -> None:
     watch = global_rng.Watch()
     found.batches = [fields_of(batch) for batch in itertools.islice(batches, _PROBED_BATCHES)]
     found.draws_globally = bool(watch.changes())
-    found.after = _contents(roots)
+    found.after = _checksums(roots)
     emit(found)
 
 
@@ -141,9 +139,9 @@ def _steps(loader: Any, first_epoch: int, received: int, count: int) -> Iterator
                 return
 
 
-def _contents(roots: dict[str, Any]) -> Contents:
+def _checksums(roots: dict[str, Any]) -> Checksums:
     """The kind and a checksum of what the user's objects hold."""
-    found: Contents = {}
+    found: Checksums = {}
 
     def notice(value: Any, place: Place) -> bool:
         if private_rng.is_generator(value):
@@ -163,7 +161,7 @@ def _contents(roots: dict[str, Any]) -> Contents:
     return found
 
 
-def _described(path: str, value: Any) -> Contents:
+def _described(path: str, value: Any) -> Checksums:
     if isinstance(value, (int, itertools.count)):
         return {path: ("number", repr(value))}
     if isinstance(value, (Synchronized, ctypes._SimpleCData)):  # noqa: SLF001 (documented)

@@ -94,20 +94,20 @@ def pinned_source_refilled(simulated):
     return [stage.receive(item).tolist() for item in staged]
 
 
-def input_made_on_another_stream(simulated):
+def inputs_from_the_device(simulated, faster_stream):
     stage, staged = DeviceStage(DEVICE, lambda x: x * 1), []
     for number in range(4):
         staged.append(stage.send(simulated.tensor(batch(number))))
-        simulated.side_stream.run()
+        faster_stream.run()
     return [stage.receive(item).tolist() for item in staged]
+
+
+def input_made_on_another_stream(simulated):
+    return inputs_from_the_device(simulated, simulated.side_stream)
 
 
 def input_freed_on_another_stream(simulated):
-    stage, staged = DeviceStage(DEVICE, lambda x: x * 1), []
-    for number in range(4):
-        staged.append(stage.send(simulated.tensor(batch(number))))
-        simulated.default_stream.run()
-    return [stage.receive(item).tolist() for item in staged]
+    return inputs_from_the_device(simulated, simulated.default_stream)
 
 
 def weights_still_on_their_way(simulated):

@@ -12,6 +12,7 @@ from loader_datasets import Noisy, NoisyStream, identity
 from torch.utils.data import Subset, get_worker_info
 
 import stoker
+from support.inner_state import Counter
 from support.torch_oracle import LOADERS, draws, same_as_torch, seed_all
 
 
@@ -100,21 +101,13 @@ def test_a_copy_gives_way_to_another_datasets_only_until_it_is_read():
         valid[0]
 
 
-class Counting:
-    calls = 0
-
+class Counting(Counter):
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        self.calls += 1
-        return self.calls
-
-    def state_dict(self):
-        return {"calls": self.calls}
-
-    def load_state_dict(self, state):
-        self.calls = state["calls"]
+        self.count += 1
+        return self.count
 
 
 def test_on_a_thread_its_state_is_that_of_the_dataset_itself():

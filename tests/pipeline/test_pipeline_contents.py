@@ -13,6 +13,7 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 import stoker
 from stoker import Pipeline, StateMismatch
+from support.inner_state import Counter
 
 
 def resumes_in_two_epochs(build, steps=(0, 1, 2, 5)):
@@ -49,20 +50,6 @@ class LateNoise:
     def __call__(self, _):
         self.rng = self.rng or random.Random(0)
         return self.rng.random()
-
-
-class Counting:
-    calls = 0
-
-    def __call__(self, _):
-        self.calls += 1
-        return self.calls
-
-    def state_dict(self):
-        return {"calls": self.calls}
-
-    def load_state_dict(self, state):
-        self.calls = state["calls"]
 
 
 class Augmented:
@@ -111,7 +98,7 @@ def test_a_functions_generators_resume(stage, seed):
 
 
 @pytest.mark.parametrize("seed", [None, 0])
-@pytest.mark.parametrize("function", [LateNoise, Counting])
+@pytest.mark.parametrize("function", [LateNoise, Counter])
 def test_a_late_generator_and_a_stateful_function_resume(function, seed):
     resumes_in_two_epochs(lambda: numbers(seed).map(function()).prefetch())
 

@@ -16,7 +16,7 @@ from stoker._compat import datasets as hugging_face
 from stoker._compat import torch as torch_private
 from stoker.checks import group_rank
 from stoker.engine.backend import executor_kind
-from stoker.engine.budget import Limits
+from stoker.engine.budget import TORCH_PREFETCH_FACTOR, Limits
 from stoker.engine.protocol import Runner, WorkerEnv
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.map_style import MapStyleRunner
@@ -51,7 +51,7 @@ class Config:
         self.workers = operator.index(loader.num_workers)
         self.executor, self.multiprocessing_context = loader.executor, loader.multiprocessing_context
         self.persistent = bool(loader.persistent_workers and self.workers)
-        self.prefetch_factor: int = loader.prefetch_factor or DefaultPrefetch(2)
+        self.prefetch_factor: int = loader.prefetch_factor or DefaultPrefetch(TORCH_PREFETCH_FACTOR)
         self.allows_gaps = not loader.in_order  # also with no workers: a loaded state may have some
         self.in_order = bool(loader.in_order or not self.workers)
         self.timeout: float = loader.timeout

@@ -16,7 +16,6 @@ from stoker.collate.collator import Collator
 from stoker.transport.tensors import TORCH_DTYPES, bytes_of, is_plain
 
 _LEAST_BYTES = 48 << 10
-_UNSEEN_BATCHES = 15
 _DEEPEST, _WIDEST = 4, 64
 _LEAVES, _CONTAINERS = {torch.Tensor, np.ndarray}, {dict, tuple, list}
 
@@ -66,22 +65,6 @@ class _Container:
 
 
 Writer = _Column | _Container
-
-
-class Writers:
-    """Gives each batch its writer. After a batch with no large leaf, the next few are not looked at."""
-
-    def __init__(self, collator: Collator) -> None:
-        self._collator, self._unseen = collator, 0
-
-    def for_batch(self, first: Any, count: int) -> Writer | None:
-        """A writer for up to `count` samples like the first, or None if they are collated as they are."""
-        if self._unseen:
-            self._unseen -= 1
-            return None
-        writer = writer_for(first, count, self._collator)
-        self._unseen = 0 if writer else _UNSEEN_BATCHES
-        return writer
 
 
 def writer_for(sample: Any, count: int, collator: Collator, depth: int = _DEEPEST) -> Writer | None:

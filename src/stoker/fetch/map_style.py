@@ -9,6 +9,7 @@ from operator import length_hint
 from typing import Any
 
 from stoker.call_context import Context, this_thread
+from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
@@ -162,11 +163,12 @@ class MapStyleRunner(LoaderRunner):
         """Whether samples are timed and marked depends on the clock, and changes nothing else."""
         dataset, count, remaining = self.dataset, len(batch.indices), iter(batch.indices)
         # After a death, one marked sample at a time shows which it was.
-        is_suspect = bool(batch.deaths or batch.fatal)
+        is_suspect = batch.deaths or batch.fatal
         fetches = None
         if self._threads and not is_suspect:
             fetches = self._early.pop(batch.number, None) or self._submit(batch.number, batch.given)
         is_marked = is_suspect or fetches or self.probe.times_samples
+        may_write = self.has_stock_collate and count > 1
         samples: list[Any] = []
         writer = None
 
@@ -178,7 +180,7 @@ class MapStyleRunner(LoaderRunner):
             for index in remaining:
                 try:
                     sample = self._marked(batch, slot(), index, fetches) if is_marked else dataset[index]
-                    if samples and not (is_marked or writer):  # the rest in a tight loop
+                    if not (is_marked or may_write):  # the rest in a tight loop
                         samples.append(sample)
                         for other in remaining:
                             samples.append(dataset[other])
@@ -188,8 +190,9 @@ class MapStyleRunner(LoaderRunner):
                     batch.context.at("sample", slot)
                     if sample is SKIPPED:
                         continue
-                if not samples and self.has_stock_collate and count > 1:
-                    writer = self.writers.for_batch(sample, length_hint(remaining) + 1)
+                if may_write and not samples:
+                    writer = writer_for(sample, length_hint(remaining) + 1, self.collator)
+                    may_write = writer is not None
                 if writer:
                     sample = writer.write(sample)  # frees the original, so that the next reuses its memory
                 samples.append(sample)

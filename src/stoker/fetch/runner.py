@@ -25,7 +25,6 @@ from stoker import global_rng
 from stoker._compat import torch as torch_private
 from stoker.call_context import Context, this_thread
 from stoker.collate.collator import Collator
-from stoker.collate.columns import Writers
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.ray import built
 from stoker.engine.status import Phase
@@ -71,7 +70,6 @@ class LoaderRunner(ABC):
         self.randomness = randomness_for(config, env.own_process)
         self.probe = WorkerProbe(config)
         self.collator = Collator(env.arena, in_worker=env.own_process)
-        self.writers = Writers(self.collator)
         self.fetch_seconds = self.collate_seconds = self.transform_seconds = 0.0  # of the present batch
         self._collate: Callable[[Any], Any] = config.collate_fn
         if config.is_batched and config.collate_fn is default_collate:

@@ -11,6 +11,7 @@ from typing import Any
 
 from stoker import global_rng
 from stoker.call_context import Context, this_thread
+from stoker.collate.columns import writer_for
 from stoker.engine.status import Phase
 from stoker.errors import StateMismatch, WorkerDied
 from stoker.fetch.batch import is_for_trainer
@@ -183,7 +184,9 @@ class StreamReader(Resumable):
         is_marked = self.is_suspect or probe.times_samples
         remaining = islice(self._marked() if is_marked else items_of(self.iterator), size)
         for first in remaining:
-            writer = runner.writers.for_batch(first, size) if runner.has_stock_collate and size > 1 else None
+            writer = (
+                writer_for(first, size, runner.collator) if runner.has_stock_collate and size > 1 else None
+            )
             if writer:
                 first = writer.write(first)  # frees the original, so that the next reuses its memory
             samples.append(first)

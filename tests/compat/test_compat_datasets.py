@@ -45,3 +45,14 @@ def test_a_stream_can_be_made_to_show_its_start():
     list(read)
     hugging_face.show_start(read)
     assert read.state_dict() == stream().state_dict()
+
+
+def test_the_users_code_is_told_from_the_librarys():
+    def ahead(first):
+        return hugging_face.calls_user_ahead(datasets.interleave_datasets([first, first]))
+
+    assert not ahead(stream().rename_column("n", "m").remove_columns([]))
+    assert ahead(stream().map(dict))
+    assert ahead(stream().filter(bool))
+    assert not hugging_face.calls_user_ahead(stream().map(dict))
+    assert hugging_face.calls_user_ahead(stream().map(dict, batched=True))

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from stoker import global_rng
+from stoker._compat import datasets as hugging_face
 from stoker.call_context import Context, this_thread
 from stoker.collate.columns import writer_for
 from stoker.engine.status import Phase
@@ -19,6 +20,7 @@ from stoker.fetch.runner import LoaderRunner
 from stoker.global_rng import RngStates
 from stoker.state import digest as digests
 from stoker.state.between_passes import consume_load
+from stoker.state.inner import RNG, only
 from stoker.state.progress import Snapshot
 from stoker.state.resumable import END, Resumable
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
@@ -49,6 +51,7 @@ class StreamReader(Resumable):
         self.draws: dict[int, Serialized] = {}  # for a replay: see `WorkerState.draws`
         self._draws_after_iter: RngStates = {}
         self.has_drawn = False  # see `Snapshot`
+        self.draws_ahead = False  # it holds random samples, which a resume from its state would draw anew
         self.is_trial, self.differs = is_trial, False  # in a trial, a replay that differs is not refused
         self._is_opening = False  # the next batch runs under the first one's key
 
@@ -170,12 +173,24 @@ class StreamReader(Resumable):
         if not self.has_state:
             return self._load_batch(context)
         watch = None if this_thread.background else global_rng.Watch()
-        try:
-            return self._load_batch(context)
-        finally:
-            self.has_drawn |= context.has_drawn or bool(watch and watch.changes())
 
-    def _load_batch(self, context: Context) -> Any:
+        def note_draws() -> bool:
+            self.has_drawn |= context.has_drawn or bool(watch and watch.changes())
+            return self.has_drawn
+
+        def fetched() -> None:  # before the collator, whose draws are for this batch alone
+            if any(map(hugging_face.calls_user_ahead, self.hugging_face_streams())):
+                first, now = self._runner.opening_inner, self._runner.inner.capture()
+                self.draws_ahead = note_draws() or only(first, RNG) != only(now, RNG)
+
+        try:
+            return self._load_batch(context, fetched)
+        finally:
+            if self.is_fetching:  # a sample raised
+                fetched()
+            note_draws()
+
+    def _load_batch(self, context: Context, fetched: Callable[[], None] | None = None) -> Any:
         runner, size = self._runner, self._size
         started, probe = runner.status.enter(Phase.FETCHING), runner.probe
         samples = self.samples = []
@@ -193,6 +208,8 @@ class StreamReader(Resumable):
             samples.extend(map(writer.write, remaining) if writer else remaining)  # it grows as it goes
             self.maybe_exhausted = ()
         self.is_fetching, self.ended, runner.status.find_slot = False, len(samples) < size, None
+        if fetched:
+            fetched()
         if probe.tally:
             probe.tally.read(samples, is_last=self.ended)
         if not samples or (self.ended and runner.config.drop_last):

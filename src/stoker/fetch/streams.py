@@ -212,7 +212,7 @@ class StreamRunner(LoaderRunner):
         if is_end:
             is_first, self._has_reported_end = not self._has_reported_end, True
             return is_first
-        if not stream.ended and self._hides_samples():
+        if not stream.ended and (stream.draws_ahead or self._hides_samples()):
             return False
         if stream.count == 1 and stream.follows_cut_pass:  # the opening snapshot may be from further back
             return True

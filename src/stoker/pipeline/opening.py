@@ -50,6 +50,7 @@ class OpeningRecorder:
         has_drawn_privately = has_state and now != only(self._start.inner, RNG, COUNT)
         if not (self._at_iter or at_next or has_drawn_privately):
             return item, None
+        self._reader.has_drawn = True
         # On a thread, the trainer may have drawn between our look and the source's draw.
         checks = _checks(item, at_next) if at_next and has_state and this_thread.background else ()
         draws = serialize([self._at_iter, at_next]) if self._at_iter or at_next else None
@@ -62,6 +63,7 @@ def reopen(reader: SourceReader, position: SourcePosition) -> Iterator[Any]:
     assert opening
     at_iter, at_next = deserialize(opening.draws) if opening.draws else ({}, {})
     if not snapshot.count:
+        reader.has_drawn = True
         with _drawing(at_iter):
             reader.open_at(snapshot)
         with _drawing(at_next):

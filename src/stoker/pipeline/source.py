@@ -233,6 +233,7 @@ class SourceReader(Resumable):
         self.owner = owner
         self.is_digested = not owner.is_sequence or owner.is_stateful
         self.length = 0  # of a sequence
+        self.has_drawn = False  # as its pass began
         self.first: digests.Digest = 0  # what the digest must be after one item, if that is known
         self._pending = deque(owner.unread or ())
         self._inner: InnerStates = {}  # of the snapshot that is being restored
@@ -309,6 +310,8 @@ class SourceReader(Resumable):
     @property
     def has_state(self) -> bool:
         if self.owner.has_opening and self.owner.state.contents.hides_shuffle_buffer:
+            return False
+        if self.has_drawn and any(map(hugging_face.calls_user_ahead, self.hugging_face_streams())):
             return False
         return self.owner.is_stateful or (self.iterator is not self.source and is_stateful(self.iterator))
 

@@ -103,6 +103,7 @@ class Resumable(ABC):
             (is_midway and states.get("is_iterator", False))
             or (isinstance(source, Iterator) and not self.ended and state_if_opened(source) is None)
         )
+        hugging_face.keep_draws_in_order()
         for stream in self.hugging_face_streams():
             if stream is not source:
                 hugging_face.show_start(stream)

@@ -315,7 +315,7 @@ def test_a_random_collator_does_not_cost_the_seek():
 
 def test_reading_in_turn_keeps_torchs_order_and_leaves_other_readers_their_threads():
     threads = set()
-    stream = rows(0, 24, 8).map(lambda _: threads.add(threading.get_ident()) or {})
+    stream = rows(0, 24, 8).map(lambda _: threads.add((threading.get_ident(), random.random())[0]) or {})
     stream = stream.shuffle(seed=0, buffer_size=4)
     with stoker.DataLoader(stream, 4) as loader:
         batches = ids(loader)
@@ -323,6 +323,14 @@ def test_reading_in_turn_keeps_torchs_order_and_leaves_other_readers_their_threa
     threads.clear()
     assert batches == ids(torch.utils.data.DataLoader(stream, 4))
     assert threading.get_ident() not in threads
+
+
+def test_a_map_that_does_not_draw_keeps_the_librarys_threads():
+    threads = []
+    stream = rows(0, 24, 8).map(lambda _: threads.append(threading.get_ident()) or {})
+    with stoker.DataLoader(stream.shuffle(seed=0, buffer_size=4), 4) as loader:
+        assert len(ids(loader)) == 6
+    assert threads.count(threading.get_ident()) == 1
 
 
 def test_an_async_map_before_a_shuffle_runs_under_an_event_loop():

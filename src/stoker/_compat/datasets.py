@@ -2,17 +2,14 @@
 
 A state that is loaded stays loaded, so every later pass of the same epoch would start from it. A
 state is ignored unless the dataset's epoch is the saved one, and shows only once the stream is read. A
-shuffle buffer is not saved. And `shuffle` and `interleave_datasets` read their inputs ahead on threads.
+shuffle buffer is not saved.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from types import FunctionType, SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 _POSITION = "examples_iterable"
@@ -78,53 +75,9 @@ def has_shuffle_buffer(dataset: object) -> bool:
 def calls_user_ahead(dataset: object) -> bool:
     """Whether it holds samples that the user's code has made, which a resume from its state makes again."""
     return any(
-        ("Cycling" in type(stage).__name__ or getattr(stage, "batched", False)) and _calls_user(stage)
+        ("Cycling" in type(stage).__name__ or getattr(stage, "batched", False)) and user_functions(stage)
         for stage in _stages_of(dataset)
     )
-
-
-def keep_draws_in_order() -> None:
-    """Have streams that Stoker reads call the user's code in a fixed order, and only while they are read.
-
-    On the library's threads, its draws would race with each other and with the seeding of each batch. The
-    stage that starts those threads is made anew for each pass, so only its class can be changed.
-    """
-    module = sys.modules.get("datasets.iterable_dataset")
-    kind = getattr(module, "CyclingMultiSourcesExamplesIterable", object)
-    for name in ("__iter__", "_iter_arrow"):
-        method = getattr(kind, name, None)
-        if isinstance(method, FunctionType) and "ThreadPoolExecutor" in method.__code__.co_names:
-            setattr(kind, name, _in_turn(method))
-
-
-def _in_turn(threaded: FunctionType) -> Callable[[Any], Any]:
-    concurrent = SimpleNamespace(futures=SimpleNamespace(ThreadPoolExecutor=_InTurn))
-    in_turn = FunctionType(threaded.__code__, {**threaded.__globals__, "concurrent": concurrent})
-
-    @functools.wraps(threaded)
-    def start(stage: Any) -> Any:
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        is_read_by_stoker = any(name.startswith("stoker.") for name in callers)
-        # Where only the library's code runs, the threads stay: they overlap downloads.
-        return in_turn(stage) if is_read_by_stoker and _calls_user(stage) else threaded(stage)
-
-    return start
-
-
-class _InTurn(ThreadPoolExecutor):
-    """Finishes each call as it is submitted."""
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if sys.modules["asyncio"]._get_running_loop():  # as in a notebook; an async `map` needs its own
-            future = super().submit(function, *args, **kwargs)
-            wait([future])
-            return future
-        future = Future()
-        try:
-            future.set_result(function(*args, **kwargs))
-        except Exception as error:  # it is raised when its sample is due
-            future.set_exception(error)
-        return future
 
 
 def _stages_of(dataset: object) -> Iterator[Any]:
@@ -138,15 +91,16 @@ def _stages(last: Any) -> Iterator[Any]:
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
 
 
-def _calls_user(last: Any) -> bool:
-    """Whether there is a `map`, a `filter` or a `from_generator` of the user's up to this stage."""
+def user_functions(last: Any) -> list[Any]:
+    """Those given to `map`, `filter` and `from_generator`, up to this stage of a stream."""
+    found = []
     for stage in _stages(last):
         builder = getattr(getattr(stage, "generate_examples_fn", None), "__self__", None)
-        if hasattr(getattr(builder, "config", None), "generator"):
-            return True
-        function = getattr(stage, "mask_function", getattr(stage, "function", None))
-        while isinstance(function, functools.partial):
-            function = function.func
-        if function is not None and not str(getattr(function, "__module__", "")).startswith("datasets."):
-            return True
-    return False
+        given = getattr(stage, "mask_function", getattr(stage, "function", None))
+        for function in (getattr(getattr(builder, "config", None), "generator", None), given):
+            inner = function
+            while isinstance(inner, functools.partial):
+                inner = inner.func
+            if inner is not None and not str(getattr(inner, "__module__", "")).startswith("datasets."):
+                found.append(function)
+    return found

@@ -15,7 +15,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from stoker import global_rng
 from stoker._compat import datasets as hugging_face
+from stoker._compat.datasets_threads import keep_draws_in_order
+from stoker.call_context import this_thread
 from stoker.checks import raise_or_warn
 from stoker.errors import StateMismatch, mismatch
 from stoker.state import digest as digests
@@ -103,7 +106,7 @@ class Resumable(ABC):
             (is_midway and states.get("is_iterator", False))
             or (isinstance(source, Iterator) and not self.ended and state_if_opened(source) is None)
         )
-        hugging_face.keep_draws_in_order()
+        keep_draws_in_order(_watch_draws)
         for stream in self.hugging_face_streams():
             if stream is not source:
                 hugging_face.show_start(stream)
@@ -191,3 +194,14 @@ class Resumable(ABC):
         if problem and item is not END and not self.follows_cut_pass:
             self.refuse(problem)
         return item
+
+
+def _watch_draws(functions: list[Any]) -> Callable[[], bool]:
+    """It may also say True for another thread's draw, or for a private generator that is only held."""
+    before, context = global_rng.peek(), this_thread.context
+
+    def has_drawn() -> bool:
+        is_moved = global_rng.peek() != before or bool(context and context.has_drawn)
+        return is_moved or bool(Contents({"functions": functions}).generators)
+
+    return has_drawn

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,8 @@ CPU = torch.device("cpu")
 _AS_IT_IS = nullcontext()
 
 
-def may_be_set() -> bool:
-    """False unless a default device, or another mode of torch's, is active. It takes 30 ns."""
-    return has_torch_function((None,))
+# False unless a default device, or another mode of torch's, is active. It takes 30 ns.
+may_be_set: Callable[[], bool] = partial(has_torch_function, (None,))
 
 
 def on_cpu() -> AbstractContextManager[object]:

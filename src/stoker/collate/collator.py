@@ -153,9 +153,11 @@ class Collator:
             first = batch[0]
             if type(first) is dict:
                 self._is_all_bare = self._is_all_bare and _KEYS.issuperset(map(type, first))
-                columns = {}
+                columns, leaves = {}, {} if to_send or self.written else self._leaves
                 for key in first:
-                    columns[key] = self._walk([*map(itemgetter(key), batch)], to_send)
+                    column = [*map(itemgetter(key), batch)]
+                    leaf = leaves.get(type(column[0]))  # which saves a call for each
+                    columns[key] = leaf(column, self._handlers) if leaf else self._walk(column, to_send)
                 return columns
             if type(first) in (tuple, list) and list(map(len, batch)).count(len(first)) == len(batch):
                 return [self._walk(column, to_send) for column in zip(*batch, strict=False)]

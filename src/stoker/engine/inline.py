@@ -45,7 +45,8 @@ class InlineScheduler(BaseScheduler):
                 result = self._runner.run(running[0].payload, 0)
                 self.was_waiting = False
                 result.task, result.worker, result.seconds = running.pop(0), 0, time.monotonic() - started
-                plan.arrived([result])
+                if result.meta is not None:  # or else it tells the plan nothing
+                    plan.arrived([result])
                 if result.error is not None:
                     annotate(result.error, str(result.where))
                 return result

@@ -67,8 +67,9 @@ class Batch:
         self.runner, self.deaths = runner, deaths
         self.is_whole = is_whole  # the dataset is asked through `__getitems__`
         self.number, self.given, self._earlier, self.fatal = payload
-        self.indices = as_list(self.given, runner.config.is_batched)  # `given` is as the sampler gave them
-        self.context = runner.context(self.number, self.given)
+        given, is_batched = self.given, runner.config.is_batched  # as the sampler gave them
+        self.indices = given if is_batched and type(given) is list else as_list(given, is_batched)
+        self.context = runner.context(self.number, given)
         self.count = len(self.indices)  # of good samples
 
     def __str__(self) -> str:

@@ -98,9 +98,10 @@ class MapStyleRunner(LoaderRunner):
                 self.inner.note_loading({})
                 if is_late:
                     batch, value, error = self._attempts().again(batch, self._state, {}, {})
-        moved = self.randomness.moved()
-        state = self._state = serialize({"dataset": self.dataset.state_dict()}) if self._is_stateful else None
-        is_changed = bool(moved or state)
+        is_changed, state = self.env.own_process and bool(self.randomness.moved()), None
+        if self._is_stateful:
+            is_changed, state = True, serialize({"dataset": self.dataset.state_dict()})
+            self._state = state
         if self._has_inner:
             before, self._inner = self._inner, self.capture_inner()
             is_changed |= before != self._inner

@@ -89,11 +89,12 @@ class TrainersOwn(Randomness):
         if self._watch is None:
             self._watch = global_rng.Watch()
             self._moved_by_trainer.update(self._watch.states)
-        self._moved_by_trainer.update(self._watch.changes())
-        value = load()
-        if not (used := self._watch.used()):
+        if moved := self._watch.changes():
+            self._moved_by_trainer.update(moved)
+        before, value = self._watch.states, load()
+        if not (used := self._watch.changes()):
             return value, used
-        found = {name: state for name, state in used.items() if name in self._moved_by_trainer}
+        found = {name: before[name] for name in used if name in self._moved_by_trainer}
         self._moved_by_trainer -= used.keys()
         return value, found
 

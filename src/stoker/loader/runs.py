@@ -163,7 +163,8 @@ class MapStyleRun(EpochRun):
 
     def take(self, most: int) -> list[Task]:
         batches, backlog, in_flight = self._batches, self._batches.backlog, self._in_flight
-        allowed = min(most, self._depth - len(in_flight))
+        room = self._depth - len(in_flight)
+        allowed = most if most < room else room  # quicker than `min`
         if len(backlog) < allowed and not batches.ended:
             batches.fill(most)
         tasks: list[Task] = []

@@ -25,6 +25,7 @@ from torch.utils.data import Dataset
 from bench.contenders import Epochs, stoker_loader, torch_loader
 from bench.harness import MeasurementFailed, Options, Table, in_fresh_process, progress
 from bench.measure import Turns, alternate
+from bench.suites.drop_in import WORKERS
 from bench.workloads import WORKLOADS, photo_files
 
 ROOT = Path(__file__).parents[2]
@@ -136,22 +137,22 @@ def stoker_epochs(looks: bool, *args: Any, **settings: Any) -> Iterator[Iterable
         yield Epochs(epoch)
 
 
-def in_turn(dataset: Dataset, workload: str, workers: int, seed: int | None, turns: tuple) -> Turns:
+def in_turn(dataset: Dataset, workload: str, workers: dict, seed: int | None, turns: tuple) -> Turns:
     warnings.simplefilter("ignore")  # without seed, Stoker points out that the workers' copies draw alike
     arguments = (dataset, WORKLOADS[workload])
     openers = {
-        "Stoker": partial(stoker_epochs, True, *arguments, num_workers=workers, seed=seed),
-        "baseline": partial(stoker_epochs, False, *arguments, num_workers=workers, seed=seed),
+        "Stoker": partial(stoker_epochs, True, *arguments, seed=seed, **workers),
+        "baseline": partial(stoker_epochs, False, *arguments, seed=seed, **workers),
     }
     if workload == "photos":
-        openers["torch"] = partial(torch_loader, *arguments, num_workers=workers)
+        openers["torch"] = partial(torch_loader, *arguments, **workers)
     return alternate(openers, *turns)
 
 
-def settings() -> Iterator[tuple[str, int, int | None]]:
-    for workers in (2, 0):
+def settings() -> Iterator[tuple[str, dict, int | None]]:
+    for label, workers in {**WORKERS, "no workers": {}}.items():
         for seed in (None, 0):
-            yield f"{workers or 'no'} workers{'' if seed is None else ', seed'}", workers, seed
+            yield label + ("" if seed is None else ", seed"), workers, seed
 
 
 def photo_rows(library: str, files: list[Path], options: Options) -> list[dict]:

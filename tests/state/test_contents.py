@@ -218,3 +218,13 @@ def test_a_part_that_the_trainer_drops_is_not_kept_alive():
     dataset.dataset = None
     assert part() is None
     assert contents.is_outdated()
+
+
+@pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
+def test_a_saver_sees_every_draw(make):
+    saver = private_rng.Saver(generator := make(0))
+    is_python = isinstance(generator, random.Random)
+    gaussian = (lambda: generator.gauss(0, 1)) if is_python else getattr(generator, "standard_normal", int)
+    for step in [int, gaussian, gaussian, int, lambda: draw(generator), int]:
+        step()
+        assert saver() == private_rng.save(generator)

@@ -40,12 +40,21 @@ def set_numpy_words(words: bytes) -> None:
     ctypes.memmove(numpy_bits().ctypes.state_address, words, _TWISTER_BYTES)
 
 
+def python_words(generator: random.Random) -> object:
+    """A value that changes with its state, less a cached Gaussian. Far quicker than `getstate`."""
+    is_known = sys.implementation.name == "cpython"
+    return ctypes.string_at(*_place_of(generator)) if is_known else random.Random.getstate(generator)
+
+
+def _place_of(generator: random.Random) -> tuple[int, int]:
+    return id(generator) + object.__basicsize__, random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+
+
 def generator_memory() -> dict[str, Any]:
     """A live view of each generator whose memory is known, less the Gaussians of `random` and numpy."""
     places = {}
     if sys.implementation.name == "cpython":
-        size = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-        places["python"] = (id(_PYTHON_RANDOM) + object.__basicsize__, size)
+        places["python"] = _place_of(_PYTHON_RANDOM)
     if type(bits := numpy_bits()) is np.random.MT19937:
         places["numpy"] = (bits.ctypes.state_address, _TWISTER_BYTES)
     if (torch := sys.modules.get("torch")) and _torch_layout_is_known(torch):

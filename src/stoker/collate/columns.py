@@ -7,6 +7,7 @@ samples are still ordinary samples and are collated as usual.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from stoker.collate.collator import Collator
 from stoker.transport.tensors import TORCH_DTYPES, bytes_of, is_plain
 
 _LEAST_BYTES = 48 << 10
+_KEPT_BYTES = 32 << 20
 _DEEPEST, _WIDEST = 4, 64
 _LEAVES, _CONTAINERS = {torch.Tensor, np.ndarray}, {dict, tuple, list}
 
@@ -24,6 +26,7 @@ class _Column:
     """One tensor of a batch, filled a row at a time."""
 
     def __init__(self, first: Any, count: int, collator: Collator) -> None:
+        _keep_freed_memory()
         self._collator = collator
         self._kind = (type(first), first.dtype, first.shape)
         is_array = type(first) is np.ndarray
@@ -85,6 +88,15 @@ def writer_for(sample: Any, count: int, collator: Collator, depth: int = _DEEPES
         if part := writer_for(item, count, collator, depth - 1):
             parts[key] = part
     return _Container(kind, parts) if parts else None
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Or else glibc may return each sample's memory to the system, and fault it in again for the next.
+
+    It keeps up to twice the largest block that has been freed, so this changes no setting of the trainer's.
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
 
 
 def _can_write(leaf: Any, collator: Collator) -> bool:

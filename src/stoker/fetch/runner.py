@@ -36,7 +36,7 @@ from stoker.state.contents import Contents
 from stoker.state.inner import InnerState
 from stoker.state.progress import InnerStates, Snapshot, WorkerState
 from stoker.state.serialize import Serialized, deserialize, serialize
-from stoker.state.user_states import state_if_opened
+from stoker.state.user_states import state_if_opened, takes_epoch
 
 _GIVEN_EPOCH = "given epoch"
 _thread_start = threading.Lock()
@@ -185,10 +185,10 @@ class LoaderRunner(ABC):
         if self.env.own_process and (bool(opening) if was_new else not config.is_stream):
             self.inner.unseed()
             self.inner.restore(opening, is_between_passes=True)
-        if epoch.dataset_epoch != self._dataset_epoch:
+        if has_new_epoch := epoch.dataset_epoch != self._dataset_epoch:
             self.pass_on_epoch()
-        if self.env.own_process and not was_new:
-            self.inner.look()
+        if self.env.own_process and not was_new:  # or else only loading has changed them, which is followed
+            self.inner.look(None if has_new_epoch and takes_epoch(self.dataset) else self.inner.contents)
         self.opening_inner = self.inner.capture() if self.env.own_process and config.is_stream else opening
 
     def _rewind(self, received: WorkerState) -> None:

@@ -81,8 +81,11 @@ class Config:
         """Take what even persistent workers get afresh for each pass."""
         kept = vars(loader)["_shared"].position.of_samplers
         self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator, self.dataset, kept)
-        vars(self).pop("contents", None)
-        self.is_fresh = True  # until `iter()` returns, and the trainer can change its dataset again
+        # Persistent processes read copies of their own, so there it is enough to follow what was found.
+        earlier = vars(self).get("contents") if self.uses_processes else None
+        self.is_fresh = earlier is None or earlier.is_outdated()  # `contents`, until `iter()` returns
+        if self.is_fresh:
+            vars(self).pop("contents", None)
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
         self.process_rank, self.world = group or (0, 1)

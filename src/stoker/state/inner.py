@@ -255,8 +255,10 @@ class InnerState:
             if stream is not contents.stream:
                 entries[EPOCH + path] = _epoch_entry(stream)
         for path, generator in {} if self.seeds else contents.generators.items():
-            save, load = partial(private_rng.save, generator), partial(private_rng.load, generator)
-            entries[RNG + path] = _Entry(generator, save, load)
+            known = earlier.get(RNG + path)
+            if known is None or known.owner is not generator:
+                known = _Entry(generator, private_rng.Saver(generator), partial(private_rng.load, generator))
+            entries[RNG + path] = known
         self._entries = entries
         if self.seeds:
             leaders: dict[Serialized, str] = {}

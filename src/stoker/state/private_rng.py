@@ -5,6 +5,7 @@ torch is never imported here: a process that has not imported it has no torch ge
 
 from __future__ import annotations
 
+import pickle
 import random
 import struct
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stoker import global_rng
-from stoker._compat.rng import bit_generator_of
+from stoker._compat.rng import bit_generator_of, python_words
 from stoker.state.serialize import Serialized, deserialize, serialize
 
 _TWISTER = struct.Struct("=625I")  # 624 words and the position among them
@@ -60,6 +61,26 @@ def save(generator: Any) -> Serialized:
     if isinstance(generator, random.Random):
         state = [_TWISTER.pack(*state[1]), state[2]]
     return serialize([_kind(generator), state])
+
+
+class Saver:
+    """Gives `save(generator)`, and quickly while the generator has not moved."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._latest: tuple[object, Serialized] | None = None
+
+    def __call__(self) -> Serialized:
+        generator, latest = self._generator, self._latest
+        if isinstance(generator, np.random.RandomState):  # asking it is most of the work
+            return save(generator)
+        if isinstance(generator, random.Random):
+            mark: object = python_words(generator), vars(generator).get("gauss_next")
+        else:
+            mark = pickle.dumps(get_state(generator))
+        if latest is None or latest[0] != mark:
+            latest = self._latest = mark, save(generator)
+        return latest[1]
 
 
 def load(generator: Any, saved: Serialized) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -74,10 +75,8 @@ def _checksum(record: Any) -> int:
 
 def _name(record: Any) -> str | None:
     """Its first string or path, less the folders above its own. This is part of the stored format."""
-    fields = (
-        record.values() if type(record) is dict else record if isinstance(record, (tuple, list)) else [record]
-    )
-    for field, _ in zip(fields, range(_MOST_PARTS), strict=False):
+    fields = record if isinstance(record, (tuple, list)) else [record]
+    for field in islice(record.values() if type(record) is dict else fields, _MOST_PARTS):
         if isinstance(field, (str, PurePath)):
             return "/".join(str(field).rsplit("/", 2)[-2:])
     return None

@@ -21,6 +21,7 @@ from stoker.state.walk import Place, Walk
 
 _COUNTS_PASSES = re.compile(r"epoch|iter|seed|(?<![a-z])(pass|round|cycle)", re.IGNORECASE)
 _SEEDING = {"seed", "manual_seed", "setstate", "set_state", "state", "set_random_seed", "set_random_state"}
+_ARRAYS = (np.ndarray, np.memmap)
 _SHARED = {
     "multiprocessing.sharedctypes": ("SynchronizedBase",),
     "multiprocessing.managers": ("BaseProxy",),
@@ -109,9 +110,7 @@ class Contents:
             is_shared = _is_shared(value, torch) and not hugging_face.is_stream((None, *place.outer)[-1])
             self.shared += [path] * is_shared
             return is_shared
-        elif issubclass(kind, self._types[0]) or (
-            kind in (np.ndarray, np.memmap) and self._views_shared_memory(value)
-        ):
+        elif issubclass(kind, self._types[0]) or (kind in _ARRAYS and self._views_shared_memory(value)):
             self.shared.append(path)
         elif issubclass(kind, self._types[2]):
             self._events.append(path)
@@ -159,12 +158,8 @@ class Contents:
             base = base.obj if isinstance(base, memoryview) else base.base
         if torch and isinstance(base, torch.Tensor):
             return _is_shared(base, torch)
-        is_copied_on_write = getattr(array, "mode", None) == "c"
-        return (
-            array.flags.writeable
-            and not is_copied_on_write
-            and isinstance(base, (mmap.mmap, *self._types[0]))
-        )
+        is_written_through = array.flags.writeable and getattr(array, "mode", None) != "c"
+        return is_written_through and isinstance(base, (mmap.mmap, *self._types[0]))
 
     def _is_covered(self, place: Place) -> bool:
         """It is inside a stream with a state of its own, which decides how its sources are resumed."""

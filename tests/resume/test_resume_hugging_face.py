@@ -301,7 +301,8 @@ def test_a_random_collator_does_not_cost_the_seek():
 
     def build():
         stream = rows(0, 40).map(lambda batch: mapped.extend(batch["id"]) or {}, batched=True, batch_size=2)
-        return stoker.DataLoader(stream, 2, collate_fn=lambda batch: list(map(jitter, batch)), seed=0)
+        options = {"seed": 0, "snapshot_every_n_steps": 1}
+        return stoker.DataLoader(stream, 2, collate_fn=lambda batch: list(map(jitter, batch)), **options)
 
     with build() as loader, build() as resumed:
         batches = iter(loader)

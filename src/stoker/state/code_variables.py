@@ -135,8 +135,10 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
         return
     names = names_in(function.__code__)
+    own = tuple(name for name in names if _may_matter(name, scope))
     # Telling `rng` from `self.rng` is slow, and matters where the training script's variables are near.
-    own = names if "-packages" in function.__code__.co_filename else global_names(function.__code__)
+    if own and "-packages" not in function.__code__.co_filename:
+        own = tuple(filter(own.__contains__, global_names(function.__code__)))
     yield from _of_module(scope, own, names, set())
     imported = [module for name in own if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -146,6 +148,15 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
             yield Variable(f"{prefix}.{name}", Attributes(function), name)
     for module in imported:
         yield from _of_module(getattr(module, "__dict__", {}), names, names, set())
+
+
+def _may_matter(name: str, scope: dict[str, Any]) -> bool:
+    """It names a variable of the module, or another module, and no module that is never read."""
+    if name in sys.modules and name.partition(".")[0] not in _NOT_READ:
+        return True
+    if type(value := scope.get(name)) is ModuleType:
+        return str(vars(value).get("__name__")).partition(".")[0] not in _NOT_READ
+    return name in scope
 
 
 def _of_module(

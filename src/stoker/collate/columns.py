@@ -92,9 +92,9 @@ def writer_for(sample: Any, count: int, collator: Collator, depth: int = _DEEPES
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """Or else glibc may return each sample's memory to the system, and fault it in again for the next.
+    """Have glibc keep a sample's freed memory for the next, rather than return it and fault it in again.
 
-    It keeps up to twice the largest block that has been freed, so this changes no setting of the trainer's.
+    It keeps up to twice the largest block that has been freed, so freeing one does it, with no `mallopt`.
     """
     np.empty(_KEPT_BYTES // 2, np.uint8)
 

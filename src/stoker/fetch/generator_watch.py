@@ -114,5 +114,5 @@ def _draws(state: dict[str, Any], count: int) -> Any:
 
 @functools.cache
 def _spare(kind: str) -> Any:
-    """Making a bit generator takes longer than a quick look."""
+    """A bit generator to reuse, since making one takes longer than the draws."""
     return getattr(np.random, kind)(0)

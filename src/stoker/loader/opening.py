@@ -144,7 +144,7 @@ class Opening:
         return (WorkerState(opening),) * count
 
     def _check_order(self, saved: Checkpoint) -> None:
-        """Not at the load, since the trainer may rearrange its dataset as each epoch begins."""
+        """Refuse a reordered dataset. Not at the load, since the trainer may reorder it after that."""
         path = (
             saved.landmarks
             and saved.progress.high

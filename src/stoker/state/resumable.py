@@ -197,7 +197,7 @@ class Resumable(ABC):
 
 
 def _watch_draws(functions: list[Any]) -> Callable[[], bool]:
-    """It may also say True for another thread's draw, or for a private generator that is only held."""
+    """A check for draws from now on. Another thread's count too, and so does holding a generator."""
     before, context = global_rng.peek(), this_thread.context
 
     def has_drawn() -> bool:

@@ -26,7 +26,7 @@ _BUILT_IN = (
 
 
 class TrainingLoop:
-    """It remembers each class that it is asked about, so make one for each walk."""
+    """Tells which objects belong to the training loop. It remembers classes, so make one for each walk."""
 
     def __init__(self) -> None:
         self._is_part: dict[type, bool] = dict.fromkeys(_BUILT_IN, False)

@@ -48,12 +48,16 @@ def canonical(value: Any) -> bytes:
     return pickle.dumps(value, 4)
 
 
-def canonical_batches(indices: list[Any], size: int) -> list[bytes]:
+def canonical_batches(indices: list[Any] | np.ndarray[Any, Any], size: int) -> list[bytes]:
     """`canonical` of each whole batch of `size` indices; of none unless they are all integers."""
-    try:
-        packed, head, step = struct.pack(f"<{len(indices)}q", *indices), b"[%d:" % size, 8 * size
-    except (struct.error, TypeError):
-        return []
+    if isinstance(indices, np.ndarray):
+        packed = indices.astype("<i8", copy=False).tobytes()
+    else:
+        try:
+            packed = struct.pack(f"<{len(indices)}q", *indices)
+        except (struct.error, TypeError):
+            return []
+    head, step = b"[%d:" % size, 8 * size
     return [head + packed[begin : begin + step] for begin in range(0, len(packed) - step + 1, step)]
 
 

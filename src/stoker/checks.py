@@ -15,6 +15,8 @@ class _NotAnInteger(TypeError, ValueError):
 
 def checked_int(name: str, value: Any, least: int | None = None) -> int:
     """`value` as a plain int, which a checkpoint can hold."""
+    if type(value) is int and (least is None or value >= least):
+        return value
     wanted = "an integer" if least is None else f"an integer of at least {least}"
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise _NotAnInteger(f"{name} must be {wanted}, got {value!r:.80}")

@@ -137,9 +137,8 @@ class Collator:
         ours |= dict.fromkeys(_NUMBERS, self._numbers)
         self._leaves = {kind: fast for kind, fast in ours.items() if _is_stock(kind, self._registered)}
         self._handlers = self._registered | self._leaves
-        self._has_stock_containers = not any(
-            issubclass(container, kind) for kind in self._registered for container in (tuple, list, dict)
-        )
+        kinds = tuple(self._registered)
+        self._has_stock_containers = not any(issubclass(each, kinds) for each in (tuple, list, dict))
 
     def _walk(self, batch: Any, to_send: bool) -> Any:
         """torch's walk, without its search for a handler where the type is one of the commonest."""
@@ -153,11 +152,9 @@ class Collator:
             first = batch[0]
             if type(first) is dict:
                 self._is_all_bare = self._is_all_bare and _KEYS.issuperset(map(type, first))
-                columns, leaves = {}, {} if to_send or self.written else self._leaves
+                columns = {}
                 for key in first:
-                    column = [*map(itemgetter(key), batch)]
-                    leaf = leaves.get(type(column[0]))  # which saves a call for each
-                    columns[key] = leaf(column, self._handlers) if leaf else self._walk(column, to_send)
+                    columns[key] = self._walk([*map(itemgetter(key), batch)], to_send)
                 return columns
             if type(first) in (tuple, list) and list(map(len, batch)).count(len(first)) == len(batch):
                 return [self._walk(column, to_send) for column in zip(*batch, strict=False)]

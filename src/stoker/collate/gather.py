@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,9 @@ def _is_index_array(indices: Any) -> bool:
 
 
 def _are_ints(indices: Any) -> bool:
-    return type(indices) is list and bool(indices) and {int, np.int64}.issuperset(map(type, indices))
+    if type(indices) is not list or not indices or (kind := type(indices[0])) not in (int, np.int64):
+        return False
+    return countOf(map(type, indices), kind) == len(indices)
 
 
 def _can_gather(tensor: Any) -> bool:

@@ -66,10 +66,9 @@ class Batch:
     def __init__(self, runner: LoaderRunner, payload: IndexPayload, deaths: int, is_whole: bool) -> None:
         self.runner, self.deaths = runner, deaths
         self.is_whole = is_whole  # the dataset is asked through `__getitems__`
-        self.number, self.given, self._earlier, self.fatal = payload
-        given, is_batched = self.given, runner.config.is_batched  # as the sampler gave them
-        self.indices = given if is_batched and type(given) is list else as_list(given, is_batched)
-        self.context = runner.context(self.number, given)
+        self.number, self.given, self._earlier, self.fatal = self._payload = payload
+        self.indices = as_list(self.given, runner.config.is_batched)
+        self.context = runner.context(self.number, self.given)
         self.count = len(self.indices)  # of good samples
 
     def __str__(self) -> str:
@@ -77,9 +76,7 @@ class Batch:
 
     def anew(self) -> Batch:
         """The same task, for another attempt."""
-        return Batch(
-            self.runner, (self.number, self.given, self._earlier, self.fatal), self.deaths, self.is_whole
-        )
+        return Batch(self.runner, self._payload, self.deaths, self.is_whole)
 
     def check_not_fatal(self, slot: int) -> None:
         """Stand in for a sample that is known to kill its worker."""

@@ -33,7 +33,7 @@ class ProbeHints(NamedTuple):
     compares_generators: bool = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class WorkerConfig:
     """What is fixed for as long as the workers live."""
 

@@ -98,7 +98,7 @@ class WorkerProbe:
         if not self._has_timed and seconds > self._slowest[0]:
             self.timed(WHOLE_BATCH, seconds)
         self._batches, self._has_timed = self._batches + 1, False
-        if self._batches in _CHECKED_BATCHES:
+        if (self._watch or self._has_peers) and self._batches in _CHECKED_BATCHES:
             with contextlib.suppress(Exception):
                 self._check()
         if self.tally:

@@ -91,10 +91,10 @@ class TrainersOwn(Randomness):
             self._moved_by_trainer.update(self._watch.states)
         if moved := self._watch.changes():
             self._moved_by_trainer.update(moved)
-        before, value = self._watch.states, load()
-        if not (used := self._watch.changes()):
+        value = load()
+        if not (used := self._watch.used()):
             return value, used
-        found = {name: before[name] for name in used if name in self._moved_by_trainer}
+        found = {name: before for name, before in used.items() if name in self._moved_by_trainer}
         self._moved_by_trainer -= used.keys()
         return value, found
 

@@ -39,6 +39,9 @@ class LoaderJob(WorkerConfig):
         return (StreamRunner if self.is_stream else MapStyleRunner)(self, env)
 
 
+_JOB_FIELDS = [field.name for field in fields(LoaderJob)]
+
+
 class Config:
     """A copy of a loader's options. So an iterator sees no later change, and keeps no loader alive."""
 
@@ -83,14 +86,18 @@ class Config:
         self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator, self.dataset, kept)
         # Persistent processes read copies of their own, so there it is enough to follow what was found.
         earlier = vars(self).get("contents") if self.uses_processes else None
-        self.is_fresh = earlier is None or earlier.is_outdated()  # `contents`, until `iter()` returns
-        if self.is_fresh:
+        self._are_contents_current = earlier is None or earlier.is_outdated()
+        if self._are_contents_current:
             vars(self).pop("contents", None)
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
         self.process_rank, self.world = group or (0, 1)
         self.sampler_rank, self.replicas = self.source.rank_and_replicas or (0, 1)
         self.rank = self.process_rank if group else self.sampler_rank
+
+    def iter_returns(self) -> None:
+        """The trainer may now change its objects, so workers that start later search them anew."""
+        self._are_contents_current = False
 
     @cached_property
     def contents(self) -> Contents:
@@ -112,6 +119,11 @@ class Config:
             or contents.has_lazy_state
             or any(map(_may_change, contents.modules.values()))
         )
+
+    @property
+    def leaves_trace(self) -> bool:
+        """Loading a batch may change a state, so it cannot simply be loaded again."""
+        return self.is_stream or self.is_stateful or self.has_inner_states
 
     @property
     def threads(self) -> int:
@@ -257,14 +269,14 @@ class Config:
     ) -> LoaderJob:
         own: dict[str, Any] = {
             "inner": None if self.uses_processes else inner,
-            "contents": self.contents if self.is_fresh and self.uses_processes else None,
+            "contents": self.contents if self._are_contents_current and self.uses_processes else None,
             "hints": hints,
             "worker_init_fn": None if inline else self.worker_init_fn,
             "is_batched": self.source.is_batched,
             "dataset_epoch": dataset_epoch,
             "thread_started": threading.Semaphore(0) if self.uses_threads and not inline else None,
         }
-        same = {field.name: getattr(self, field.name) for field in fields(LoaderJob) if field.name not in own}
+        same = {name: getattr(self, name) for name in _JOB_FIELDS if name not in own}
         return LoaderJob(**own, **same)
 
     def limits(self) -> Limits:

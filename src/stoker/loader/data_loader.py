@@ -223,7 +223,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         else:
             iterator.config.refresh(self)
         iterator.restart()
-        iterator.config.is_fresh = False
+        iterator.config.iter_returns()
         shared.stats.opened(time.monotonic() - started)
         return iterator
 

@@ -32,8 +32,7 @@ class Opening:
     def __init__(self, config: Config, position: Position) -> None:
         self._config, self._position = config, position
         source, kind = config.source, config.kind
-        leaves_trace = config.is_stream or config.is_stateful or config.has_inner_states
-        self.can_reopen = not (leaves_trace or config.checks_draws) and kind.can_reopen(source)
+        self.can_reopen = not (config.leaves_trace or config.checks_draws) and kind.can_reopen(source)
         has_to_wait = config.rewinds or (kind.depends_on_epoch(source) and not self.can_reopen)
         self.is_late = position.loaded is not None or has_to_wait
         self._early: tuple[Checkpoint, Batches] | None = None
@@ -137,7 +136,8 @@ class Opening:
         workers = workers if is_kept else (WorkerState(),) * count
         if config.uses_processes or (saved.is_open and is_kept):
             return workers
-        opening = replace(workers[0].opening, inner=inner)
+        opening = workers[0].opening
+        opening = opening if opening.inner == inner else replace(opening, inner=inner)
         is_on_trainer = not (config.workers or this_thread.background)
         if config.is_stream and config.kind.carries_generators and is_on_trainer and not saved.is_open:
             opening = replace(opening, generators=global_rng.capture())

@@ -68,8 +68,7 @@ class WorkerPool:
     def _new_scheduler(self, job: LoaderJob) -> BaseScheduler:
         config, shared = self._config, self._shared
         if not config.workers:
-            leaves_trace = config.is_stream or config.is_stateful or config.has_inner_states
-            return InlineScheduler(job, can_repeat=not leaves_trace)
+            return InlineScheduler(job, can_repeat=not config.leaves_trace)
         executor = shared.backend(config).start(job, config.workers, config.multiprocessing_context)
         return Scheduler(executor, job, config.limits(), shared.stats.workers)
 

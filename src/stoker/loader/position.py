@@ -270,6 +270,8 @@ class Position:
         loaded = self.loaded.progress.workers if self.loaded else ()
         is_between = self.loaded is not None and bool(loaded) and not self.loaded.is_open
         is_read_here, load = dataset_state.is_read_here(config), self._dataset_load
+        if not (is_read_here or config.persistent):
+            return loaded if is_between else ()
         latest = (self.run.drained or self.run.received.workers) if self.run else loaded
         is_cut = any(worker.carried_over().opening.is_cut for worker in latest)
         if is_read_here and load:
@@ -280,8 +282,6 @@ class Position:
             return (WorkerState(Snapshot(state=dataset_state.live(config), is_cut=is_cut)),)
         if is_between:
             return loaded
-        if not (is_read_here or config.persistent):
-            return ()
         keeps_state = not hugging_face.is_stream(config.dataset)  # each pass of those starts anew
         return tuple(worker.carried_over(keeps_state=keeps_state) for worker in latest)
 

@@ -11,14 +11,12 @@ from __future__ import annotations
 
 import math
 import threading
-import zlib
 from collections import deque
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from stoker import global_rng
-from stoker.call_context import canonical_batches
 from stoker.errors import StateMismatch
 from stoker.interrupts import is_interrupt
 from stoker.sampling.indexed import Batches
@@ -205,18 +203,13 @@ class IteratedBatches(Batches):
                 self._unreceived[number] = indices
 
     def _read_pure(self, reads: int) -> None:
-        """As `_read_to`, and several times quicker for whole batches of integers that are all owed."""
-        reader, size = self._reader, self.size
-        if size and not (self._keeps_earlier or reader.ended) and reader.count >= self._resumed.high:
-            indices = list(islice(reader.iterator, (reads - reader.count) * size))
-            forms = canonical_batches(indices, size)
-            for begin, form in zip(range(0, len(indices), size), forms, strict=False):
-                reader.count, reader.digest = reader.count + 1, zlib.crc32(form, reader.digest)
-                after = tuple.__new__(SamplerState, (reader.count, reader.digest, False, None))  # quicker
-                self.backlog.append((reader.count - 1, indices[begin : begin + size], after, ()))
+        """As `_read_to`, for batches that nobody can tell are read early."""
+        reader, new = self._reader, tuple.__new__  # quicker than a named tuple's own constructor
+        if reader.size and not (self._keeps_earlier or reader.ended) and reader.count >= self._resumed.high:
+            for indices in reader.read_ahead(reads - reader.count):
+                after = new(SamplerState, (reader.count, reader.digest, False, None))
+                self.backlog.append((reader.count - 1, indices, after, ()))
             self._reads = (reader.count, reader.digest)
-            if rest := indices[len(forms) * size :]:
-                reader.iterator = chain(rest, reader.iterator)
         self._read_to(reads)
 
     def _present_state(self) -> SamplerState:

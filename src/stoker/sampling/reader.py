@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import RandomSampler
 
 from stoker import global_rng
-from stoker.call_context import canonical, derive, this_thread
+from stoker.call_context import canonical, canonical_batches, derive, this_thread
 from stoker.default_device import CPU, iter_on_cpu
 from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
+from stoker.sampling.drawn_order import DrawnOrder
 from stoker.sampling.source import DRAWS_AT_START, IndexSource
 from stoker.state.resumable import END, Resumable
 from stoker.state.serialize import Serialized, is_stateful
@@ -65,14 +66,26 @@ class SamplerReader(Resumable):
                 self.samplers.is_batched and isinstance(indices, Iterator)
             )
             return list(indices) if is_fleeting else indices
-        batch = list(islice(items_of(self.iterator), self.size))
+        batch = self._next_indices(self.size)[0]
         self.ended = len(batch) < self.size
         return END if not batch or (self.ended and self.samplers.drop_last) else batch
+
+    def read_ahead(self, most: int) -> Iterator[list[Any]]:
+        """As `next`, and several times quicker. It stops at what is no whole batch of integers."""
+        size = self.size or 1
+        indices, array = self._next_indices(most * size)
+        forms = canonical_batches(indices if array is None else array, size)
+        if rest := indices[len(forms) * size :]:
+            self.iterator = chain(rest, self.iterator)
+        for begin, form in zip(range(0, len(indices), size), forms, strict=False):
+            self.count, self.digest = self.count + 1, zlib.crc32(form, self.digest)
+            yield indices[begin : begin + size]
 
     def iterate(self) -> Any:
         sampler = self.source
         if type(sampler) is RandomSampler and sampler.generator is None:
-            return chain.from_iterable(self._shuffle())
+            # Without a batch size it is opened early, and draws only when it is read.
+            return next(self._shuffle()) if self.size else chain.from_iterable(self._shuffle())
         if type(sampler) is RandomSampler and sampler.generator.device == CPU:
             return iter_on_cpu(sampler)
         return iter(sampler)
@@ -107,6 +120,13 @@ class SamplerReader(Resumable):
         watch = None if keeps_its_own else global_rng.Watch()
         yield draws
         draws.update(watch.used() if watch else {})
+
+    def _next_indices(self, most: int) -> tuple[list[Any], Any]:
+        """As a list, and as an array too if they are kept as one."""
+        if type(self.iterator) is DrawnOrder:
+            array = self.iterator.take(most)
+            return array.tolist(), array
+        return list(islice(items_of(self.iterator), most)), None
 
     def _shuffle(self) -> Iterator[Iterator[Any]]:
         """RandomSampler's own draw, made here so that the state holds one number for it."""
@@ -161,8 +181,7 @@ def _iterate_with_seed(sampler: Any, seed: int) -> Iterator[Any]:
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     ):
-        order = torch.randperm(len(sampler), generator=generator, device=CPU)
-        return iter(order.tolist())  # quicker to step through
+        return DrawnOrder(len(sampler), generator)
     seeded = copy.copy(sampler)
     seeded.generator = generator
     return islice(iter_on_cpu(seeded), len(seeded))  # run to its end, it would shuffle once more for nothing

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from stoker.state.bytecode import global_names, names_in, shuffled_in, shuffles_parts
@@ -17,6 +17,7 @@ _NOT_READ = sys.stdlib_module_names | {
     *("stoker", "torch", "torchaudio", "torchdata", "torchvision"),
     *("boto3", "botocore", "fsspec", "matplotlib", "pydantic", "ray", "requests", "tqdm", "urllib3", "wandb"),
 }
+_MADE_BY_CALL = ("abc", "types")  # the modules that a class seems to be from, if no statement made it
 _WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
 _WRAPPED[functools.cached_property] = "func"
 
@@ -80,26 +81,32 @@ def variables_of(code: Any) -> Iterator[Variable]:
     return _of_function(code) if type(code) is FunctionType else iter(())
 
 
-def shuffled_by(kind: type) -> set[str]:
-    """The attributes that the class's methods shuffle in place."""
-    return {name for code in _methods_of(kind) for name in shuffled_in(code)}
+def shuffled_by(kind: type) -> tuple[set[str], set[str]]:
+    """The attributes that the class's methods shuffle in place, and those whose items they may shuffle.
+
+    The second kind is as in `for each in self.buckets: shuffle(each)`.
+    """
+    whole: set[str] = set()
+    in_parts: set[str] = set()
+    for name, method in _members_of(kind):
+        if name != "__init__" and type(method) is FunctionType and "shuffle" in names_in(method.__code__):
+            whole |= shuffled_in(method.__code__)
+            in_parts.update(names_in(method.__code__) if shuffles_parts(method.__code__) else ())
+    return whole, in_parts
 
 
-def shuffled_in_parts_by(kind: type) -> set[str]:
-    """Those whose items they may shuffle in place, as in `for each in self.buckets: shuffle(each)`."""
-    return {name for code in _methods_of(kind) if shuffles_parts(code) for name in names_in(code)}
-
-
-def _methods_of(kind: type) -> list[CodeType]:
-    bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
-    methods = [method for base in bases for name, method in vars(base).items() if name != "__init__"]
-    return [each.__code__ for each in methods if type(each) is FunctionType]
+def _members_of(kind: type) -> list[tuple[str, Any]]:
+    return [item for base in kind.__mro__ if package_of(base) not in _NOT_READ for item in vars(base).items()]
 
 
 def integers_of(kind: type) -> list[str]:
     """The class's attributes that are integers, which an instance may go on to count from."""
-    bases = [base for base in kind.__mro__ if package_of(base) not in _NOT_READ]
-    return [name for base in bases for name, value in vars(base).items() if type(value) is int]
+    return [name for name, value in _members_of(kind) if type(value) is int]
+
+
+def slots_of(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).values()]
+    return [item.__name__ for item in members if type(item) is MemberDescriptorType]
 
 
 def attributes_used(kind: type, method: Any) -> set[str]:
@@ -115,7 +122,7 @@ def attributes_used(kind: type, method: Any) -> set[str]:
 
 
 def _of_class(kind: type) -> Iterator[Variable]:
-    if package_of(kind) in _NOT_READ and package_of(kind) not in ("abc", "types"):  # made by a call
+    if package_of(kind) in _NOT_READ and package_of(kind) not in _MADE_BY_CALL:
         return
     prefix, attributes = f"{_module_name(kind.__module__)}.{kind.__qualname__}", vars(kind)
     for name, value in list(attributes.items()):
@@ -124,7 +131,7 @@ def _of_class(kind: type) -> Iterator[Variable]:
         elif name != "__init__" and (type(value) is FunctionType or not name.startswith("__")):
             yield Variable(f"{prefix}.{name}", attributes, name)
     for number, base in enumerate(kind.__bases__):
-        if package_of(base) not in _NOT_READ or base.__module__ in ("abc", "types"):
+        if package_of(base) not in _NOT_READ or base.__module__ in _MADE_BY_CALL:
             yield Variable(prefix, kind.__bases__, number)
 
 
@@ -135,11 +142,11 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
         return
     names = names_in(function.__code__)
-    own = tuple(name for name in names if _may_matter(name, scope))
+    own = tuple(name for name in names if (name in scope or name in sys.modules) and _may_matter(name, scope))
     # Telling `rng` from `self.rng` is slow, and matters where the training script's variables are near.
     if own and "-packages" not in function.__code__.co_filename:
         own = tuple(filter(own.__contains__, global_names(function.__code__)))
-    yield from _of_module(scope, own, names, set())
+    yield from _of_module(scope, own, names, set()) if own else ()
     imported = [module for name in own if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(f"{prefix}.{name}", Attributes(cell), "cell_contents")
@@ -151,11 +158,13 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
 
 
 def _may_matter(name: str, scope: dict[str, Any]) -> bool:
-    """It names a variable of the module, or another module, and no module that is never read."""
+    """It names a variable of the module, or another module, and nothing of a package that is never read."""
     if name in sys.modules and name.partition(".")[0] not in _NOT_READ:
         return True
     if type(value := scope.get(name)) is ModuleType:
         return str(vars(value).get("__name__")).partition(".")[0] not in _NOT_READ
+    if type(value) in (FunctionType, type) and package_of(value) in _NOT_READ:
+        return package_of(value) in _MADE_BY_CALL or "__wrapped__" in vars(value)
     return name in scope
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from stoker._compat import datasets as hugging_face
 from stoker._compat import webdataset
 from stoker.state import private_rng
-from stoker.state.code_variables import attributes_used, is_dataset, shuffled_by, shuffled_in_parts_by
+from stoker.state.code_variables import attributes_used, is_dataset, shuffled_by
 from stoker.state.serialize import is_stateful
 from stoker.state.shuffled import ShuffledInPlace, ShuffledParts, has_parts
 from stoker.state.walk import Place, Walk
@@ -101,7 +101,7 @@ class Contents:
             return False
         if is_in_stream and place.outer and type(place.key) is str and self._is_order(value, place):
             return True
-        if kind in (list, dict, tuple):
+        if kind in (list, dict, tuple) or (kind is np.ndarray and value.base is None):
             return False
         self.has_queue |= issubclass(kind, self._types[1])
         if private_rng.is_generator(value):
@@ -141,14 +141,12 @@ class Contents:
         return True
 
     def _is_order(self, value: Any, place: Place) -> bool:
-        owner, known = type(place.outer[-1]), len(self.orders)
-        if type(value) in (list, np.ndarray) and place.key in shuffled_by(owner):
+        if not issubclass(type(value), (list, tuple, dict, np.ndarray)):
+            return False
+        (whole, in_parts), known = shuffled_by(type(place.outer[-1])), len(self.orders)
+        if place.key in whole and type(value) in (list, np.ndarray):
             self.orders[place.path] = ShuffledInPlace, value
-        if (
-            issubclass(type(value), (list, tuple, dict))
-            and place.key in shuffled_in_parts_by(owner)
-            and has_parts(value)
-        ):
+        if place.key in in_parts and has_parts(value):
             self.orders[f"{place.path}[:]"] = ShuffledParts, value
         return len(self.orders) > known
 

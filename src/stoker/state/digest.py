@@ -50,7 +50,7 @@ def _add_all(digest: int, values: Any, depth: int, torch: Any) -> int:
         elif torch and isinstance(value, torch.Tensor):
             tensor = value if kind is torch.Tensor else torch.Tensor.as_subclass(value, torch.Tensor)
             if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-                tensor = tensor.contiguous()
+                tensor = tensor if tensor.is_contiguous() else tensor.contiguous()  # asking is quicker
                 if (size := tensor.nbytes) and (address := tensor.data_ptr()):
                     digest = crc32(_MEMORY[address : address + size : _step(size)], digest)
         elif kind is dict and depth and len(value) <= _MOST_ITEMS:

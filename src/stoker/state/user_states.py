@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import chain, islice, repeat
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from stoker.interrupts import is_interrupt
 from stoker.state.bytecode import assigned_by
 from stoker.state.serialize import Serialized, serialize, serialize_plain
 
+_NEVER_REWOUND: tuple[type, ...] = (GeneratorType, chain, islice, type(iter([])))
+
 
 def items_of(iterator: Iterator[Any]) -> Iterator[Any]:
     """The rest of a user's iterator. `for` and `islice` would call its `__iter__`, which may rewind it."""
-    return map(next, repeat(iterator))
+    return iterator if type(iterator) in _NEVER_REWOUND else map(next, repeat(iterator))
 
 
 def takes_epoch(value: Any) -> bool:

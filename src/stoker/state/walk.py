@@ -18,7 +18,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from stoker.interrupts import is_interrupt
@@ -133,9 +133,7 @@ class Walk:
         is_of_interest |= self._visit_attributes(value, place, attributes, names)
         if numbers := [name for name in code.integers_of(kind) if name not in attributes]:
             self._visit_attributes(value, place, Attributes(value), numbers)
-        if hasattr(kind, "__slots__"):
-            members = (item for base in kind.__mro__ for item in vars(base).values())
-            slots = [item.__name__ for item in members if type(item) is MemberDescriptorType]
+        if slots := code.slots_of(kind):
             is_of_interest |= self._visit_attributes(value, place, Attributes(value), slots)
         return is_of_interest
 
@@ -221,10 +219,9 @@ class Walk:
 
     def _visit_code(self) -> None:
         """The variables of the user's own code are followed each time, and a library's once in a process."""
-        done: set[Any] = set()
-        paths: set[str] = set()
-        while waiting := [each for each in self._code if each not in done]:
-            done.update(waiting)
+        done, paths = 0, set[str]()
+        while waiting := list(self._code)[done:]:
+            done += len(waiting)
             installed = tuple(filter(self._is_remembered, waiting))
             variables = [*_library_variables(installed)] if installed else []
             for each in waiting:

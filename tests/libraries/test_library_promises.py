@@ -1,8 +1,10 @@
 """The same batches, exact resume and recovery, with each library's datasets and transforms."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import av
+import monai
 import pytest
 from library_loaders import (
     MAP_STYLE,
@@ -101,3 +103,36 @@ def test_with_seed_the_workers_do_not_show_and_each_epoch_is_augmented_anew(file
             runs.append(batches_by_epoch(train(loader, epochs=2)))
     assert runs[0] == runs[1]
     assert set(runs[0][0]).isdisjoint(runs[0][1])
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_smart_cache_resumes_only_where_the_loop_has_moved_it_again(is_updated):
+    def build():
+        dataset = monai.data.SmartCacheDataset(list(range(32)), None, 0.5, 16, progress=False)
+        dataset.start()
+        stack.callback(dataset.shutdown)
+        return stack.enter_context(stoker.DataLoader(dataset, 4))
+
+    with ExitStack() as stack:
+        first, second = build(), build()
+        first.dataset.update_cache()
+        next(rest := iter(first))
+        second.load_state_dict(first.state_dict())
+        if is_updated:
+            second.dataset.update_cache()
+            assert [batch.tolist() for batch in second] == [batch.tolist() for batch in rest]
+        else:
+            with pytest.raises(stoker.StateMismatch, match="update_cache"):
+                next(iter(second))
+
+
+def test_a_smart_cache_over_files_in_another_order_is_refused():
+    files = [{"image": f"scans/{number}.nii"} for number in range(32)]
+    first, second = (
+        stoker.DataLoader(monai.data.SmartCacheDataset(files, None, 0.5, progress=False, seed=seed), 4)
+        for seed in (0, 1)
+    )
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(stoker.StateMismatch, match="another order"):
+        next(iter(second))

@@ -9,10 +9,12 @@ from operator import length_hint
 from typing import Any
 
 from stoker.call_context import Context, this_thread
+from stoker.checks import raise_or_warn
 from stoker.collate.columns import writer_for
 from stoker.collate.gather import can_gather, gather
 from stoker.engine.protocol import Result, WorkerEnv
 from stoker.engine.status import Phase
+from stoker.errors import StateMismatch, WorkerDied
 from stoker.fetch.attempts import Attempts, Outcome
 from stoker.fetch.batch import (
     SKIPPED,
@@ -26,6 +28,7 @@ from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig
 from stoker.fetch.runner import LoaderRunner
 from stoker.resources import ThreadPool
+from stoker.state.cursors import unsaved_cursor
 from stoker.state.progress import Snapshot, WorkerState
 from stoker.state.serialize import deserialize, is_stateful, serialize
 from stoker.state.user_states import state_if_opened
@@ -45,6 +48,7 @@ class MapStyleRunner(LoaderRunner):
         self._draw_check: DrawCheck | None = None  # of this runner's own threads
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
+        self._refuse_lost_cursor()
         self._is_stateful = is_stateful(self.dataset)
         self._whole_batches = self.config.is_batched and fetches_whole_batches(self.dataset)
         self._can_gather = self.has_stock_collate and can_gather(self.dataset)
@@ -65,6 +69,20 @@ class MapStyleRunner(LoaderRunner):
         self._has_inner = inner.is_needed
         # By the saved run. A worker saves only the generators that it has drawn from.
         self._has_been_used = self.env.own_process or state.latest is not None or epoch.epoch > 0
+
+    def _refuse_lost_cursor(self) -> None:
+        epoch = self.epoch
+        is_new_copy = (epoch.follows_batches or epoch.is_replacement) and not epoch.is_rewind
+        if not (is_new_copy and (path := unsaved_cursor(self.dataset))):
+            return
+        cause = (
+            f"The dataset ignores its index and takes its samples from {path}, so they would start again. "
+            "Give it state_dict and load_state_dict, or make it an IterableDataset."
+        )
+        if epoch.is_replacement:
+            raise WorkerDied(f"A worker died, and cannot be replaced. {cause}")
+        advice = "If you have restored that yourself, load the state with strict=False."
+        raise_or_warn(StateMismatch(f"The epoch cannot be resumed. {cause} {advice}"), epoch.strict)
 
     def expect(self, payloads: Sequence[IndexPayload]) -> None:
         if self._threads is None or self._is_stateful or self._whole_batches or self._can_gather:

@@ -79,6 +79,7 @@ class EpochConfig(NamedTuple):
     is_replacement: bool = False
     rewind_to: WorkerState | None = None  # what the trainer received of the pass before, which it left
     is_rewind: bool = False  # nothing will be loaded, so a replay need not match
+    follows_batches: bool = False  # it resumes after batches that this dataset has not loaded
     draw_check: DrawCheck | None = None  # for a seeded pass on threads
 
 

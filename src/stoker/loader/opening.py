@@ -90,6 +90,7 @@ class Opening:
             is_resumed=position.loaded is not None or needs_reload,
             strict=position.strict or position.loaded is None,
             substitutes=config.source.whole_epoch(epoch) if config.on_error == "replace" else None,
+            follows_batches=position.lacks_history and saved.is_open and saved.progress.high > 0,
             draw_check=DrawCheck(config.contents, config.threads) if config.checks_draws else None,
         )
         if config.is_stream:
@@ -153,7 +154,8 @@ class Opening:
         if path and self._samples_remained(saved):
             problem = StateMismatch(
                 f"{path} is in another order than when the state was saved, so the rest of the epoch would "
-                "repeat some samples and lose others. Sort it, or seed whatever shuffles or splits it. "
+                "repeat some samples and lose others. Sort it, seed whatever shuffles or splits it, or do "
+                "again what your loop did to it, such as MONAI's update_cache(). "
                 "To go on all the same, load the state with strict=False."
             )
             raise_or_warn(problem, self._position.strict)

@@ -33,6 +33,7 @@ class Position:
         self.run: EpochRun | None = None
         self.loaded: Checkpoint | None = None  # it waits for the first `next()`
         self.strict = True  # of that load
+        self._has_history = False  # the trainer's own dataset has been read up to that very point
         self.loaded_samplers: tuple[Serialized, ...] = ()  # every state that it gives the samplers
         self.followed: EpochRun | None = None  # `run`, until anything else happens here
         self.raw_epoch: Any = None  # the sampler's then
@@ -134,6 +135,11 @@ class Position:
         has_ended = self.run and any(worker.snapshot.ended for worker in self.run.start.progress.workers)
         return bool(has_ended or self._dataset_load)
 
+    @property
+    def lacks_history(self) -> bool:
+        """A state is loaded, and the dataset that will be read is not the one that gave its batches."""
+        return self.loaded is not None and not self._has_history
+
     @contextmanager
     def holding(self, checkpoint: Checkpoint | None) -> Iterator[None]:
         """While samplers and generators are between two states, a signal handler is given this one."""
@@ -187,6 +193,8 @@ class Position:
         self._load_generators(saved, config)
         given = (states, saved.cursor and saved.cursor.start_states, saved.progress.sampler.state)
         self.loaded_samplers = tuple(state for state in given if state)
+        reached = self.run and not config.uses_processes and (self.run.epoch, self.run.progress.batches)
+        self._has_history = reached == (saved.epochs.epoch, saved.progress.batches)
         self.loaded, self.strict, self.run, self._drawn, self.followed = saved, strict, None, None, None
         stateless = [worker for worker in workers if not worker.snapshot.state and not worker.ended]
         if replayed := sum(worker.batches - worker.snapshot.count for worker in stateless):

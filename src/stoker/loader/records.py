@@ -16,6 +16,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from stoker._compat import monai
 from stoker.state.code_variables import attributes_of
 
 Landmarks = dict[str, list[int]]  # by the path of a list, checksums of the names at a few places in it
@@ -50,6 +51,8 @@ def _lists(dataset: Any, path: str, depth: int) -> dict[str, Sequence[Any]]:
             is_listing = name == "indices" if isinstance(dataset, Subset) else _name(value[0]) is not None
             if is_listing and (isinstance(dataset, Subset) or _has_length(dataset, len(value))):
                 found[f"{path}.{name}"] = value
+    if order := monai.smart_cache_order(dataset):
+        found[f"the cache of {path}"] = order
     inner = {"dataset": attributes["dataset"]} if "dataset" in attributes else {}
     if type(parts := attributes.get("datasets")) is list:
         inner |= {f"datasets[{number}]": part for number, part in enumerate(parts[:_MOST_PARTS])}

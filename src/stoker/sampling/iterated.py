@@ -206,7 +206,7 @@ class IteratedBatches(Batches):
         """As `_read_to`, for batches that nobody can tell are read early."""
         reader, new = self._reader, tuple.__new__  # quicker than a named tuple's own constructor
         if reader.size and not (self._keeps_earlier or reader.ended) and reader.count >= self._resumed.high:
-            for indices in reader.read_ahead(reads - reader.count):
+            for indices in reader.read_ahead(reads - reader.count, reader.size):
                 after = new(SamplerState, (reader.count, reader.digest, False, None))
                 self.backlog.append((reader.count - 1, indices, after, ()))
             self._reads = (reader.count, reader.digest)

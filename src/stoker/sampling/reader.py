@@ -70,9 +70,8 @@ class SamplerReader(Resumable):
         self.ended = len(batch) < self.size
         return END if not batch or (self.ended and self.samplers.drop_last) else batch
 
-    def read_ahead(self, most: int) -> Iterator[list[Any]]:
+    def read_ahead(self, most: int, size: int) -> Iterator[list[Any]]:
         """As `next`, and several times quicker. It stops at what is no whole batch of integers."""
-        size = self.size or 1
         indices, array = self._next_indices(most * size)
         forms = canonical_batches(indices if array is None else array, size)
         if rest := indices[len(forms) * size :]:

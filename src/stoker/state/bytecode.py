@@ -7,11 +7,22 @@ import functools
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 Step = tuple[str, Any]  # an instruction's name and its argument
 
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+_TAKES = ("pop", "popleft", "__next__")
+
 _remembered = functools.lru_cache(maxsize=4096)
+
+
+class Cursors(NamedTuple):
+    """What a method does with the attributes of `self`."""
+
+    counted: frozenset[str]  # as in `self.position += 1`
+    taken: frozenset[str]  # as in `next(self.items)` or `self.items.pop()`
+    returned: frozenset[str]  # its result is computed from them
 
 
 @_remembered
@@ -42,6 +53,35 @@ def shuffles_parts(code: CodeType) -> bool:
     return any(len(steps) > 1 or steps[0][1] not in made for steps in arguments)
 
 
+@_remembered
+def ignores_argument(code: CodeType) -> bool:
+    """Whether a method has one argument besides `self`, and never uses it."""
+    return code.co_argcount == 2 and ("LOAD_FAST", code.co_varnames[1]) not in _steps(code)
+
+
+@_remembered
+def cursors_in(code: CodeType) -> Cursors:
+    counted, taken, returned = set[str](), set[str](), set[str]()
+    sources: dict[str, set[str]] = {}  # by local variable, the attributes that it was computed from
+    for steps in _statements(code) if code.co_argcount else ():
+        names = [None, *(value if name in _LOADS else None for name, value in steps), None]
+        used = {each for name, value in steps if name == "LOAD_FAST" for each in sources.get(value, ())}
+        for place, (owner, (name, attribute)) in enumerate(pairwise(steps)):
+            if owner == ("LOAD_FAST", code.co_varnames[0]) and name == "LOAD_ATTR":
+                used.add(attribute)
+                function, method = names[place], names[place + 3]  # around `self.attribute`
+                if method in _TAKES or (function == "next" and not method):
+                    taken.add(attribute)
+        last, target = steps[-1]
+        if last == "STORE_FAST":
+            sources[target] = used | sources.get(target, set())
+        elif last == "STORE_ATTR" and target in used:
+            counted.add(target)
+        elif last == "RETURN_VALUE":
+            returned |= used
+    return Cursors(frozenset(counted), frozenset(taken), frozenset(returned))
+
+
 def assigned_by(method: Any) -> str | None:
     """The `name` in a method's `self.name = argument`, for its first argument."""
     code = getattr(getattr(method, "__func__", None), "__code__", None)
@@ -61,10 +101,21 @@ def _shuffled(code: CodeType) -> Iterator[list[Step]]:
     """For each call of a `shuffle`, the steps that give its argument."""
     steps = _steps(code) if "shuffle" in names_in(code) else []
     for place, (name, value) in enumerate(steps):
-        if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and value == "shuffle":
+        if name in _LOADS and value == "shuffle":
             argument = list(takewhile(lambda step: "CALL" not in step[0], steps[place + 1 :]))
             if not any("JUMP" in each for each, _ in argument):  # as in `if self.shuffle:`
                 yield argument
+
+
+def _statements(code: CodeType) -> Iterator[list[Step]]:
+    """Roughly: each ends where a value is stored, dropped, tested or returned."""
+    steps: list[Step] = []
+    for step in _steps(code):
+        if step[0] not in ("COPY", "DUP_TOP"):  # of `self`, in `self.count += 1`
+            steps.append(step)
+        if step[0].startswith(("STORE_", "DELETE_", "POP_", "RETURN_", "JUMP_")):
+            yield steps
+            steps = []
 
 
 def _is_attribute(steps: list[Step]) -> bool:
@@ -78,6 +129,9 @@ def _steps(code: CodeType) -> list[Step]:
         if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             names = each.argval if type(each.argval) is tuple else (each.argval,)
             steps += [("LOAD_FAST", name) for name in names]
+        elif each.opname.startswith("STORE_FAST_"):  # two in one, from Python 3.13 on
+            kinds = "STORE_FAST", each.opname.removeprefix("STORE_FAST_")
+            steps += zip(kinds, each.argval, strict=True)
         elif each.opname != "PUSH_NULL":
             steps.append((each.opname, each.argval))
     return steps + [step for each in code.co_consts if type(each) is CodeType for step in _steps(each)]

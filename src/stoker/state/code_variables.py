@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from stoker.state.bytecode import global_names, names_in, shuffled_in, shuffles_parts
@@ -119,6 +119,13 @@ def attributes_used(kind: type, method: Any) -> set[str]:
             names |= new
             waiting += [vars(base).get(name) for name in new for base in kind.__mro__]
     return names
+
+
+def methods_reached(kind: type, start: str) -> list[CodeType]:
+    """The class's method of this name, and those that it names."""
+    reached = {start} | attributes_used(kind, getattr(kind, start))
+    members = [_unwrapped(member) for name, member in _members_of(kind) if name in reached]
+    return [each.__code__ for each in members if type(each) is FunctionType]
 
 
 def _of_class(kind: type) -> Iterator[Variable]:

@@ -174,8 +174,9 @@ def test_a_saved_cursor_a_decoder_and_a_cache_resume_exactly(kind, options):
 
 
 @setups
-def test_a_state_from_before_the_first_batch_is_not_refused(options):
-    loader, expected = resumed(Counts, options, batches=0)
+@pytest.mark.parametrize("batches", [0, 12])
+def test_a_state_from_before_the_first_batch_or_after_the_last_is_not_refused(batches, options):
+    loader, expected = resumed(Counts, options, batches)
     assert values(loader) == expected
 
 

@@ -90,7 +90,7 @@ class Opening:
             is_resumed=position.loaded is not None or needs_reload,
             strict=position.strict or position.loaded is None,
             substitutes=config.source.whole_epoch(epoch) if config.on_error == "replace" else None,
-            follows_batches=position.lacks_history and saved.is_open and saved.progress.high > 0,
+            follows_batches=position.lacks_history and self._is_midway(saved),
             draw_check=DrawCheck(config.contents, config.threads) if config.checks_draws else None,
         )
         if config.is_stream:
@@ -146,12 +146,8 @@ class Opening:
 
     def _check_order(self, saved: Checkpoint) -> None:
         """Refuse a reordered dataset. Not at the load, since the trainer may reorder it after that."""
-        path = (
-            saved.landmarks
-            and saved.progress.high
-            and records.reordered(self._config.dataset, saved.landmarks)
-        )
-        if path and self._samples_remained(saved):
+        is_checked = saved.landmarks and self._is_midway(saved)
+        if is_checked and (path := records.reordered(self._config.dataset, saved.landmarks or {})):
             problem = StateMismatch(
                 f"{path} is in another order than when the state was saved, so the rest of the epoch would "
                 "repeat some samples and lose others. Sort it, seed whatever shuffles or splits it, or do "
@@ -190,6 +186,9 @@ class Opening:
             batches.fill(1)
         finally:
             source.restore_epoch(present)
+
+    def _is_midway(self, saved: Checkpoint) -> bool:
+        return saved.is_open and saved.progress.high > 0 and self._samples_remained(saved)
 
     def _samples_remained(self, saved: Checkpoint) -> bool:
         config = self._config

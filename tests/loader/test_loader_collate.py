@@ -403,3 +403,13 @@ def test_small_batches_may_be_kept_and_changed_while_their_memory_goes_round(sha
         if held and rng.random() < 0.1:
             del held[rng.choice(list(held))]
     assert all((view == -number).all() for number, view in held.items())
+
+
+@pytest.mark.parametrize("first", [torch.bool, torch.int64, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 1 << 14])
+def test_a_first_sample_of_the_widest_dtype_of_its_kind_is_promoted_too(first, width):
+    others = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float64, torch.cfloat]
+    pairs = [(torch.ones(width, dtype=first), torch.full((width,), 2.5).to(other)) for other in others]
+    loader = stoker.DataLoader([sample for pair in pairs for sample in pair], 2, num_workers=1)
+    for batch, pair in zip(loader, pairs, strict=True):
+        torch.testing.assert_close(batch, torch.stack(pair), rtol=0, atol=0)

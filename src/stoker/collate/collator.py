@@ -32,6 +32,8 @@ _STOCK = {
     float: STOCK_COLLATE["float"],
 }
 _STRIDED = torch.strided
+# Promotion leaves these only for another kind, such as floats, and `out=` refuses that. So no look is needed.
+_WIDEST = {torch.bool, torch.int64, torch.float64}
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24
 _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
@@ -178,24 +180,32 @@ class Collator:
             if type(first) is not torch.Tensor and _are_dense(batch):
                 return torch.stack(batch)  # a subclass; torch would use /dev/shm
             return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
-        dtype, count = first.dtype, len(batch)
+        if first.dtype in _WIDEST:
+            try:
+                return self._stack_as(first.dtype, batch, to_send)
+            except (RuntimeError, TypeError):
+                pass
         try:
             dtypes = list(map(_dtype, batch))
-            if dtypes.count(dtype) < count:
-                dtype = functools.reduce(torch.promote_types, dtypes)
+            is_mixed = dtypes.count(first.dtype) < len(batch)
+            dtype = functools.reduce(torch.promote_types, dtypes) if is_mixed else first.dtype
         except (AttributeError, TypeError):  # one is no tensor
             return _STOCK[torch.Tensor](batch, collate_fn_map=collate_fn_map)
         try:
-            if to_send and (target := self._target(count, first.shape, dtype)) is not None:
-                out = target.tensor if type(target) is Block else tensor_over(target, target.form)
-                if torch.stack(batch, out=out) is out:  # or else a later sample is of a subclass
-                    self._bare.append(target)
-                    return _Buffer(target)
-            return torch.stack(batch, out=self.empty((count, *first.shape), dtype))
+            return self._stack_as(dtype, batch, to_send)
         except RuntimeError:
             if not any(getattr(sample, "requires_grad", False) for sample in batch):
                 raise
         return torch.stack(batch)  # autograd refuses `out=`
+
+    def _stack_as(self, dtype: torch.dtype, batch: Any, to_send: bool) -> Any:
+        count, shape = len(batch), batch[0].shape
+        if to_send and (target := self._target(count, shape, dtype)) is not None:
+            out = target.tensor if type(target) is Block else tensor_over(target, target.form)
+            if torch.stack(batch, out=out) is out:  # or else a later sample is of a subclass
+                self._bare.append(target)
+                return _Buffer(target)
+        return torch.stack(batch, out=self.empty((count, *shape), dtype))
 
     def _arrays(self, batch: Any, collate_fn_map: Any = None, to_send: bool = False) -> Any:
         first = batch[0]

@@ -1,7 +1,7 @@
 """Finding a map-style dataset that ignores its index, and gives its samples in turn from a cursor.
 
-It is a stream in all but name. Another copy of it, in a resumed run or in a dead worker's replacement, would
-start again from its first sample. The cursor is never restored, since it may belong to an open file.
+Another copy of such a dataset, in a resumed run or in a dead worker's replacement, would start again from
+its first sample. The cursor is never restored, since it may belong to an open file.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ _STOCK = {
     float: STOCK_COLLATE["float"],
 }
 _STRIDED = torch.strided
-# Promotion leaves these only for another kind, such as floats, and `out=` refuses that. So no look is needed.
+# The widest dtype of each kind. `stack(out=)` raises if a later sample would promote it, so none is checked.
 _WIDEST = {torch.bool, torch.int64, torch.float64}
 _JOINED_BYTES = 8 << 10  # larger arrays are worth a call each
 _FEW_NUMBERS = 24

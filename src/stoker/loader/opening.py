@@ -146,8 +146,9 @@ class Opening:
 
     def _check_order(self, saved: Checkpoint) -> None:
         """Refuse a reordered dataset. Not at the load, since the trainer may reorder it after that."""
-        is_checked = saved.landmarks and self._is_midway(saved)
-        if is_checked and (path := records.reordered(self._config.dataset, saved.landmarks or {})):
+        if not (saved.landmarks and self._is_midway(saved)):
+            return
+        if path := records.reordered(self._config.dataset, saved.landmarks):
             problem = StateMismatch(
                 f"{path} is in another order than when the state was saved, so the rest of the epoch would "
                 "repeat some samples and lose others. Sort it, seed whatever shuffles or splits it, or do "

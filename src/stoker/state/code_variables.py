@@ -89,7 +89,7 @@ def shuffled_by(kind: type) -> tuple[set[str], set[str]]:
     whole: set[str] = set()
     in_parts: set[str] = set()
     for name, method in _members_of(kind):
-        if name != "__init__" and type(method) is FunctionType and "shuffle" in names_in(method.__code__):
+        if name != "__init__" and type(method) is FunctionType:
             whole |= shuffled_in(method.__code__)
             in_parts.update(names_in(method.__code__) if shuffles_parts(method.__code__) else ())
     return whole, in_parts
@@ -149,11 +149,11 @@ def _of_function(function: FunctionType) -> Iterator[Variable]:
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
         return
     names = names_in(function.__code__)
-    own = tuple(name for name in names if (name in scope or name in sys.modules) and _may_matter(name, scope))
+    own = tuple(name for name in names if _may_matter(name, scope))
     # Telling `rng` from `self.rng` is slow, and matters where the training script's variables are near.
     if own and "-packages" not in function.__code__.co_filename:
         own = tuple(filter(own.__contains__, global_names(function.__code__)))
-    yield from _of_module(scope, own, names, set()) if own else ()
+    yield from _of_module(scope, own, names, set())
     imported = [module for name in own if (module := sys.modules.get(name)) is not None]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(f"{prefix}.{name}", Attributes(cell), "cell_contents")

@@ -12,6 +12,7 @@ from stoker.interrupts import is_interrupt
 from stoker.state.bytecode import assigned_by
 from stoker.state.serialize import Serialized, serialize, serialize_plain
 
+# Iterators whose `__iter__` is known to change nothing, so they can be read directly.
 _NEVER_REWOUND: tuple[type, ...] = (GeneratorType, chain, islice, type(iter([])))
 
 

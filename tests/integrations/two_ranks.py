@@ -18,9 +18,14 @@ from transformers_runs import trainer_run
 
 import stoker
 from stoker.integrations.accelerate import prepare
-from stoker.integrations.checkpoints import from_all_ranks
 
 REPLAYED = {"snapshot_every_n_steps": None}
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def resumes(train, case, folder):

@@ -7,6 +7,19 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from stoker._compat.names import require_names
+
+_NAMES = {
+    "accelerator:Accelerator": "_dataloaders step",
+    "data_loader:DataLoaderShard": "_update_state_dict base_dataloader begin iteration",
+    "data_loader:DataLoaderDispatcher": "_update_state_dict iteration slice_fn",
+    "data_loader:SeedableRandomSampler": "initial_seed",
+}
+
+
+def check_names() -> None:
+    require_names("accelerate", _NAMES)
+
 
 class WrapperHooks:
     """A base to put before `DataLoaderShard` or `DataLoaderDispatcher`, to run either around any loader.
@@ -14,15 +27,8 @@ class WrapperHooks:
     Their constructors build a loader of torch's, so this takes the attributes of a finished `wrapper`.
     """
 
-    _drop_last: bool
-
     def __init__(self, wrapper: Any, loader: Any) -> None:
         vars(self).update(vars(wrapper), base_dataloader=loader, use_stateful_dataloader=False)
-
-    @property
-    def drops_last(self) -> bool:
-        """Whether an incomplete last step is dropped, and not filled up."""
-        return self._drop_last
 
     def before_fetch(self) -> None:
         """Called before each `next()` on the loader but perhaps the first, and once more at its end."""
@@ -37,9 +43,9 @@ def registered_loaders(accelerator: Accelerator) -> list[Any]:
     return loaders
 
 
-def set_prepared(loader: object, is_prepared: bool) -> None:
+def set_prepared(loader: object) -> None:
     """`accelerator.prepare` hands a prepared loader back as it is."""
-    vars(loader)["_is_accelerate_prepared"] = is_prepared
+    vars(loader)["_is_accelerate_prepared"] = True
 
 
 def replace_skip_first_batches(accelerator: Accelerator, function: Callable[..., Any]) -> bool:

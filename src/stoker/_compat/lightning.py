@@ -1,38 +1,52 @@
-"""What Stoker needs of Lightning's loops and of Fabric beyond their documented names.
+"""What Stoker needs of Lightning's loops beyond their documented names.
 
 Left alone, the loops work out from their counters where a checkpoint was taken. They then skip a validation
 that was due, run an empty epoch or a stray batch after an epoch's last one, and count an epoch that
 `max_steps` cut short as done. `moment`, `rewrite_counters` and `continue_from` prevent that.
+
+It imports neither `lightning` nor `pytorch_lightning`, and serves both.
 """
 
 from __future__ import annotations
 
 import copyreg
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
-from lightning.fabric import Fabric
-from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from stoker._compat.names import require_names
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # What had last happened: a training step, the validation after it, all that belongs to a batch, an epoch.
 Moment = Literal["step", "validation", "batch", "epoch"]
 
 _COUNTERS = ("ready", "started", "processed", "completed")
+_NAMES = {
+    "trainer.trainer:Trainer": "fit_loop",
+    "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader",
+    "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
+    "_last_train_dl_reload_epoch _load_combined_loader_states epoch_loop epoch_progress on_advance_start "
+    "on_iteration_done reset restarting",
+    "loops.training_epoch_loop:_TrainingEpochLoop": "_num_ready_batches_reached _should_accumulate "
+    "_skip_next_val advance batch_progress on_advance_end on_run_start val_loop",
+    "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _has_run _last_val_dl_reload_epoch run "
+    "setup_data",
+    "loops.fetchers:_PrefetchDataFetcher": "batches done length reset",
+    "utilities.combined_loader": "_SUPPORTED_MODES",
+    "utilities.combined_loader:CombinedLoader": "_iterator _mode",
+    "utilities.combined_loader:_MaxSizeCycle": "_consumed iterators",
+}
+
+
+def check_names(package: str) -> None:
+    require_names(package, _NAMES)
+
 
 # Loaders
-
-
-def set_sampler_epoch(loader: object, epoch: int) -> None:
-    """As Lightning does before each epoch, which leaves the dataset alone."""
-    _set_sampler_epoch(loader, epoch)
-
-
-def loader_inside(fabric_wrapper: Any) -> Any:
-    return fabric_wrapper._dataloader
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
@@ -51,40 +65,69 @@ def set_up_validation_loaders(trainer: Trainer) -> None:
     trainer.training = True
 
 
-def combining_mode(trainer: Trainer) -> str | None:
+def combining_mode(trainer: Trainer) -> str:
     """The mode of the `CombinedLoader` around the training loaders."""
-    combined = trainer.fit_loop._combined_loader
-    return None if combined is None else combined._mode
+    combined: Any = trainer.fit_loop._combined_loader
+    return str(combined._mode)
 
 
-def reload_epoch(trainer: Trainer) -> float:
-    """The epoch from which `reload_dataloaders_every_n_epochs` counts."""
-    return trainer.fit_loop._last_train_dl_reload_epoch
+def cycled_loaders(trainer: Trainer) -> list[bool]:
+    """In mode "max_size_cycle", whether each training loader has reached its end in this epoch."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return list(getattr(combined._iterator, "_consumed", ()))
 
 
-def set_reload_epoch(trainer: Trainer, epoch: float) -> None:
-    trainer.fit_loop._last_train_dl_reload_epoch = epoch
+def reload_epochs(trainer: Trainer) -> tuple[float, float]:
+    """From which `reload_dataloaders_every_n_epochs` counts, for training and for validation."""
+    fit_loop = trainer.fit_loop
+    return fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def set_reload_epochs(trainer: Trainer, training: float, validation: float | None) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = training
+    if validation is not None:
+        trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = validation
 
 
 def reads_ahead(trainer: Trainer) -> bool:
-    """Lightning reads a loader without a length one batch ahead."""
-    fetcher = trainer.fit_loop._data_fetcher
-    return fetcher is not None and fetcher.length is None
+    """Lightning reads one batch ahead where an epoch has no length."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return bool((min if combined._mode == "min_size" else max)(combined.limits) == math.inf)
 
 
-def batches_read_ahead(trainer: Trainer) -> int | None:
+def holds_batch_ahead(trainer: Trainer) -> bool | None:
     """None once `fit` has ended."""
     fetcher = trainer.fit_loop._data_fetcher
-    return None if fetcher is None else len(getattr(fetcher, "batches", ()))
+    return None if fetcher is None else bool(getattr(fetcher, "batches", ()))
 
 
-def reopen_training_loaders(trainer: Trainer) -> None:
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
+def will_open_loaders(trainer: Trainer) -> bool:
+    """At the start of an epoch. The first one uses the iterators that were opened with the loaders."""
+    return trainer.current_epoch > 0 and not trainer.fit_loop.epoch_loop.restarting
+
+
+def reopen_training_loaders(trainer: Trainer, ended: list[bool]) -> None:
+    """`ended` says which have reached their end in this epoch: those start again, or else give None."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+
+    def mark_ended() -> None:
+        iterator = fetcher.combined_loader._iterator
+        for number in (number for number, has_ended in enumerate(ended) if has_ended):
+            if combining_mode(trainer) == "max_size":
+                iterator.iterators[number] = iter(())
+            else:
+                iterator._consumed[number] = True
+
+    _Hook(fetcher, "reset", before=mark_ended, once=True)  # between opening and reading ahead
     iter(fetcher)
 
 
-def leave_out_of_pickles(iterator_class: type) -> None:
+def drop_loader_states(trainer: Trainer) -> None:
+    """Those that Lightning has taken from a checkpoint, and would load."""
+    trainer.fit_loop._combined_loader_states_to_load = []
+
+
+def leave_out_of_pickles(package: str, iterator_class: type) -> None:
     """When a running trainer is pickled, Lightning leaves out only torch's iterators."""
 
     def reduce(combined_iterator: Any) -> tuple[Any, ...]:
@@ -94,24 +137,39 @@ def leave_out_of_pickles(iterator_class: type) -> None:
         ]
         return type(combined_iterator), (state["iterables"],), state
 
-    for mode in _SUPPORTED_MODES.values():
+    for mode in import_module(f"{package}.utilities.combined_loader")._SUPPORTED_MODES.values():
         copyreg.pickle(mode["iterator"], reduce)
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """The signal at which Lightning saves a checkpoint and has Slurm queue the job again."""
+    environment: Any = trainer._accelerator_connector.cluster_environment
+    return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
 
 
 # Where the training loop is
 
 
-def unfinished_batches(trainer: Trainer) -> int:
-    """1 inside a training step, which a resume does again."""
+def batches_done(trainer: Trainer) -> int:
+    """The finished training steps of this epoch."""
     counts: Any = trainer.fit_loop.epoch_loop.batch_progress.current
-    return int(counts.ready - counts.processed)
+    return int(counts.processed)
+
+
+def set_batches_done(trainer: Trainer, done: int) -> None:
+    vars(trainer.fit_loop.epoch_loop.batch_progress.current).update(dict.fromkeys(_COUNTERS, done))
+
+
+def is_in_epoch(trainer: Trainer) -> bool:
+    """The loop over an epoch's batches has begun, and has not ended but by an exception."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return bool(epochs.started > epochs.processed)
 
 
 def pass_is_over(trainer: Trainer) -> bool:
-    """The data may also end before the length or the limit that Lightning counts to."""
+    """Between steps. The data may also end before the length or the limit that Lightning counts to."""
     fetcher = trainer.fit_loop._data_fetcher
-    has_ended = trainer.fit_loop.epoch_loop._num_ready_batches_reached() or bool(fetcher and fetcher.done)
-    return has_ended and not unfinished_batches(trainer)
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached() or bool(fetcher and fetcher.done)
 
 
 def remember_whether_pass_is_over(trainer: Trainer) -> None:
@@ -120,22 +178,32 @@ def remember_whether_pass_is_over(trainer: Trainer) -> None:
 
 
 def has_partial_gradients(trainer: Trainer) -> bool:
+    """Between steps, and under automatic optimization."""
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def moment(trainer: Trainer) -> Moment:
-    epochs: Any = trainer.fit_loop.epoch_progress.current
-    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
-    if epochs.started == epochs.processed and (pass_is_over(trainer) or not batches.ready):
+    """Between steps."""
+    batches = vars(trainer.fit_loop.epoch_loop.batch_progress.current)
+    return _moment(is_in_epoch(trainer), batches, pass_is_over(trainer), trainer.validating)
+
+
+def _moment(is_inside: bool, batches: dict[str, int], is_over: bool, is_validating: bool) -> Moment:
+    if not is_inside and (is_over or not batches["ready"]):
         return "epoch"
-    # on_train_batch_start has returned -1
-    was_skipped = batches.started < batches.processed and pass_is_over(trainer)
-    if batches.completed < batches.processed and not was_skipped:
+    was_skipped = batches["started"] < batches["processed"] and is_over  # on_train_batch_start returned -1
+    if batches["completed"] < batches["processed"] and not was_skipped:
         return "step"
-    return "validation" if trainer.validating else "batch"
+    return "validation" if is_validating else "batch"
 
 
-# Checkpoints
+# A checkpoint's counters
+
+
+def counters_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """The checkpoint's own dict, which Lightning loads. None if it is from before any epoch."""
+    counters: dict[str, Any] | None = checkpoint.get("loops", {}).get("fit_loop")
+    return counters if counters and counters["epoch_progress"]["total"]["ready"] else None
 
 
 def loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
@@ -144,26 +212,36 @@ def loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
     return states
 
 
-def pop_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
-    states: list[dict[str, Any]] = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader")
+def pop_loader_states(counters: dict[str, Any]) -> list[dict[str, Any]]:
+    states: list[dict[str, Any]] = counters["state_dict"].pop("combined_loader", [])
     return states
 
 
-def rewrite_counters(checkpoint: dict[str, Any], at: Moment, *, is_over: bool, scale: float) -> None:
-    """Rewrite saved counters to one of two plain cases: between epochs, or between two batches of one.
+def saved_moment(trainer: Trainer, counters: dict[str, Any]) -> tuple[Moment, bool, int]:
+    """From Lightning's counters alone: the moment, whether the pass is over, and the steps to do again."""
+    epochs, progress = counters["epoch_progress"]["current"], counters["epoch_loop.batch_progress"]
+    batches, is_inside = progress["current"], epochs["started"] > epochs["processed"]
+    is_last = progress["is_last_batch"] or batches["ready"] >= trainer.num_training_batches
+    is_over = (is_last and batches["ready"] == batches["processed"]) or epochs["ready"] > epochs["started"]
+    redone = 0 if is_over else batches["processed"] % trainer.accumulate_grad_batches
+    return "batch" if redone else _moment(is_inside, batches, is_over, False), is_over, redone
 
-    `scale` is the saved world size over the present one.
-    """
-    fit_loop = checkpoint["loops"]["fit_loop"]
-    for epochs in fit_loop["epoch_progress"].values():
+
+def rewrite_counters(counters: dict[str, Any], at: Moment, *, is_over: bool, redone: int) -> None:
+    """Rewrite them to one of two plain cases: between epochs, or between two batches of one."""
+    for epochs in counters["epoch_progress"].values():
         begun = epochs["started"]
         ended = begun if at == "epoch" else begun - 1
         epochs.update(ready=begun, started=begun, processed=ended, completed=ended)
-    batches = fit_loop["epoch_loop.batch_progress"]
-    done = 0 if at == "epoch" else int(batches["current"]["processed"] * scale)
+    batches = counters["epoch_loop.batch_progress"]
+    done = 0 if at == "epoch" else batches["current"]["processed"] - redone
     batches["current"] = dict.fromkeys(_COUNTERS, done)
-    batches["total"] = dict.fromkeys(_COUNTERS, batches["total"]["processed"])
+    batches["total"] = dict.fromkeys(_COUNTERS, batches["total"]["processed"] - redone)
     batches["is_last_batch"] = is_over and at != "epoch"
+
+
+def load_counters(trainer: Trainer, counters: dict[str, Any]) -> None:
+    trainer.fit_loop.load_state_dict(counters)
 
 
 def continue_from(trainer: Trainer, at: Moment) -> None:
@@ -177,72 +255,93 @@ def continue_from(trainer: Trainer, at: Moment) -> None:
         return
     # The first turn of the batch loop is what remained of the saved one.
     val_loop._has_run = False
-    _skip_once(epoch_loop, "advance")
+    _Hook(epoch_loop, "advance", once=True, skips=True)
     if at == "batch":
-        _skip_once(epoch_loop, "on_advance_end")
+        _Hook(epoch_loop, "on_advance_end", once=True, skips=True)
     epoch_loop._skip_next_val = at == "validation"
 
 
-# Hooks. Each replaces a method on one object, and `remove_hooks` puts back those of a Trainer.
+# Hooks, where a callback has none. Each hides a method of one object until `remove_hooks`.
+
+Event = Literal["first open", "start", "next epoch", "epoch", "step", "validation"]
 
 
-def wrap_loader_preparation(trainer: Trainer, hook: Callable[[Any, Callable[[], Any], bool], Any]) -> None:
-    """`hook(loader, prepare, is_predicting)` gives the loader to run. `prepare()` gives Lightning's own."""
-    connector = trainer._data_connector
-    vars(connector)["_prepare_dataloader"] = partial(_prepare_with_hook, connector, hook)
+def call_before(trainer: Trainer, event: Event, hook: Callable[[], None], *, once: bool = False) -> None:
+    """The events, in their order:
+
+    "first open": the training loaders are new, and are about to get their states and be opened.
+    "start": they are open, and the loop is about to read its counters.
+    "next epoch": after every `on_train_start`, and before any `on_train_epoch_start`.
+    "epoch": after those, and before the loaders are opened again.
+    "step": before a batch is fetched.
+    "validation": before the validation loaders are opened.
+    """
+    _Hook(*_methods(trainer)[event], before=hook, once=once)
 
 
-def _prepare_with_hook(connector: Any, hook: Any, dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
-    prepare = partial(type(connector)._prepare_dataloader, connector, dataloader, shuffle, mode)
-    return hook(dataloader, prepare, mode == RunningStage.PREDICTING)
+def wrap_loader_preparation(trainer: Trainer, hook: Callable[[Any, Callable[[], Any], Any], Any]) -> None:
+    """`hook(loader, prepare, stage)` gives the loader to run. `prepare()` gives Lightning's own.
 
-
-def call_before_each_fetch(trainer: Trainer, hook: Callable[[], None]) -> None:
-    epoch_loop = trainer.fit_loop.epoch_loop
-    epoch_loop.__dict__["_on_before_fetch"] = partial(_before_fetch, epoch_loop, hook)
-
-
-def _before_fetch(epoch_loop: Any, hook: Callable[[], None]) -> None:
-    type(epoch_loop)._on_before_fetch(epoch_loop)
-    hook()
-
-
-def call_before_next_epoch(trainer: Trainer, hook: Callable[[], None]) -> None:
-    """Once: after every `on_train_start`, and before any `on_train_epoch_start`."""
-    _call_once_before(trainer.fit_loop, "on_advance_start", hook)
-
-
-def edit_loader_states(trainer: Trainer, edit: Callable[[list[Any]], list[Any]]) -> None:
-    """Once, just before Lightning loads a checkpoint's states into the training loaders."""
-    fit_loop = trainer.fit_loop
-
-    def hook() -> None:
-        fit_loop._combined_loader_states_to_load = edit(fit_loop._combined_loader_states_to_load)
-
-    _call_once_before(fit_loop, "_load_combined_loader_states", hook)
+    In a version that lacks the method this does nothing, as the run may have no loader of Stoker's.
+    """
+    connector = getattr(trainer, "_data_connector", None)
+    if hasattr(connector, "_prepare_dataloader"):
+        _Preparation(connector, hook)
 
 
 def remove_hooks(trainer: Trainer) -> None:
-    vars(trainer._data_connector).pop("_prepare_dataloader", None)
-    for method in ("on_advance_start", "_load_combined_loader_states"):
-        vars(trainer.fit_loop).pop(method, None)
-    for method in ("advance", "on_advance_end", "_on_before_fetch"):
-        trainer.fit_loop.epoch_loop.__dict__.pop(method, None)
+    fit_loop = trainer.fit_loop
+    for owner in (trainer._data_connector, fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        for name in [name for name, value in vars(owner).items() if isinstance(value, _Hook)]:
+            delattr(owner, name)
 
 
-def wrap_fabric_load(fabric: Fabric, hook: Callable[..., dict[str, Any]]) -> None:
-    """`fabric.load(...)` then calls `hook(load, ...)`, where `load` is Fabric's own."""
-    vars(fabric)["load"] = partial(hook, partial(type(fabric).load, fabric))
+def _methods(trainer: Trainer) -> dict[Event, tuple[object, str]]:
+    fit_loop = trainer.fit_loop
+    return {
+        "first open": (fit_loop, "_load_combined_loader_states"),
+        "start": (fit_loop, "reset"),
+        "next epoch": (fit_loop, "on_advance_start"),
+        "epoch": (fit_loop.epoch_loop, "on_run_start"),
+        "step": (fit_loop.epoch_loop, "advance"),
+        "validation": (fit_loop.epoch_loop.val_loop, "run"),
+    }
 
 
-def _call_once_before(loop: object, method: str, hook: Callable[[], None]) -> None:
-    def call() -> None:
-        del vars(loop)[method]
-        hook()
-        getattr(loop, method)()
+class _Hook:
+    """Stands in for a method on one object. A pickled trainer gets the method back."""
 
-    vars(loop)[method] = call
+    def __init__(
+        self,
+        owner: object,
+        name: str,
+        *,
+        before: Callable[[], None] | None = None,
+        once: bool = False,
+        skips: bool = False,
+    ) -> None:
+        self._owner, self._name, self._method = owner, name, getattr(owner, name)
+        self._before, self._once, self._skips = before, once, skips
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._once and isinstance(self._method, _Hook):
+            setattr(self._owner, self._name, self._method)
+        elif self._once:
+            delattr(self._owner, self._name)
+        if self._before:
+            self._before()
+        return None if self._skips else self._method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner, self._name)
 
 
-def _skip_once(loop: object, method: str) -> None:
-    vars(loop)[method] = lambda *_: delattr(loop, method)
+class _Preparation(_Hook):
+    def __init__(self, connector: object, hook: Callable[[Any, Callable[[], Any], Any], Any]) -> None:
+        vars(connector).pop("_prepare_dataloader", None)  # of a run that Ctrl-C or an error cut short
+        super().__init__(connector, "_prepare_dataloader")
+        self._hook = hook
+
+    def __call__(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(loader, partial(self._method, loader, *args, **kwargs), kwargs.get("mode"))

@@ -90,23 +90,6 @@ def without_iterator(attributes: dict[str, Any]) -> dict[str, Any]:
     return {**attributes, "_iterator": None}
 
 
-class NoticesAccelerate:
-    """A base for a loader. Accelerate reads this attribute just before it swaps the loader for torch's."""
-
-    def on_accelerate_prepare(self) -> None:
-        raise NotImplementedError
-
-    class _Prepared:
-        """False, unless an instance has a value of its own."""
-
-        def __get__(self, loader: NoticesAccelerate | None, kind: type | None = None) -> bool:
-            if loader is not None and sys._getframe(1).f_globals.get("__package__") == "accelerate":
-                loader.on_accelerate_prepare()
-            return False
-
-    _is_accelerate_prepared = _Prepared()
-
-
 def manual_seed(seed: int) -> None:
     """`torch.manual_seed`, without the 3 ms in which it formats a stack for each kind of accelerator."""
     limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
@@ -114,3 +97,8 @@ def manual_seed(seed: int) -> None:
         torch.manual_seed(seed)
     finally:
         sys.tracebacklimit = limit  # type: ignore[assignment,unused-ignore]
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -63,6 +63,11 @@ class TrainersGenerators:
         self._watch.changes()
         self._before, self._device_before = self._watch.states, _device_states(self._device)
 
+    def capture(self) -> RngStates:
+        """As the module's `capture`, but quicker for the generators that nobody has used since."""
+        self.watch()
+        return self._before | self._device_before
+
     def have_moved(self) -> bool:
         assert self._watch is not None
         self._watch.changes()

@@ -6,12 +6,11 @@ import re
 from importlib import import_module, metadata, util
 from types import ModuleType
 
-# The frameworks' private parts move, so these are recent.
-OLDEST = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27"}
+OLDEST = {"accelerate": "1.1", "lightning": "2.5", "transformers": "5.25"}
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("accelerate", "fabric", "lightning", "transformers"):
+    if name not in ("accelerate", "fabric", "lightning", "pytorch_lightning", "transformers"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")
 
@@ -29,6 +28,16 @@ def require(package: str, *, extra: str) -> None:
     else:
         return
     raise ImportError(f'This integration needs {package}{lack}: pip install "stoker[{extra}]"', name=package)
+
+
+def require_lightning(module: str) -> None:
+    """As `require`, for a module of `lightning`, `pytorch_lightning` or `lightning_fabric`."""
+    package = import_module(module.partition(".")[0])
+    if _release(package.__version__) < _release(oldest := OLDEST["lightning"]):
+        raise ImportError(
+            f"Stoker needs {package.__name__} {oldest} or later, and {package.__version__} is installed",
+            name=package.__name__,
+        )
 
 
 def _release(version: str) -> list[int]:

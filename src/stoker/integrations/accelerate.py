@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
@@ -23,27 +23,28 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from stoker._compat import accelerate as compat
 from stoker.errors import StokerError
-from stoker.integrations import checkpoints, loaders
+from stoker.integrations import checkpoints, gradients, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
 from stoker.loader.data_loader import DataLoader
-from stoker.sampling.samplers import SeededShuffle
+from stoker.sampling.samplers import DistributedSampler, GatheredBatches, SeededShuffle
+from stoker.sampling.source import IndexSource
 
 __all__ = ["PreparedLoader", "prepare"]
 
-_PARTIAL_GRADIENTS = (
-    "the checkpoint was taken between two optimizer steps, and Accelerate does not save accumulated "
-    "gradients. Save when accelerator.sync_gradients is true."
-)
+_WAY_OUT = "pass strict=False to stoker.integrations.accelerate.prepare"
+_SHARDING = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
 
-def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader:
+def prepare(accelerator: Accelerator, loader: DataLoader[Any], *, strict: bool = True) -> PreparedLoader:
     """Prepare a loader, in place of `accelerator.prepare(loader)`, which would swap it for torch's.
 
-    `accelerator.save_state` and `load_state` then include its position.
+    `accelerator.save_state` and `load_state` then include its position, and any accumulated gradients.
 
     Args:
         accelerator: The Accelerator that runs the training.
         loader: A `stoker.DataLoader` that no framework has prepared yet.
+        strict: `load_state` raises `StateMismatch` for a checkpoint that cannot be resumed exactly. With
+            False that is a warning, and the loader goes on as well as it can.
 
     Returns:
         What to iterate. It wraps a copy of the loader, so call `stats`, `set_epoch` and `close` on it.
@@ -61,13 +62,17 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> PreparedLoader
     is_unbatched = loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler)
     if is_sharded and is_unbatched and not is_stream:
         raise ValueError("Accelerate shards a map-style dataset by batches: give the loader a batch_size")
-    stand_in = loaders.copy_with(loader)
-    compat.set_prepared(stand_in, False)  # or the loader would warn that it is being swapped
+    compat.check_names()
+    stand_in = object.__new__(torch.utils.data.DataLoader)  # Stoker's own refuses to be copied
+    vars(stand_in).update(vars(loader))
     wrapper = accelerator.prepare_data_loader(stand_in)
     parts = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
     is_changed = is_sharded and not isinstance(wrapper, DataLoaderDispatcher)
     changes = {name: getattr(wrapper, name) for name in parts} if is_changed else {}
     prepared = take_over(accelerator, wrapper, loaders.copy_with(loader, **changes))
+    prepared.strict = strict
+    vars(prepared)["batch_size"] = loader.batch_size  # for DeepSpeed's "auto"; a sharded loader's is None
+    gradients.follow_optimizers()
     if compat.replace_skip_first_batches(accelerator, _skip_first_batches):
         accelerator.register_save_state_pre_hook(partial(_save_hook, accelerator))
         accelerator.register_load_state_pre_hook(partial(_load_hook, accelerator))
@@ -79,6 +84,7 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
     registered = compat.registered_loaders(accelerator)
     registered[:] = [other for other in registered if other is not wrapper]
     prepared: PreparedLoader
+    has_seeded_shuffle = bool(IndexSource(loader.sampler, loader.batch_sampler, None).seeded_shuffles)
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_sharded(loader.sampler):
             raise ValueError("With dispatch_batches the first rank loads for all: use a sampler for one rank")
@@ -87,7 +93,9 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
         prepared = ShardedLoader(wrapper, _sharded_by_index(loader))
     else:
         raise ValueError(f"{type(wrapper).__name__} reads ahead on its own, which Stoker cannot follow")
-    compat.set_prepared(prepared, True)
+    if has_seeded_shuffle:
+        prepared.shuffle_by(accelerator.dataloader_config.data_seed)
+    compat.set_prepared(prepared)
     registered.append(prepared)
     return prepared
 
@@ -99,17 +107,20 @@ def _sharded_by_index(loader: DataLoader[Any]) -> DataLoader[Any]:
         return loader
     batches = shard.batch_sampler
     if loaders.is_sharded(getattr(batches, "sampler", None)):
+        if type(batches) is BatchSampler:
+            batches = GatheredBatches(batches.sampler, batches.batch_size, batches.drop_last)
         return loaders.copy_with(loader, sampler=batches.sampler, batch_sampler=batches)
     if type(batches) is not BatchSampler or type(batches.sampler) is not SeededShuffle:
         return loader
     if loader.seed is None or not shard.even_batches:
         return loader
-    sampler = loaders.sharding_sampler(
-        loader, shard.process_index, shard.num_processes, drop_last=batches.drop_last
+    sampler = DistributedSampler(
+        loader.dataset, shard.num_processes, shard.process_index, True, loader.seed, batches.drop_last
     )
+    sampler.torch_seed = batches.sampler.torch_seed
     size = batches.batch_size // shard.num_processes if shard.split_batches else batches.batch_size
     return loaders.copy_with(
-        loader, sampler=sampler, batch_sampler=BatchSampler(sampler, size, batches.drop_last)
+        loader, sampler=sampler, batch_sampler=GatheredBatches(sampler, size, batches.drop_last)
     )
 
 
@@ -135,32 +146,65 @@ def _prepared_loaders(accelerator: Accelerator) -> list[PreparedLoader]:
     return [each for each in compat.registered_loaders(accelerator) if isinstance(each, PreparedLoader)]
 
 
-def _save_hook(accelerator: Accelerator, models: object, weights: object, folder: str) -> None:
-    is_accumulating = not accelerator.sync_gradients
-    if is_accumulating:
-        checkpoints.warn_at_saving(_PARTIAL_GRADIENTS)
-    for number, loader in enumerate(_prepared_loaders(accelerator)):
-        state = {**loader.state_dict(), "is_accumulating": is_accumulating}
-        save(state, folder, number, accelerator.process_index)
+def _gradients_file(folder: str, rank: int) -> Path:
+    return Path(folder, f"stoker_gradients_rank{rank}.bin")
 
 
-def _load_hook(accelerator: Accelerator, models: object, folder: str) -> None:
+def _save_hook(accelerator: Accelerator, models: list[torch.nn.Module], weights: object, folder: str) -> None:
+    rank, is_sharded = accelerator.process_index, accelerator.distributed_type in _SHARDING
+    parameters = [] if is_sharded else [each for model in models for each in model.parameters()]
+    is_accumulating = not accelerator.sync_gradients or gradients.are_pending(parameters)
+    _gradients_file(folder, rank).unlink(missing_ok=True)
+    if is_accumulating and is_sharded:
+        checkpoints.warn_at_saving(gradients.MISSING)
+    elif is_accumulating:
+        torch.save(gradients.capture(parameters), _gradients_file(folder, rank))
+    own = {"is_accumulating": is_accumulating, "step": accelerator.step, "world": accelerator.num_processes}
     for number, loader in enumerate(_prepared_loaders(accelerator)):
+        save(loader.state_dict() | own, folder, number, rank)
+
+
+def _load_hook(accelerator: Accelerator, models: list[torch.nn.Module], folder: str) -> None:
+    found, first = _prepared_loaders(accelerator), None
+    for number, loader in enumerate(found):
         state = read(folder, number, accelerator.process_index)
         if state is None:
-            checkpoints.warn_of_no_state("stoker.integrations.accelerate.prepare")
+            checkpoints.refuse(checkpoints.NO_POSITION, _WAY_OUT, strict=loader.strict)
             continue
-        loader.load_state_dict(state)
-        if state.get("is_accumulating"):
-            checkpoints.warn_inexact(_PARTIAL_GRADIENTS)
+        loader.load_state_dict(state, loader.strict)
+        first = first or state
+    if first is None:
+        return
+    accelerator.step = first.get("step", accelerator.step)  # Accelerate has none for a rank that is new
+    if not first.get("is_accumulating"):
+        return
+    saved = _read_gradients(accelerator, folder, first.get("world", 1))
+    if saved is None:
+        checkpoints.refuse(gradients.MISSING, _WAY_OUT, strict=all(each.strict for each in found))
+        return
+    loaded = gradients.Loaded([each for model in models for each in model.parameters()], saved)
+    for loader in found:
+        loader.gradients = loaded
+
+
+def _read_gradients(accelerator: Accelerator, folder: str, world: int) -> gradients.Gradients | None:
+    ranks = [accelerator.process_index] if world == accelerator.num_processes else range(world)
+    paths = [_gradients_file(folder, rank) for rank in ranks]
+    if accelerator.distributed_type in _SHARDING or not all(map(Path.exists, paths)):
+        return None
+    return gradients.mean(torch.load(path, weights_only=True) for path in paths)
 
 
 def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
     if not isinstance(dataloader, PreparedLoader):
         return skip_first_batches(dataloader, num_batches)
-    if num_batches != (dataloader.batches_done if dataloader.last_event == "loaded" else 0):
+    if dataloader.last_event == "loaded":
+        is_there = num_batches == dataloader.batches_done
+    else:
+        is_there = not num_batches or dataloader.seek(dataloader.epoch, num_batches)
+    if not is_there:
         raise StokerError(
-            "skip_first_batches would swap Stoker's loader for torch's. Leave the call out: "
-            "accelerator.load_state restores the position."
+            "skip_first_batches would repeat or lose samples, since those batches are not the ones that were "
+            "trained on. Leave the call out: accelerator.load_state restores the position."
         )
     return dataloader

@@ -12,13 +12,17 @@ from typing import Any, Literal
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
+from accelerate.utils import recursively_apply
 
 from stoker._compat.accelerate import WrapperHooks
 from stoker.global_rng import RngStates
 from stoker.integrations import checkpoints, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
+from stoker.integrations.gradients import Loaded
 from stoker.loader import internals
-from stoker.loader.data_loader import DataLoader
+from stoker.loader.data_loader import DataLoader, epoch_of
+from stoker.loader.pass_kinds import derived_seed
+from stoker.sampling.samplers import GatheredBatches
 from stoker.sampling.source import IndexSource
 
 _KEY = "accelerate"
@@ -47,6 +51,8 @@ class PreparedLoader(WrapperHooks):
     end_of_dataloader: bool
     batches_a_step = 1
     reads = True
+    strict = True  # of `load_state`
+    gradients: Loaded | None = None  # that it has restored
 
     def __init__(self, wrapper: Any, loader: DataLoader[Any]) -> None:
         super().__init__(wrapper, loader)
@@ -56,15 +62,24 @@ class PreparedLoader(WrapperHooks):
         self._read_ahead_rng = ReadAheadRng()
         self._may_draw = False
         self._first_batch = 0
-        chain = IndexSource(loader.sampler, loader.batch_sampler, None).chain
-        self._seedable = [sampler for sampler in chain if isinstance(sampler, SeedableRandomSampler)]
+        self._ignores_data_seed = False  # as the run of a loaded state did
+        self._shuffle: Any = None  # the sampler that `shuffle_by` has seeded
+        self._seedable = [each for each in self._samplers() if isinstance(each, SeedableRandomSampler)]
         for sampler in self._seedable:
             # It would make one when first read, and a state taken then would not fit a new loader.
             sampler.generator = sampler.generator or torch.Generator(torch.get_default_device())
 
+    def _samplers(self) -> list[Any]:
+        return IndexSource(self.base_dataloader.sampler, self.base_dataloader.batch_sampler, None).chain
+
+    def shuffle_by(self, data_seed: int | None) -> None:
+        """Have the shuffle of a loader with `seed` depend on Accelerate's `data_seed` too."""
+        seed, self._shuffle = self.base_dataloader.seed, self._samplers()[-1]
+        self._shuffle.seed = seed if data_seed is None else derived_seed(seed, "data_seed", data_seed)
+
     @property
     def position(self) -> LoopPosition:
-        return self._position or LoopPosition(internals.epoch_of(self.base_dataloader))
+        return self._position or LoopPosition(epoch_of(self.base_dataloader))
 
     @property
     def epoch(self) -> int:
@@ -100,6 +115,9 @@ class PreparedLoader(WrapperHooks):
             is_next = self.last_event == "batch" and self.base_dataloader.seed is not None
             self._position = LoopPosition(self.epoch + is_next)
         self.last_event = "set"
+        loaded, self.gradients = self.gradients, None
+        if loaded and self.position.steps:
+            loaded.resume()
         if self.position.is_at_end:
             self.iteration += 1
         else:
@@ -120,8 +138,6 @@ class PreparedLoader(WrapperHooks):
                 position.is_at_end, position.rng_states = self.end_of_dataloader, rng.states or None
                 used = (position.steps - skipped) * self.batches_a_step
                 position.lag = 0 if position.is_at_end else max(self._fetched() - used, 0)
-                if skipped and position.is_at_end:
-                    self._check_resumed_end()
                 yield batch
         finally:
             rng.swap_out()
@@ -136,8 +152,13 @@ class PreparedLoader(WrapperHooks):
             if self._may_draw:
                 self._read_ahead_rng.record()
 
-    def _check_resumed_end(self) -> None:
-        pass
+    def seek(self, epoch: int, steps: int) -> bool:
+        """Go on after that many steps of an epoch under torch's loader. False if their order is unknown."""
+        if not internals.seek(self.base_dataloader, epoch, steps * self.batches_a_step, was_torchs=True):
+            return False
+        is_at_end = steps > 0 and steps >= len(self)  # type: ignore[arg-type]
+        self._position, self.last_event = LoopPosition(epoch, steps, is_at_end), "loaded"
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """What this rank's training loop has received."""
@@ -147,7 +168,7 @@ class PreparedLoader(WrapperHooks):
 
     def state_after(self, epoch: int) -> dict[str, Any]:
         """With nothing left of that epoch, whether or not the training loop has seen its end."""
-        state = internals.state_after_pass(self.base_dataloader) if self.reads else {}
+        state = internals.bookmark_after_pass(self.base_dataloader)() if self.reads else {}
         return {**state, _KEY: self._own_state(LoopPosition(epoch, steps=1, is_at_end=True))}
 
     def _own_state(self, position: LoopPosition) -> dict[str, Any]:
@@ -158,15 +179,19 @@ class PreparedLoader(WrapperHooks):
             "steps": position.steps,
             "is_at_end": position.is_at_end,
             "generators": position.rng_states,
+            "ignores_data_seed": self._ignores_data_seed,
         }
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         if not isinstance(state, Mapping) or _KEY not in state:
-            checkpoints.warn_of_no_state("stoker.integrations.accelerate.prepare")
+            checkpoints.refuse(checkpoints.NO_POSITION, "load it with strict=False", strict=strict)
             return
-        if self.reads:
-            self.base_dataloader.load_state_dict(state, strict)
         own = state[_KEY]
+        self._ignores_data_seed = own.get("ignores_data_seed", True)
+        if self._ignores_data_seed and self._shuffle is not None:
+            self.shuffle_by(None)
+        if self.reads:
+            checkpoints.load(self.base_dataloader, state, strict=strict)
         for sampler, seed in zip(self._seedable, own["sampler_seeds"], strict=False):
             sampler.initial_seed = seed
         self._position = LoopPosition(own["epoch"], own["steps"], own["is_at_end"], own["generators"])
@@ -193,12 +218,10 @@ class ShardedLoader(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
 
     def begin(self) -> None:
         super().begin()
-        sampler: Any = getattr(self.batch_sampler, "sampler", None)
-        if loaders.is_sharded(sampler):
-            # gather_for_metrics cuts padding off the end, and only the last rank's is there.
-            size = sampler.order(self.epoch).size
-            is_cut = sampler.uneven == "pad" and -size % sampler.num_replicas == 1 and not self.drops_last
-            self.remainder = size % self.total_batch_size if is_cut else 0
+        if isinstance(self.batch_sampler, GatheredBatches):  # gather_for_metrics keeps that many
+            self.remainder = internals.samples_before_padding(self.base_dataloader)
+        elif loaders.is_sharded(getattr(self.batch_sampler, "sampler", None)):
+            self.remainder = -1  # unknown, under a batch sampler of the user's
 
 
 class DispatchedLoader(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
@@ -214,11 +237,38 @@ class DispatchedLoader(PreparedLoader, DataLoaderDispatcher):  # type: ignore[mi
                 loader, num_workers=0, persistent_workers=False, executor="process", timeout=0, **idle
             )
         super().__init__(wrapper, loader)
-        self.batches_a_step = 1 if self.split_batches or self.submesh_tp else self.state.num_processes
+        is_one_batch = self.split_batches or getattr(wrapper, "submesh_tp", None)
+        self.batches_a_step = 1 if is_one_batch else self.state.num_processes
+        self._slice, self.slice_fn = wrapper.slice_fn, self._slice_and_keep_padding
+        # Accelerate fills up an epoch's last batch with the first rows of its first one.
+        self._padding: list[torch.Tensor] | None = None
+        self._expects_padding = False
 
-    def _check_resumed_end(self) -> None:
-        if not self.drops_last and self.remainder % self.state.num_processes:
-            checkpoints.warn_inexact(
-                "Accelerate fills up this epoch's last batch from its first one, which is another after a "
-                "resume. Use drop_last=True, or dispatch_batches=False."
-            )
+    def begin(self) -> None:
+        super().begin()
+        self._expects_padding = not self.base_dataloader.drop_last and self.state.num_processes > 1
+        self._padding = self._padding if self.position.steps else None
+
+    def _slice_and_keep_padding(self, *args: Any, **kwargs: Any) -> Any:
+        """The first slice of a pass is that padding. A resumed pass gets the saved one."""
+        rows = self._slice(*args, **kwargs)
+        if not self._expects_padding:
+            return rows
+        self._expects_padding = False
+        tensors: list[torch.Tensor] = []
+        recursively_apply(tensors.append, rows)
+        if self._padding is None or len(self._padding) != len(tensors):
+            self._padding = [each.clone() for each in tensors]
+        saved = iter(self._padding)
+        return recursively_apply(lambda tensor: next(saved).to(tensor.device), rows)
+
+    def _own_state(self, position: LoopPosition) -> dict[str, Any]:
+        is_needed = self._padding and position.steps and not position.is_at_end
+        padding = [each.cpu() for each in self._padding or ()] if is_needed else None
+        return {**super()._own_state(position), "padding": padding}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_state_dict(state, strict)
+        padding = state.get(_KEY, {}).get("padding")
+        # On more ranks it would be too short.
+        self._padding = padding if padding and len(padding[0]) >= self.state.num_processes else None

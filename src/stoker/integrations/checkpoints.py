@@ -1,4 +1,4 @@
-"""Pieces of a checkpoint that several frameworks leave out: other ranks, and the global RNG state."""
+"""What the integrations share in saving and loading a checkpoint."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from stoker import global_rng
-from stoker.checks import group_rank, warn_user
+from stoker.checks import warn_user
+from stoker.errors import StateMismatch
 from stoker.global_rng import RngStates
+from stoker.loader import internals
+from stoker.loader.data_loader import DataLoader
 
 T = TypeVar("T")
+
+NO_POSITION = "it does not say how far this loader had come, so samples would be repeated."
+UNKNOWN_ORDER = (
+    "it holds no state for this loader, and the order of its unfinished epoch cannot be made again, so "
+    "samples would be repeated and lost. Resume from the end of an epoch."
+)
 
 
 class ReadAheadRng:
@@ -41,36 +48,51 @@ class ReadAheadRng:
         self._trainers_states = {}
 
 
-def from_all_ranks(value: T) -> list[T]:
-    """Every rank has to call this."""
-    if group_rank() is None:
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 def merged(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One state from which each rank reads its own part. The shared part is the first rank's."""
     return dict(ChainMap(*map(dict, states)))
 
 
-def of_rank(by_rank: list[RngStates], rank: int, world: int) -> RngStates:
-    """On another world size no saved RNG state is this rank's."""
-    return by_rank[rank] if len(by_rank) == world else {}
+def of_rank(by_rank: list[T | None], rank: int, world: int) -> T | None:
+    """On another world size nothing that was saved is this rank's."""
+    return by_rank[rank] if len(by_rank) == world else None
 
 
-def warn_of_no_state(writer: str) -> None:
-    warn_user(
-        f"The checkpoint was not written with {writer}, so it holds no Stoker state for this loader: "
-        "the data's position was not restored."
-    )
+def is_absent(by_rank: list[Any], rank: int, world: int) -> bool:
+    """The checkpoint was written without this rank, which did not answer."""
+    return len(by_rank) == world and by_rank[rank] is None
 
 
-def warn_at_saving(problem: str) -> None:
-    """While there is still time to change the set-up. The resume warns again."""
-    warn_user(f"A resume from this checkpoint will not be exact: {problem}")
+def load(loader: DataLoader[Any], state: Mapping[str, Any], *, strict: bool) -> None:
+    """As `load_state_dict`. But a finished epoch owes nothing, so the next may have other data or ranks."""
+    try:
+        loader.load_state_dict(state, strict)
+    except StateMismatch:
+        if internals.carries_state(loader) or internals.place_in(state)[1] is not None:
+            raise
+        loader.load_state_dict(state, strict=False)
 
 
-def warn_inexact(problem: str) -> None:
-    warn_user(f"The resume is not exact: {problem}")
+def follow_first_rank(loader: DataLoader[Any], state: Mapping[str, Any]) -> bool:
+    """For a rank that `is_absent`: go to the same batch of its own shard. False if that cannot be found."""
+    try:
+        loader.load_state_dict(state)
+    except StateMismatch:
+        epoch, batches = internals.place_in(state)
+        is_lost = internals.carries_state(loader)
+        return not is_lost and internals.seek(loader, epoch, batches or 0, was_torchs=False)
+    return True
+
+
+def refuse(reason: str, way_out: str, *, strict: bool) -> None:
+    """For a checkpoint from which no exact resume is possible."""
+    if strict:
+        raise StateMismatch(
+            f"This checkpoint cannot be resumed exactly: {reason} To go on all the same, {way_out}."
+        )
+    warn_user(f"The resume is not exact: {reason}")
+
+
+def warn_at_saving(reason: str) -> None:
+    """While there is still time to change the set-up."""
+    warn_user(f"This checkpoint cannot be resumed exactly: {reason}")

@@ -9,9 +9,9 @@ from typing import Any
 import torch.utils.data
 
 from stoker.loader.data_loader import DataLoader
-from stoker.sampling.samplers import DistributedSampler, IndexedSampler
+from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
+from stoker.state.user_states import takes_epoch
 
-# Read at import: Lightning replaces both constructors while a *_dataloader hook runs.
 OPTIONS = tuple(
     name
     for name in inspect.signature(DataLoader.__init__).parameters
@@ -39,9 +39,35 @@ def is_sharded(sampler: object) -> bool:
     return isinstance(sampler, IndexedSampler) and sampler.num_replicas > 1
 
 
-def sharding_sampler(
-    loader: DataLoader[Any], rank: int, world: int, *, shuffle: bool = True, drop_last: bool = False
-) -> DistributedSampler:
-    """What stands in for a framework's sharding of a loader with `seed`."""
-    assert loader.seed is not None
-    return DistributedSampler(loader.dataset, world, rank, shuffle, loader.seed, drop_last)
+def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader that Fabric or Lightning's Trainer has rebuilt around another sampler, with nothing lost.
+
+    They drop the options of a subclass with `**kwargs`, and turn a seeded shuffle into a list.
+    """
+    if rebuilt is original:
+        return original
+    loader = copy_with(rebuilt, **{name: getattr(original, name) for name in OPTIONS})
+    injected: Any = loader.sampler
+    is_wrapper = type(injected).__name__ == "DistributedSamplerWrapper"  # of either Lightning package
+    wraps_shuffle = is_wrapper and type(original.sampler) is SeededShuffle
+    # Without seed the order has to stay the one that torch's loader gets.
+    if loader.seed is not None and (wraps_shuffle or type(injected) is torch.utils.data.DistributedSampler):
+        shuffles = injected.shuffle or wraps_shuffle
+        sampler = DistributedSampler(
+            loader.dataset, injected.num_replicas, injected.rank, shuffles, loader.seed
+        )
+        sampler.torch_seed, vars(loader)["sampler"] = injected.seed, sampler
+        if loader.batch_sampler is not None:
+            vars(loader.batch_sampler)["sampler"] = sampler
+    return loader
+
+
+def set_sampler_epoch(loader: Any, epoch: int) -> None:
+    """As Lightning and Fabric do before each epoch, which leaves the dataset alone."""
+    found = (
+        getattr(loader, "sampler", None),
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    )
+    for sampler in {id(each): each for each in found}.values():
+        if takes_epoch(sampler):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]

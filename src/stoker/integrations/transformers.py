@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from stoker.device import rng
 from stoker.integrations import require
 
 require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import IterableDataset, RandomSampler
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
 
+from stoker._compat import accelerate as accelerate_private
 from stoker._compat import datasets as hugging_face
 from stoker._compat import transformers as compat
 from stoker.checks import warn_user
-from stoker.global_rng import RngStates
-from stoker.integrations import accelerate, checkpoints, loaders
+from stoker.integrations import accelerate, loaders
 from stoker.integrations.accelerate_loader import PreparedLoader
+from stoker.integrations.transformers_run import TrainerRun
+from stoker.integrations.transformers_start import Shape
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import SeededShuffle
 
 __all__ = ["StokerTrainerMixin"]
 
-_KEY = "transformers"
 _FROM_TRAINER = (
     "num_workers",
     "collate_fn",
@@ -41,18 +43,6 @@ _FROM_TRAINER = (
     "in_order",
 )
 _ALLOWED = (*loaders.OPTIONS, "generator", "timeout")
-
-
-class _EpochWatch(TrainerCallback):
-    """A callback that tells whether a checkpoint comes after what the Trainer does at an epoch's end."""
-
-    has_ended = False
-
-    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.has_ended = False
-
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.has_ended = True
 
 
 class StokerTrainerMixin(compat.TrainerHooks):
@@ -92,19 +82,18 @@ class StokerTrainerMixin(compat.TrainerHooks):
                 f"stoker_options cannot hold {', '.join(unknown)}. It takes {', '.join(_ALLOWED)}; "
                 "batch size, workers and the like come from TrainingArguments."
             )
+        compat.check_names()
+        accelerate_private.check_names()
         super().__init__(*args, **kwargs)
-        self._epoch_watch = _EpochWatch()
-        self._stoker_state: dict[str, Any] | None = None  # from reading a checkpoint until its epoch starts
-        # A training step's number, with the loader's state and the RNG state from before its fetch.
-        self._step_start: tuple[int, dict[str, Any], RngStates] | None = None
-        self.add_callback(self._epoch_watch)
+        self._stoker_checkpoint: Any = None
+        self._stoker_run: TrainerRun | None = None
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._stoker_checkpoint = resume_from_checkpoint
         try:
-            return super().train(*args, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            if self.stoker_loader is not None:
-                self.stoker_loader.base_dataloader.close()
+            self._stoker_stop()
 
     def get_train_dataloader(self) -> Any:
         """The Trainer's own, with its columns, sampler and sharding, on Stoker's engine."""
@@ -128,95 +117,78 @@ class StokerTrainerMixin(compat.TrainerHooks):
         return accelerate.take_over(self.accelerator, wrapper, loader)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        if self.stoker_loader is not None:  # auto_find_batch_size starts again with another
-            self.stoker_loader.base_dataloader.close()
-        self.stoker_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
-        if self.stoker_loader is None:
-            warn_user(
-                "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
-                "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
-            )
-        return super().set_initial_training_values(args, dataloader)
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """`enable_jit_checkpoint` may save in the middle of the step, which a resume then does again."""
-        if not self.args.enable_jit_checkpoint or self.stoker_loader is None:
-            return super().get_batch_samples(*args, **kwargs)
-        state, rng_states = self._loader_state(self.stoker_loader), rng.capture(self.args.device)
-        batches, items = super().get_batch_samples(*args, **kwargs)
-        self._step_start = (self.state.global_step, state, rng_states) if batches else None
-        return batches, items
-
-    @contextmanager
-    def _stoker_saving(self, folder: str) -> Iterator[None]:
-        device, rank = self.args.device, self.args.process_index
-        step, state, rng_states = self._step_start or (None, {}, {})
-        if step == self.state.global_step:
-            present = rng.capture(device)
-            rng.restore(rng_states, device)
-            yield
-            rng.restore(present, device)
-            accelerate.save(state, folder, 0, rank)
-            return
-        yield
-        if self.stoker_loader is not None:
-            accelerate.save(self._loader_state(self.stoker_loader), folder, 0, rank)
-
-    def _loader_state(self, loader: PreparedLoader) -> dict[str, Any]:
-        # Filling a step can take the Trainer past the end of a stream, and a callback can end an epoch.
-        is_past_end, has_ended = loader.last_event == "end", self._epoch_watch.has_ended
-        epoch = loader.epoch - is_past_end
-        is_over = is_past_end or loader.position.is_at_end
-        is_over |= has_ended and not self.control.should_training_stop
-        state = loader.state_after(epoch) if is_over else loader.state_dict()
-        state[_KEY] = {
-            "epoch": epoch,
-            "steps": loader.batches_done,
-            "is_over": is_over,
-            "epoch_has_ended": is_over and has_ended,
-            "samples_a_step": self._samples_a_step(),
-            "evaluations": compat.kept_evaluations(self),
-        }
-        return state
-
-    def _stoker_start(self, guess: tuple[int, int], checkpoint: str | None) -> tuple[int, int]:
-        """The Trainer guesses epoch 0 for all data without a length."""
-        self._stoker_state, self._step_start = None, None
-        if checkpoint is None or self.stoker_loader is None:
-            return guess
-        if self.args.ignore_data_skip:
-            checkpoints.warn_inexact("ignore_data_skip=True starts the epoch again. Stoker does not need it.")
-            return guess
-        state = self._stoker_state = accelerate.read(checkpoint, 0, self.args.process_index)
-        if state is None:
-            checkpoints.warn_of_no_state("StokerTrainerMixin")
-            return guess
-        saved = state[_KEY]
-        if saved["epoch_has_ended"]:
-            return saved["epoch"] + 1, 0
-        steps = saved["steps"] * saved["samples_a_step"] // self._samples_a_step()
-        if saved["is_over"]:
-            return saved["epoch"], max(steps, 1)  # the Trainer would take 0 for an epoch without data
-        return saved["epoch"], steps - steps % self.args.gradient_accumulation_steps
-
-    def _stoker_before_epoch(self) -> bool:
-        state, self._stoker_state = self._stoker_state, None
-        if state is None or self.stoker_loader is None:
-            return False
-        self.stoker_loader.load_state_dict(state)
-        # Persistent workers draw their seed from the trainer's RNG only when they start.
-        for name in state[_KEY]["evaluations"]:
-            compat.start_evaluation_workers(self, name)
-        return True  # the first batches may draw from the RNG state
+        """The Trainer counts optimizer steps as if the checkpoint had this run's batch size and ranks."""
+        self._stoker_stop()  # auto_find_batch_size starts again with another loader
+        loader = self.stoker_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
+        self._stoker_run = None
+        _check_loader(loader, self.stoker_options)
+        values: Any = super().set_initial_training_values(args, dataloader)
+        if loader is None:
+            return values
+        epochs, updates, *others, batches, max_steps = values
+        shape = Shape(
+            compat.train_batch_size(self) * args.world_size, updates, batches, self.get_sp_size() > 1
+        )
+        checkpoint = self._stoker_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]
+        run = self._stoker_run = TrainerRun(self, loader, shape, checkpoint or None)
+        self.add_callback(run)
+        extra = run.start.extra_steps if run.start else 0
+        if extra and args.max_steps > 0:
+            epochs = math.ceil((max_steps - extra) / updates)
+        elif extra:
+            max_steps += extra
+        return epochs, updates, *others, batches, max_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The Trainer's own skips batches with a loader of torch's."""
-        if isinstance(dataloader, PreparedLoader):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
+        if self._stoker_run is None:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        self._stoker_run.position_was_read()
+        return dataloader
 
-    def _samples_a_step(self) -> int:
-        return compat.train_batch_size(self) * int(self.args.world_size)
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self._stoker_run
+        fetched = super().get_batch_samples(
+            run.before_fetch(epoch_iterator) if run else epoch_iterator, *args, **kwargs
+        )
+        if run and not fetched[0]:
+            run.no_step_follows()
+        return fetched
+
+    def _stoker_start(self) -> tuple[int, int] | None:
+        start = self._stoker_run.start if self._stoker_run else None
+        return (start.epoch, start.batches) if start else None
+
+    def _stoker_saving(self, folder: str) -> AbstractContextManager[None]:
+        return self._stoker_run.saving(folder) if self._stoker_run else nullcontext()
+
+    def _stoker_stop(self) -> None:
+        if self._stoker_run in self.callback_handler.callbacks:
+            self.remove_callback(self._stoker_run)  # type: ignore[arg-type]
+        if self.stoker_loader is not None:
+            self.stoker_loader.base_dataloader.close()
+
+
+def _check_loader(loader: PreparedLoader | None, options: Mapping[str, Any]) -> None:
+    """What an override of `get_train_dataloader` returned."""
+    dropped = [
+        name
+        for name, value in options.items()
+        if loader is None or (loader.reads and getattr(loader.base_dataloader, name) != value)
+    ]
+    if dropped:
+        raise ValueError(
+            f"get_train_dataloader was overridden, and its loader lacks {', '.join(dropped)} of "
+            "stoker_options. Pass them to a stoker.DataLoader there, and return "
+            "stoker.integrations.accelerate.prepare(self.accelerator, loader)."
+        )
+    if loader is None:
+        warn_user(
+            "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
+            "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
+        )
 
 
 def _shuffle_by_seed(batch_sampler: Any, seed: int) -> None:
@@ -225,3 +197,4 @@ def _shuffle_by_seed(batch_sampler: Any, seed: int) -> None:
     is_shuffle = type(sampler) in (RandomSampler, SeedableRandomSampler) and not sampler.replacement
     if is_shuffle and len(sampler) == len(sampler.data_source):
         batches.sampler = SeededShuffle(sampler.data_source, seed)
+        batches.sampler.torch_seed = getattr(sampler, "initial_seed", None)

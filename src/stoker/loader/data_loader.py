@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch.utils.data import Dataset, RandomSampler, Sampler
 
+from stoker._compat import callers
 from stoker._compat import torch as torch_private
 from stoker.checks import checked_int, warn_user
 from stoker.diagnostics.monitor import Monitor
@@ -80,7 +81,7 @@ def _batches_done(loader: DataLoader[Any]) -> int:
     return inside[1].batches if inside else 0
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAccelerate, StokerSource):
+class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
     """torch's DataLoader, with the same arguments and the same batches, on a faster engine.
 
     Args beyond torch's:
@@ -232,11 +233,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         if self.executor == "process":
             super().check_worker_number_rationality()
 
-    def on_accelerate_prepare(self) -> None:
-        warn_user(
-            "accelerator.prepare(loader) replaces a stoker.DataLoader with torch's, and drops its "
-            "options. Use stoker.integrations.accelerate.prepare(accelerator, loader)."
-        )
+    @property
+    def multiprocessing_context(self) -> Any:
+        """torch's attribute. Accelerate reads it to copy a loader, which gives the chance to refuse that."""
+        if callers.is_accelerate_copying():
+            raise StokerError(
+                "Accelerate would replace this stoker.DataLoader with torch's, and drop its options and its "
+                "position. Use stoker.integrations.accelerate.prepare(accelerator, loader), and leave out "
+                "skip_first_batches. Under transformers, use stoker.integrations.transformers."
+                "StokerTrainerMixin."
+            )
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        vars(torch.utils.data.DataLoader)["multiprocessing_context"].fset(self, context)
 
     def shard_layout(self) -> dict[str, Any]:
         config = Config(self)
@@ -295,6 +306,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         """
         if isinstance(state, Mapping) and not state:
             return
+        if callers.is_lightning_loading():
+            raise StokerError(
+                "On its own, Lightning resumes a loader at the wrong batch, and this Trainer lacks Stoker's "
+                "callback. Add stoker.integrations.lightning.StokerCallback() to its callbacks."
+            )
         shared, config = state_of(self), Config(self)
         try:
             saved = loader_format.from_state(

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from stoker import global_rng
 from stoker.loader.config import Config
-from stoker.loader.data_loader import DataLoader, epoch_of, state_of
+from stoker.loader.data_loader import DataLoader, state_of
+from stoker.loader.epochs import opened
+from stoker.sampling.indexed import IndexedBatches
+from stoker.sampling.samplers import IndexedSampler
+from stoker.sampling.source import IndexSource
 from stoker.state import loader_format
+from stoker.state.progress import Checkpoint, EpochState, Origin, Progress
 
-__all__ = ["batches_received", "draws_from_trainer", "epoch_of", "is_inside_epoch", "state_after_pass"]
+Bookmark = Callable[[], dict[str, Any]]  # gives the state that a loader had at some earlier moment
+
+_COMPARED = 256  # indices or batches
 
 
 def is_inside_epoch(loader: DataLoader[Any]) -> bool:
@@ -25,16 +35,122 @@ def batches_received(loader: DataLoader[Any]) -> int:
 def draws_from_trainer(loader: DataLoader[Any]) -> bool:
     """Fetching a batch may draw from the trainer's generators, in the sampler, dataset or transform."""
     config = Config(loader)
-    has_own_sampler = not (config.is_stream or config.source.is_indexed or config.source.free_batches)
     return config.kind.carries_generators and (
-        has_own_sampler or not config.workers or config.device_transform is not None
+        _has_own_sampler(config) or not config.workers or config.device_transform is not None
     )
 
 
-def state_after_pass(loader: DataLoader[Any]) -> dict[str, Any]:
+def carries_state(loader: DataLoader[Any]) -> bool:
+    """A dataset or sampler has a state of its own, so the next epoch may depend on the saved one."""
+    config = Config(loader)
+    return config.is_stateful or config.source.is_stateful or config.has_inner_states
+
+
+def bookmark_after_pass(loader: DataLoader[Any]) -> Bookmark:
     """The state with the pass counted as over, for a trainer that leaves it without seeing its end."""
     shared, config = state_of(loader), Config(loader)
     for iterator in list(shared.iterators):
         if iterator.config.drains or iterator.config.rewinds:
             iterator.end_pass()  # as the next iter() would, since it moves the dataset
-    return loader_format.to_state(shared.position.checkpoint(lambda: config, is_over=True)[0], config.rank)
+    checkpoint = shared.position.checkpoint(lambda: config, is_over=True)[0]
+    return partial(loader_format.to_state, checkpoint, config.rank)
+
+
+def bookmark(loader: DataLoader[Any], *, is_brief: bool) -> Bookmark:
+    """The present state, at less cost than `state_dict()`.
+
+    With `is_brief`, it is used within two batches of the same pass or not at all, and mostly costs nothing.
+    """
+    position = state_of(loader).position
+    run = position.followed
+    if is_brief and run and run.progress is not run.start.progress and not _has_own_sampler(run.config):
+        received = run.progress.batches
+        return lambda: loader.state_dict(run.progress.batches - received)
+    checkpoint, config = position.checkpoint(partial(Config, loader))
+    return partial(loader_format.to_state, checkpoint, config.rank)
+
+
+def place_in(state: Mapping[str, Any]) -> tuple[int, int | None]:
+    """The epoch of a state's next batch, and the batches of it so far, or None between epochs."""
+    saved = loader_format.from_state(state, 0, lambda kind, text: Exception(text))
+    if saved.is_open:
+        return saved.epochs.epoch, saved.progress.numbers_done or saved.progress.batches
+    return saved.epochs.epoch + (saved.epochs.epoch == saved.epochs.last), None
+
+
+def batches_left(loader: DataLoader[Any]) -> int | None:
+    """Of the epoch that a loaded state is inside, if its order is computed by index."""
+    loaded, config = state_of(loader).position.loaded, Config(loader)
+    if not (loaded and loaded.is_open and config.source.is_indexed) or config.is_stream:
+        return None
+    return IndexedBatches(config.source, loaded.epochs.epoch, loaded.origin, loaded.progress).unread
+
+
+def is_recut(loader: DataLoader[Any]) -> bool:
+    """A loaded state is from inside an epoch that had another batch size or number of ranks."""
+    loaded = state_of(loader).position.loaded
+    return loaded is not None and loaded.origin.position > 0 and loaded.origin.number == loaded.progress.high
+
+
+def samples_before_padding(loader: DataLoader[Any]) -> int:
+    """In all ranks' last batches of the next pass, which has `GatheredBatches`. 0 if they have no padding."""
+    position, config = state_of(loader).position, Config(loader)
+    start = position.loaded.origin.position if position.loaded and position.resumes(config) else 0
+    shard, size = config.source.shard(loader.epoch, start), config.source.batch_size or 1
+    last = (len(shard) - 1) % size + 1
+    is_dropped = config.source.drop_last and last < size
+    return last * shard.world - shard.padding if shard.padding and not is_dropped else 0
+
+
+def seek(loader: DataLoader[Any], epoch: int, batches: int, *, was_torchs: bool) -> bool:
+    """Without a state, have the next pass go on after that many batches. False if their order is unknown.
+
+    With `was_torchs`, they came from torch's loader, under the sampler that the framework gave that.
+    """
+    config = Config(loader)
+    source, torch_seed = config.source, None
+    if batches and (config.is_stream or carries_state(loader)):
+        return False
+    if batches and was_torchs and any(map(_reorders, source.chain)):
+        if not source.is_indexed or source.iterable.torch_seed is None:
+            return False
+        torch_seed = source.iterable.torch_seed + epoch
+    if batches and not source.is_indexed and not _is_repeatable(source, epoch):
+        return False
+    _set_epoch(source, epoch)
+    epochs = EpochState(epoch, epoch, None, None, None, shuffle_is_set=True)
+    saved = Checkpoint(
+        **config.checkpoint_fields(),
+        epochs=opened(epochs) if batches else epochs,
+        is_open=batches > 0,
+        origin=Origin(torch_seed=torch_seed),
+        progress=Progress(batches, batches),
+    )
+    loader.load_state_dict(loader_format.to_state(saved, config.rank))
+    return True
+
+
+def _has_own_sampler(config: Config) -> bool:
+    """One that may draw or react to training as it is read."""
+    return not (config.is_stream or config.source.is_indexed or config.source.free_batches)
+
+
+def _reorders(sampler: object) -> bool:
+    return isinstance(sampler, IndexedSampler) and sampler.identity().get("shuffle") is not False
+
+
+def _is_repeatable(source: IndexSource, epoch: int) -> bool:
+    """Whether the samplers' order depends on the epoch alone, judged by reading its start twice."""
+
+    def start() -> str:
+        _set_epoch(source, epoch)
+        return repr(list(islice(source.iterable, _COMPARED)))
+
+    with global_rng.preserved():
+        before = global_rng.marks()
+        return start() == start() and global_rng.marks() == before
+
+
+def _set_epoch(source: IndexSource, epoch: int) -> None:
+    for holder in source.epoch_holders:
+        holder.set_epoch(epoch)

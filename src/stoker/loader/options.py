@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker._compat import callers
 from stoker._compat import datasets as hugging_face
-from stoker._compat import ignite
 from stoker.checks import check_callable, checked_int
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.backend import executor_kind
@@ -34,7 +34,7 @@ def check(loader: Any) -> None:
         raise ValueError(
             "seed and generator both decide the order and the random augmentation: use only one of them"
         )
-    if loader.seed is not None and ignite.is_deterministic_engine_calling():
+    if loader.seed is not None and callers.is_deterministic_engine_calling():
         raise ValueError(
             "ignite's DeterministicEngine resumes by seeding the global generators, and never tells a loader "
             "its position, so with seed the batches would differ after a resume. Leave out seed, or use "

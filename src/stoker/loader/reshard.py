@@ -8,7 +8,7 @@ from stoker.errors import StateMismatch, mismatch
 from stoker.loader.config import Config
 from stoker.loader.pass_kinds import derived_seed
 from stoker.state.inner import EPOCH, MODULE, STATE, only
-from stoker.state.progress import Checkpoint, Origin, SamplerState, Seeds, WorkerState
+from stoker.state.progress import Checkpoint, SamplerState, Seeds, WorkerState
 
 Fitted = tuple[Checkpoint, list[StateMismatch]]
 
@@ -113,7 +113,7 @@ def _cut_anew(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
     if config.source.is_indexed and not config.is_stream:
         taken = (done - saved.origin.number) * size * saved.batching["number of replicas"]
         fitted = _with(fitted, high=done, holes=())._replace(
-            origin=Origin(done, saved.origin.position + taken)
+            origin=saved.origin._replace(number=done, position=saved.origin.position + taken)
         )
         if not progress.holes:
             return fitted, []

@@ -55,6 +55,10 @@ class IndexedBatches(Batches):
         self._cut_from(origin)
         self.backlog += [self._batch(number) for number in progress.holes if number < self._end]
 
+    @property
+    def unread(self) -> int:
+        return len(self.backlog) + max(self._end - self._next, 0)
+
     def fill(self, wanted: int) -> None:
         stop = min(self._end, self._next + max(wanted, self.chunk))
         size, offset = self.size or 1, self._next - self.origin.number
@@ -68,10 +72,10 @@ class IndexedBatches(Batches):
     def recut(self, number: int, size: int, before: SamplerState | None, taken_back: list[Any]) -> None:
         taken = (number - self.origin.number) * (self.size or 1) * self._shard.world
         self.size, self._next = size, number
-        self._cut_from(Origin(number, self.origin.position + taken))
+        self._cut_from(self.origin._replace(number=number, position=self.origin.position + taken))
 
     def _cut_from(self, origin: Origin) -> None:
-        self.origin, self._shard = origin, self.source.shard(self._epoch, origin.position)
+        self.origin, self._shard = origin, self.source.shard(self._epoch, origin.position, origin.torch_seed)
         whole, rest = divmod(len(self._shard), self.size or 1)
         self._end = origin.number + whole + (rest > 0 and not self.source.drop_last)
         self.ended = self._next >= self._end

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sized
 from typing import Any, cast
 
 import torch.utils.data
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from stoker.checks import checked_int, group_rank
-from stoker.sampling.permutation import Identity, Order, Permutation
+from stoker.sampling.permutation import Identity, Indices, Order, Permutation
 from stoker.sampling.shard import Shard, Uneven, check_share
 
 Scalar = str | int | float | bool | None
@@ -24,6 +24,7 @@ class IndexedSampler(Sampler[int], ABC):
     rank: int = 0
     num_replicas: int = 1
     uneven: Uneven = "pad"
+    torch_seed: int | None = None  # of a framework's sampler that it stands in for; see `TorchShuffle`
     _found_no_group = False  # and so took itself for the only rank
 
     @abstractmethod
@@ -129,6 +130,21 @@ class DistributedSampler(IndexedSampler, torch.utils.data.DistributedSampler[int
 
     def _size(self) -> int:
         return len(cast(Sized, self.dataset))
+
+
+class TorchShuffle:
+    """The order of torch's `DistributedSampler` and of Accelerate's shuffle: `seed` includes the epoch."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self._indices = torch.randperm(size, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+    def take(self, positions: Indices) -> Indices:
+        return self._indices.numpy()[positions]
+
+
+class GatheredBatches(BatchSampler):
+    """Batches of an `IndexedSampler` that are gathered from all ranks, so a loader puts the padding last."""
 
 
 def _shuffle_identity(size: int, *, shuffle: bool, seed: int) -> dict[str, Scalar]:

@@ -29,9 +29,13 @@ class Shard:
 
     Where the positions from `start` on do not divide evenly, "pad" fills the last round from the order's
     beginning, "drop" leaves that round out, and "keep" gives some ranks one index fewer.
+
+    With `gathered`, a batch size, the ranks' last batches end in all of the padding once they are joined.
     """
 
-    def __init__(self, order: Order, rank: int, world: int, uneven: Uneven, start: int = 0) -> None:
+    def __init__(
+        self, order: Order, rank: int, world: int, uneven: Uneven, start: int = 0, gathered: int | None = None
+    ) -> None:
         check_share(rank, world, uneven)
         if start < 0:
             raise ValueError(f"start must not be negative, got {start}")
@@ -42,6 +46,9 @@ class Shard:
         rounds, tail = divmod(max(order.size - start, 0), world)
         in_last_round = {"pad": tail > 0, "drop": False, "keep": rank < tail}[uneven]
         self._length = rounds + in_last_round
+        self.padding = world - tail if tail and uneven == "pad" else 0  # over all ranks
+        # From here on, each rank gets consecutive positions. One padded index is last as it is.
+        self._block = (self._length - 1) // gathered * gathered if gathered and self.padding > 1 else None
         # One attribute, so that another thread never sees the offset of one chunk with the next chunk.
         self._cache: tuple[int, list[int]] = (0, [])
 
@@ -73,9 +80,14 @@ class Shard:
         return chunk[begin - offset : end - offset]
 
     def _compute(self, begin: int, end: int) -> list[int]:
-        positions = np.arange(begin, min(end, self._length), dtype=np.int64)
+        end = min(end, self._length)
+        positions = np.arange(begin, end, dtype=np.int64)
         positions *= self.world
         positions += self.start + self.rank
+        if self._block is not None and end > self._block:
+            first = self.start + self._block * self.world + self.rank * (self._length - self._block)
+            offsets = np.arange(max(begin - self._block, 0), end - self._block)
+            positions[-len(offsets) :] = (first + offsets) % self.order.size
         positions[-1] %= self.order.size  # Only the last round can be padding.
         indices: list[int] = self.order.take(positions).tolist()
         return indices

@@ -20,7 +20,7 @@ from torch.utils.data import (
 
 from stoker import global_rng
 from stoker.sampling.permutation import Identity
-from stoker.sampling.samplers import IndexedSampler, SeededShuffle
+from stoker.sampling.samplers import GatheredBatches, IndexedSampler, SeededShuffle, TorchShuffle
 from stoker.sampling.shard import Shard
 from stoker.state import private_rng
 from stoker.state.code_variables import attributes_used
@@ -56,7 +56,7 @@ class IndexSource:
         self._is_stream = isinstance(dataset, IterableDataset)  # whose sampler is a placeholder of torch's
         self.is_batched = batch_sampler is not None
         # torch's own BatchSampler is seen through, to reach the iterator of the sampler inside it.
-        is_plain = type(batch_sampler) is BatchSampler
+        is_plain = type(batch_sampler) in (BatchSampler, GatheredBatches)
         self.batch_size: int | None = batch_sampler.batch_size if is_plain else None
         self.batch_sampler: Any = batch_sampler if is_plain else None
         self.drop_last: bool = is_plain and batch_sampler.drop_last
@@ -139,12 +139,16 @@ class IndexSource:
             "sampler seed": None,
         }
 
-    def shard(self, epoch: int, start: int = 0) -> Shard:
+    def shard(self, epoch: int, start: int = 0, torch_seed: int | None = None) -> Shard:
         sampler = self.iterable
-        if isinstance(sampler, IndexedSampler):
-            sampler.check_ranks()
-            return Shard(sampler.order(epoch), sampler.rank, sampler.num_replicas, sampler.uneven, start)
-        return Shard(Identity(len(sampler)), 0, 1, "keep", start)
+        if not isinstance(sampler, IndexedSampler):
+            return Shard(Identity(len(sampler)), 0, 1, "keep", start)
+        sampler.check_ranks()
+        order = sampler.order(epoch)
+        if torch_seed is not None:
+            order = TorchShuffle(order.size, torch_seed)
+        gathered = self.batch_size if isinstance(self.batch_sampler, GatheredBatches) else None
+        return Shard(order, sampler.rank, sampler.num_replicas, sampler.uneven, start, gathered)
 
     def whole_epoch(self, epoch: int) -> Shard | None:
         """This rank's indices in some order, where they can be known without reading the sampler."""

@@ -96,7 +96,7 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         data=checkpoint.identity,
         dealt=checkpoint.batching,
         is_open=checkpoint.is_open,
-        origin=checkpoint.origin,
+        origin=[field for field in checkpoint.origin if field is not None],
         high=progress.high,
         batches=progress.batches,
         has_own=checkpoint.location is not None,

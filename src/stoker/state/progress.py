@@ -145,6 +145,7 @@ class Origin(NamedTuple):
 
     number: int = 0  # of a batch
     position: int = 0  # in the order of all ranks
+    torch_seed: int | None = None  # the epoch was begun under torch's loader, in the order that this gave
 
 
 class SamplerCursor(NamedTuple):

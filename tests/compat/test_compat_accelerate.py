@@ -47,12 +47,6 @@ def test_a_wrapper_sets_the_epoch_from_iteration_and_counts_whole_passes(kind):
     assert (epochs, wrapper.iteration) == ([0, 1, 1], 2)
 
 
-@pytest.mark.parametrize("kind", [DataLoaderShard, DataLoaderDispatcher])
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_drops_last(kind, drop_last):
-    assert wrapped(kind, DataLoader(range(3), 2, drop_last=drop_last)).drops_last is drop_last
-
-
 def test_registered_loaders_is_the_accelerators_own_list():
     accelerator = Accelerator(cpu=True)
     registered = compat.registered_loaders(accelerator)
@@ -62,7 +56,9 @@ def test_registered_loaders_is_the_accelerators_own_list():
 
 @pytest.mark.parametrize("is_prepared", [False, True])
 def test_only_a_prepared_loader_is_handed_back(is_prepared):
-    compat.set_prepared(loader := DataLoader(range(2)), is_prepared)
+    loader = DataLoader(range(2))
+    if is_prepared:
+        compat.set_prepared(loader)
     assert (Accelerator(cpu=True).prepare(loader) is loader) is is_prepared
 
 

@@ -2,6 +2,8 @@
 
 import copyreg
 import pickle
+from functools import partial
+from typing import get_args
 from unittest import mock
 
 import lightning
@@ -9,8 +11,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
+from stoker._compat import fabric as fabric_compat
 from stoker._compat import lightning as compat
 
 pytestmark = [pytest.mark.foreign_resources, pytest.mark.filterwarnings("ignore")]
@@ -74,16 +77,15 @@ def at(hook, read, *loaders, **settings):
     return fit(*loaders or [DataLoader(range(3))], settings=settings, **{hook: read})[1][hook]
 
 
-def test_set_sampler_epoch():
-    loader = DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 0))
-    compat.set_sampler_epoch(loader, 3)
-    assert loader.sampler.epoch == 3
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_all_names_are_there(package):
+    compat.check_names(package)
 
 
 def test_loader_inside_fabrics_wrapper():
     loader = DataLoader(range(2))
     assert (
-        compat.loader_inside(lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders(loader))
+        fabric_compat.loader_inside(lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders(loader))
         is loader
     )
 
@@ -93,7 +95,7 @@ def test_training_loaders_and_their_mode():
         return compat.training_loaders(trainer), compat.combining_mode(trainer)
 
     loaders = [DataLoader(range(2)), DataLoader(range(3))]
-    assert read(make_trainer()) == ([], None)
+    assert compat.training_loaders(make_trainer()) == []
     assert at("on_train_start", read, CombinedLoader(loaders, "min_size")) == [(loaders, "min_size")]
 
 
@@ -111,8 +113,8 @@ def test_validation_loaders_can_be_set_up_early():
 def test_reloading_counts_from_the_reload_epoch():
     def read(trainer):
         if trainer.current_epoch == 0:
-            compat.set_reload_epoch(trainer, 1)
-        return compat.reload_epoch(trainer)
+            compat.set_reload_epochs(trainer, 1, None)
+        return compat.reload_epochs(trainer)[0]
 
     assert at("on_train_epoch_start", read, max_epochs=4, reload_dataloaders_every_n_epochs=2) == [1, 1, 1, 3]
 
@@ -120,7 +122,7 @@ def test_reloading_counts_from_the_reload_epoch():
 @pytest.mark.parametrize(("data", "ahead"), [(range(3), [0, 0, 0]), (Stream(), [1, 1, 0])])
 def test_only_a_loader_without_a_length_is_read_ahead(data, ahead):
     def read(trainer):
-        return compat.reads_ahead(trainer), compat.batches_read_ahead(trainer)
+        return compat.reads_ahead(trainer), compat.holds_batch_ahead(trainer)
 
     assert at("on_train_batch_end", read, DataLoader(data)) == [(any(ahead), count) for count in ahead]
 
@@ -128,7 +130,7 @@ def test_only_a_loader_without_a_length_is_read_ahead(data, ahead):
 def test_reopening_starts_the_loader_again():
     def reopen(trainer):
         if trainer.global_step == 1:
-            compat.reopen_training_loaders(trainer)
+            compat.reopen_training_loaders(trainer, [])
 
     assert fit(DataLoader(Stream()), on_train_batch_end=reopen)[0] == [0, 0, 1, 2]
 
@@ -150,13 +152,13 @@ def test_leave_out_of_pickles(mode):
     with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
         pickle.dumps(combined)
     with mock.patch.dict(copyreg.dispatch_table):
-        compat.leave_out_of_pickles(Local)
+        compat.leave_out_of_pickles("lightning.pytorch", Local)
         assert pickle.loads(pickle.dumps(combined)).flattened == [[]]
 
 
-def test_unfinished_batches():
-    assert at("on_before_backward", compat.unfinished_batches) == [1, 1, 1]
-    assert at("on_train_batch_end", compat.unfinished_batches) == [0, 0, 0]
+def test_batches_done():
+    assert at("on_before_backward", compat.batches_done) == [0, 1, 2]
+    assert at("on_train_batch_end", compat.batches_done) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +177,7 @@ def test_pass_is_over_after_each_batch_and_after_fit(data, limit, expected):
     )
     (trainer := make_trainer(callback, limit_train_batches=limit)).fit(Module(), DataLoader(data))
     assert answers == expected
-    assert compat.pass_is_over(trainer) and compat.batches_read_ahead(trainer) is None
+    assert compat.pass_is_over(trainer) and compat.holds_batch_ahead(trainer) is None
 
 
 def test_has_partial_gradients():
@@ -202,19 +204,20 @@ def save_after_step(number, path):
 def test_loader_states_in_a_checkpoint(tmp_path):
     fit(Stateful(range(2)), on_train_batch_end=save_after_step(1, tmp_path / "saved"))
     checkpoint = torch.load(tmp_path / "saved")
-    assert compat.loader_states(checkpoint) == compat.pop_loader_states(checkpoint) == [{"mine": 1}]
+    assert compat.loader_states(checkpoint) == [{"mine": 1}]
+    assert compat.pop_loader_states(compat.counters_in(checkpoint)) == [{"mine": 1}]
     torch.save(checkpoint, tmp_path / "saved")
     fit(loader := Stateful(range(2)), checkpoint=tmp_path / "saved")
     assert loader.loaded is None
 
 
-def test_edit_loader_states(tmp_path):
-    def edit(trainer):
-        compat.edit_loader_states(trainer, lambda states: [{"edited": state} for state in states])
+def test_drop_loader_states(tmp_path):
+    def drop(trainer):
+        compat.call_before(trainer, "first open", lambda: compat.drop_loader_states(trainer))
 
     fit(Stateful(range(2)), on_train_batch_end=save_after_step(1, tmp_path / "saved"))
-    fit(loader := Stateful(range(2)), checkpoint=tmp_path / "saved", on_load_checkpoint=edit)
-    assert loader.loaded == {"edited": {"mine": 1}}
+    fit(loader := Stateful(range(2)), checkpoint=tmp_path / "saved", on_load_checkpoint=drop)
+    assert loader.loaded is None
 
 
 @pytest.mark.parametrize(
@@ -224,7 +227,7 @@ def test_a_run_continues_from_each_moment_after_the_last_batch(tmp_path, moment,
     loaders = DataLoader(range(2)), DataLoader(range(1))
     fit(*loaders, on_train_batch_end=save_after_step(2, tmp_path / "saved"))
     checkpoint = torch.load(tmp_path / "saved")
-    compat.rewrite_counters(checkpoint, moment, is_over=True, scale=1)
+    compat.rewrite_counters(compat.counters_in(checkpoint), moment, is_over=True, redone=0)
     torch.save(checkpoint, tmp_path / "saved")
     steps, _ = fit(
         *loaders,
@@ -238,57 +241,56 @@ def test_a_run_continues_from_each_moment_after_the_last_batch(tmp_path, moment,
 def test_wrap_loader_preparation():
     calls = []
 
-    def hook(loader, prepare, is_predicting):
-        calls.append((prepare() is loader, is_predicting))
+    def hook(loader, prepare, stage):
+        calls.append((prepare() is loader, stage))
         return DataLoader([7])
 
-    compat.wrap_loader_preparation(trainer := make_trainer(), hook)
+    def wrap(trainer, *_, **__):
+        compat.wrap_loader_preparation(trainer, hook)
+
+    trainer = make_trainer()
+    trainer.callbacks = [LambdaCallback(setup=wrap)]
     trainer.fit(module := Module(), DataLoader(range(2)))
     assert module.steps == trainer.predict(module, DataLoader(range(2))) == [7]
-    assert calls == [(True, False), (False, True)]
+    assert calls == [(True, "train"), (False, "predict")]
 
 
-def test_call_before_each_fetch():
+def test_the_events_come_in_their_order():
     events = []
 
-    class Noting(IterableDataset):
+    class Noting(list):
         def __iter__(self):
-            for number in range(3):
-                events.append(number)
-                yield number
+            events.append("opened")
+            return super().__iter__()
 
-    def start(trainer):
-        compat.call_before_each_fetch(trainer, lambda: events.append("hook"))
+    def add_hooks(trainer):
+        for event in get_args(compat.Event):
+            note = partial(events.append, event)
+            compat.call_before(trainer, event, note, once=event == "next epoch")
 
-    fit(DataLoader(Noting()), on_train_start=start)
-    assert events[events.index(0) :] == [0, "hook", 1, "hook", 2, "hook"]
+    loaders = DataLoader(range(1), batch_sampler=Noting([[0]])), DataLoader(range(1))
+    fit(*loaders, settings={"max_epochs": 2}, on_fit_start=add_hooks)
+    first, second = ["first open", "opened", "start", "next epoch", "epoch"], ["epoch", "opened"]
+    assert events == [*first, "step", "validation", *second, "step", "validation"]
 
 
-def test_call_before_next_epoch():
-    events = []
-    fit(
-        DataLoader(range(1)),
-        settings={"max_epochs": 2},
-        on_train_start=lambda trainer: compat.call_before_next_epoch(trainer, lambda: events.append("hook")),
-        on_train_epoch_start=lambda trainer: events.append(trainer.current_epoch),
-    )
-    assert events == ["hook", 0, 1]
+def test_will_open_loaders():
+    assert at("on_train_epoch_start", compat.will_open_loaders, max_epochs=2) == [False, True]
 
 
 def test_remove_hooks():
     trainer = make_trainer()
-    compat.wrap_loader_preparation(trainer, pytest.fail)
-    for add in (compat.call_before_each_fetch, compat.call_before_next_epoch, compat.edit_loader_states):
-        add(trainer, lambda *_: pytest.fail("a hook was left"))
+    for event in get_args(compat.Event):
+        compat.call_before(trainer, event, lambda: pytest.fail("a hook was left"))
     compat.continue_from(trainer, "batch")
     compat.remove_hooks(trainer)
     trainer.fit(module := Module(), DataLoader(range(2)), DataLoader(range(1)))
     assert module.steps == [0, 1, "validation"]
 
 
-def test_wrap_fabric_load(tmp_path):
+def test_wrap_a_method_of_fabric(tmp_path):
     fabric = lightning.Fabric(accelerator="cpu", devices=1)
     fabric.save(tmp_path / "saved", {"step": 4})
     for _ in range(2):
-        compat.wrap_fabric_load(fabric, lambda load, path: ["wrapped", load(path)])
+        fabric_compat.wrap_method(fabric, "load", lambda load, path: ["wrapped", load(path)])
     assert fabric.load(tmp_path / "saved") == ["wrapped", {"step": 4}]

@@ -36,13 +36,14 @@ class Hooked(compat.TrainerHooks, Trainer):
         super().__init__(Net(), arguments, train_dataset=ROWS, eval_dataset={"other": ROWS})
         self.events = []
 
-    def _stoker_start(self, guess, checkpoint):
-        self.events.append((guess, checkpoint))
-        return self.start or guess
+    def _stoker_start(self):
+        self.events.append(f"start after {self.state.global_step}")
+        return self.start
 
-    def _stoker_before_epoch(self):
-        self.events.append(f"epoch after {len(self.model.steps)}")
-        return self.loads_early
+    def get_resumed_dataloader(self, *args):
+        if self.loads_early:
+            compat.load_rng_state_now(self, self.args.output_dir + "/checkpoint-4")
+        return super().get_resumed_dataloader(*args)
 
     @contextmanager
     def _stoker_saving(self, folder):
@@ -54,7 +55,7 @@ class Hooked(compat.TrainerHooks, Trainer):
 def test_the_hooks_are_called_in_order(tmp_path):
     (trainer := Hooked(tmp_path)).train()
     saves = [(f"checkpoint-{step}", ["rng_state.pth"]) for step in (4, 6)]
-    assert trainer.events == [((0, 0), None), "epoch after 0", "epoch after 3", *saves]
+    assert trainer.events == ["start after 0", *saves]
 
 
 def test_training_starts_where_the_hook_says(tmp_path):
@@ -62,7 +63,7 @@ def test_training_starts_where_the_hook_says(tmp_path):
     trainer, checkpoint = Hooked(tmp_path), str(tmp_path / "checkpoint-4")
     trainer.start = (1, 2)
     trainer.train(checkpoint)
-    assert trainer.events[0] == ((1, 1), checkpoint)
+    assert trainer.events[0] == "start after 4"
     assert len(trainer.model.steps) == 1
 
 

@@ -35,7 +35,6 @@ def accelerate_loop(case, folder, checkpoint, make_loader=None):
                     accelerator.backward(model(**batch)["loss"])
                     optimizer.step()
                     optimizer.zero_grad()
-                if accelerator.sync_gradients:
-                    save("batch")
+                save("batch")
             save("epoch")
     return Run(net, saved, loader)

@@ -80,12 +80,14 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+        self.register_buffer("average", torch.zeros(()))  # as batch norm's, but also for one sample
         self.seen = []
 
     def forward(self, x, index):
         if self.training:
             assert x.min() >= 100, "this batch did not come through Stoker"
             self.seen.append((index.tolist(), x.tolist()))
+            self.average.lerp_(x.mean(), 0.5)
         return {"loss": self.layers(x % 100).square().mean()}
 
 
@@ -137,7 +139,9 @@ def seed_everything(seed):
 def no_stoker_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", ".*(not exact|not restored|loaded state|second pass|be exact)")
+        warnings.filterwarnings(
+            "error", ".*(not exact|not restored|loaded state|second pass|resumed exactly)"
+        )
         yield
 
 
@@ -159,7 +163,7 @@ def check_resumes(train, case, folder):
 
 
 def have_equal_weights(first, second):
-    return all(map(torch.equal, first.parameters(), second.parameters()))
+    return all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
 
 
 class Forwarding(stoker.DataLoader):

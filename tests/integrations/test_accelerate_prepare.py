@@ -2,6 +2,7 @@
 
 import pickle
 
+import accelerate
 import pytest
 import torch
 from accelerate_runs import accelerate_loop, make_accelerator
@@ -41,9 +42,23 @@ def test_resumes_where_accelerate_is_set_to_use_torchdata(tmp_path, data):
     check_resumes(accelerate_loop, Case(data, size=4, settings={"use_stateful_dataloader": True}), tmp_path)
 
 
-def test_accelerates_own_prepare_warns_that_it_swaps_the_loader():
-    with pytest.warns(UserWarning, match="Use stoker.integrations.accelerate.prepare"):
-        make_accelerator().prepare(Case().loader())
+def test_accelerate_may_not_swap_the_loader_for_torchs():
+    accelerator = make_accelerator()
+    prepared = prepare(accelerator, Case().loader())
+    for swap in (
+        lambda: accelerator.prepare(Case().loader()),
+        lambda: accelerate.data_loader.prepare_data_loader(Case().loader()),
+        lambda: accelerate.skip_first_batches(Case().loader(), 1),
+        lambda: accelerate.skip_first_batches(prepared, 1),
+    ):
+        with pytest.raises(stoker.StokerError, match="Use stoker.integrations.accelerate.prepare"):
+            swap()
+    assert prepared.multiprocessing_context is None
+
+
+def test_data_seed_decides_the_order_too():
+    orders = [indices(prepare(make_accelerator(data_seed=seed), Case().loader())) for seed in (1, 1, 2, None)]
+    assert orders[0] == orders[1] != orders[2] != orders[3] == indices(Case().loader())
 
 
 @pytest.mark.filterwarnings("error")
@@ -106,26 +121,47 @@ def test_skip_first_batches_does_not_swap_the_loader_or_skip_twice(tmp_path):
     assert indices(accelerator.skip_first_batches(other, 2)) == [2]
 
 
-def test_a_checkpoint_amid_accumulation_warns_when_saved_and_when_loaded(tmp_path):
-    accelerator = make_accelerator(accumulation=2)
-    model, batches = accelerator.prepare(Net()), iter(prepare(accelerator, Case().loader()))
-    with accelerator.accumulate(model):
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_gradients_are_saved_unless_a_step_has_used_them(tmp_path, is_pending):
+    def build():
+        accelerator, net = make_accelerator(), Net()
+        model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters()))
+        return accelerator, model, optimizer, prepare(accelerator, Case().loader())
+
+    accelerator, model, optimizer, loader = build()
+    batches = iter(loader)
+    accelerator.backward(model(**next(batches))["loss"])
+    optimizer.step()
+    if is_pending:  # accumulated by hand
         accelerator.backward(model(**next(batches))["loss"])
-    with pytest.warns(UserWarning, match="will not be exact.*sync_gradients"):
-        accelerator.save_state(tmp_path)
-    with pytest.warns(UserWarning, match="is not exact.*sync_gradients"):
-        accelerator.load_state(tmp_path)
-
-
-def test_a_checkpoint_without_stokers_state_loads_with_a_warning(tmp_path):
-    accelerator = make_accelerator()
-    accelerator.prepare(torch.utils.data.DataLoader(Samples(12)))
     accelerator.save_state(tmp_path)
+    accelerator, resumed, _, _ = build()
+    accelerator.load_state(tmp_path)
+    pairs = zip(model.parameters(), resumed.parameters(), strict=True)
+    assert all(torch.equal(old.grad, new.grad) if is_pending else new.grad is None for old, new in pairs)
+
+
+def test_a_checkpoint_that_lacks_its_gradients_is_refused(tmp_path):
+    case = Case(accumulation=2, size=4)
+    checkpoint = next(iter(accelerate_loop(case, tmp_path, None).checkpoints))
+    (checkpoint / "stoker_gradients_rank0.bin").unlink()
+    with pytest.raises(stoker.StateMismatch, match="between two optimizer steps.*strict=False"):
+        accelerate_loop(case, tmp_path, checkpoint)
+
+
+def test_a_checkpoint_from_before_stoker_is_refused_unless_the_loop_knows_the_position(tmp_path):
     accelerator = make_accelerator()
-    loader = prepare(accelerator, Case().loader())
-    with pytest.warns(UserWarning, match="position was not restored"):
+    accelerator.prepare(torch.utils.data.DataLoader(Samples(6)))
+    accelerator.save_state(tmp_path)
+    prepare(accelerator := make_accelerator(), stoker.DataLoader(Samples(6)))
+    with pytest.raises(stoker.StateMismatch, match="how far this loader had come.*strict=False"):
         accelerator.load_state(tmp_path)
-    assert len(indices(loader)) == 12
+    loader = prepare(accelerator := make_accelerator(), stoker.DataLoader(Samples(6)), strict=False)
+    with pytest.warns(UserWarning, match="not exact"):
+        accelerator.load_state(tmp_path)
+    loader.set_epoch(3)
+    assert indices(accelerator.skip_first_batches(loader, 4)) == [4, 5]
+    assert (loader.epoch, len(indices(loader))) == (4, 6)
 
 
 def test_only_a_stoker_loader_that_is_not_prepared_yet_is_taken():

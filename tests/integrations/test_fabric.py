@@ -1,8 +1,11 @@
+import lightning
+import lightning_fabric
 import pytest
 import torch
 from framework_data import Case, Net, Samples, check_options_are_kept, check_resumes
 from lightning_runs import fabric_loop, make_fabric
 
+import stoker
 from stoker.integrations.fabric import prepare
 from support.matrix import sampled
 
@@ -13,9 +16,14 @@ def indices(loader):
     return [index for batch in loader for index in batch["index"].tolist()]
 
 
-@sampled(data=["sized", "stream", "stateful"], randomness=["seed", "generator", "global"], workers=[0, 2])
-def test_resumes_from_every_checkpoint(tmp_path, data, randomness, workers):
-    check_resumes(fabric_loop, Case(data, randomness, workers, size=6), tmp_path)
+@sampled(
+    data=["sized", "stream", "stateful"],
+    randomness=["seed", "generator", "global"],
+    workers=[0, 2],
+    accumulation=[1, 3],
+)
+def test_resumes_from_every_checkpoint(tmp_path, data, randomness, workers, accumulation):
+    check_resumes(fabric_loop, Case(data, randomness, workers, accumulation, size=6), tmp_path)
 
 
 def test_every_option_is_kept(tmp_path):
@@ -29,23 +37,31 @@ def test_a_pass_that_was_left_early_is_not_repeated():
     assert indices(loader) == indices(plain)
 
 
-def test_fabrics_own_wrapper_runs_the_engine_and_resumes_the_first_epoch(tmp_path):
-    fabric = make_fabric()
-    first, second = (fabric.setup_dataloaders(Case().loader()) for _ in range(2))
-    batches = iter(first)
-    assert next(batches)["x"].min() >= 100
-    fabric.save(tmp_path / "saved", {"loader": first})
-    fabric.load(tmp_path / "saved", {"loader": second})
-    assert indices(second) == indices(batches)
+@pytest.mark.parametrize("package", [lightning, lightning_fabric])
+def test_setup_dataloaders_resumes_a_later_epoch_from_the_users_own_loader(tmp_path, package):
+    fabric, (old, new) = package.Fabric(accelerator="cpu", devices=1), (Case().loader(), Case().loader())
+    first, other, second = fabric.setup_dataloaders(old, torch.utils.data.DataLoader(Samples(2)), new)
+    indices(first), next(batches := iter(first))
+    fabric.save(tmp_path / "saved", {"loader": old})
+    fabric.load(tmp_path / "saved", {"loader": new})
+    assert [indices(second), indices(second)] == [indices(batches), indices(first)]
+    assert type(other).__name__ == "_FabricDataLoader"
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_a_checkpoint_without_the_loader_loads_with_a_warning(tmp_path, strict):
+def test_a_loaders_own_state_loads(tmp_path):
+    next(batches := iter(plain := Case().loader()))
+    (loader := prepare(make_fabric(), Case().loader())).load_state_dict(plain.state_dict())
+    assert indices(loader) == indices(batches)
+
+
+def test_a_checkpoint_without_the_loader_loads_only_if_it_is_not_strict(tmp_path):
     fabric, saved = make_fabric(), Net()
     fabric.save(tmp_path / "saved", {"model": saved, "step": 4, "extra": 1})
     state = {"model": Net(), "step": 0, "loader": prepare(fabric, Case().loader())}
-    with pytest.warns(UserWarning, match="position was not restored"):
-        assert fabric.load(tmp_path / "saved", state, strict=strict) == {"extra": 1}
+    with pytest.raises(stoker.StateMismatch, match="how far this loader had come.*strict=False"):
+        fabric.load(tmp_path / "saved", state)
+    with pytest.warns(UserWarning, match="not exact"):
+        assert fabric.load(tmp_path / "saved", state, strict=False) == {"extra": 1}
     assert state["step"] == 4
     assert all(map(torch.equal, state["model"].parameters(), saved.parameters()))
     assert len(indices(state["loader"])) == 12

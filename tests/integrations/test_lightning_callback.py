@@ -1,6 +1,8 @@
 """What `StokerCallback` does besides the plain resume."""
 
+import os
 import pickle
+import signal
 
 import lightning
 import pytest
@@ -19,8 +21,9 @@ from framework_data import (
     seed_everything,
 )
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_runs import Module, SaveEverywhere, fit, make_trainer
+from lightning_runs import Marking, Module, SaveEverywhere, fit, make_trainer, save_once
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
@@ -28,24 +31,6 @@ from stoker.integrations.lightning import StokerCallback
 from support.matrix import sampled
 
 pytestmark = pytest.mark.foreign_resources
-
-
-class Marking(Module):
-    """Takes batches from any loader, or from several."""
-
-    def training_step(self, batch, batch_idx):
-        return sum(self.net(**mark(each))["loss"] for each in (batch if isinstance(batch, list) else [batch]))
-
-    def predict_step(self, batch, batch_idx):
-        return batch
-
-
-def save_once(path, hook, batch):
-    def save(trainer, *args):
-        if trainer.fit_loop.epoch_loop.batch_progress.total.ready == batch and not path.exists():
-            trainer.save_checkpoint(path)
-
-    return LambdaCallback(**{hook: save})
 
 
 def test_every_option_is_kept(tmp_path):
@@ -100,16 +85,122 @@ def test_resumes_a_data_module_that_is_reloaded(tmp_path, data, every):
     check_resumes(train, Case(data, size=4), tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["min_size", "max_size_cycle"])
-def test_resumes_several_loaders(tmp_path, mode):
+@sampled(
+    mode=["min_size", "max_size", "max_size_cycle"],
+    data=["sized", "stream", "mixed"],
+    randomness=["seed", "generator", "global"],
+    pairs=True,
+)
+def test_resumes_several_loaders(tmp_path, mode, data, randomness):
     def train(case, folder, checkpoint):
         seed_everything(100 if checkpoint else 0)
-        loaders = [stoker.DataLoader(Samples(size), 2, shuffle=size > 4, seed=size) for size in (4, 10)]
-        saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Marking()
-        make_trainer(StokerCallback(), saver).fit(module, CombinedLoader(loaders, mode), ckpt_path=checkpoint)
+        kinds = ("stream", "sized") if data == "mixed" else (data, data)
+        cases = [Case(kind, randomness, size=size) for kind, size in zip(kinds, (2, 6), strict=True)]
+        loaders = [stoker.DataLoader(each.dataset(), 2, **each.stoker_options()) for each in cases]
+        saver, module = SaveEverywhere(folder, 0 if checkpoint else 2, inside_steps=True), Marking()
+        make_trainer(saver).fit(module, CombinedLoader(loaders, mode), ckpt_path=checkpoint)
         return Run(module.net, saver.saved)
 
     check_resumes(train, Case(), tmp_path)
+
+
+@sampled(randomness=["seed", "generator", "global"], workers=[0, 1], every=[1, 2])
+def test_validation_loaders_go_on_too(tmp_path, randomness, workers, every):
+    def train(checkpoint):
+        seed_everything(100 if checkpoint else 0)
+        saver, module = SaveEverywhere(tmp_path, 0 if checkpoint else 3, inside_steps=True), Module()
+        case = Case("sized", randomness, workers, size=2, options={"persistent_workers": workers > 0})
+        trainer = make_trainer(saver, check_val_every_n_epoch=every, max_epochs=4, num_sanity_val_steps=1)
+        trainer.fit(module, Case(size=2).loader(), case.loader(), ckpt_path=checkpoint)
+        return module, saver.saved
+
+    unbroken, saved = train(None)
+    for path in [path for path in saved if path.name[0] == "2" or not workers]:
+        resumed = train(path)[0]
+        assert resumed.validated[-1] == unbroken.validated[-1], path.name
+        assert have_equal_weights(resumed, unbroken)
+
+
+def test_gradients_that_the_module_accumulates_by_hand_are_made_again(tmp_path):
+    class Manual(Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.net(**batch)["loss"])
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    def train(*callbacks, **resume):
+        seed_everything(0)
+        make_trainer(*callbacks, max_epochs=1).fit(module := Manual(), Case().loader(), **resume)
+        return module
+
+    for batch in (1, 3):
+        unbroken = train(save_once(tmp_path / f"{batch}", "on_train_batch_end", batch))
+        assert have_equal_weights(train(ckpt_path=tmp_path / f"{batch}"), unbroken)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1)])
+def test_another_batch_size_finishes_the_epoch_and_validates(tmp_path, before, after):
+    def train(size, *callbacks, **resume):
+        loader = stoker.DataLoader(Samples(13), size, True, seed=0)
+        trainer = make_trainer(*callbacks, max_epochs=1, num_sanity_val_steps=0)
+        trainer.fit(module := Marking(), loader, stoker.DataLoader(Samples(1)), **resume)
+        return Run(module.net, {}).indices, len(module.validated)
+
+    whole, _ = train(before, save_once(tmp_path / "saved", "on_train_batch_end", 2))
+    assert train(after, ckpt_path=tmp_path / "saved") == (whole[2 * before :], 1)
+
+
+def test_after_a_whole_epoch_the_data_may_be_other(tmp_path):
+    (trainer := make_trainer(max_epochs=1)).fit(Module(), Case(size=4).loader())
+    trainer.save_checkpoint(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="dataset length"):
+        make_trainer(max_epochs=2).fit(
+            module := Module(), Case(size=6).loader(), ckpt_path=tmp_path / "saved"
+        )
+    assert sorted(Run(module.net, {}).indices) == list(range(6))
+
+
+@sampled(data=["sized", "stream"], limit=[None, 2])
+def test_resumes_a_pipeline(tmp_path, data, limit):
+    def train(case, folder, checkpoint):
+        seed_everything(100 if checkpoint else 0)
+        saver, module = SaveEverywhere(folder, 0 if checkpoint else 2, inside_steps=True), Module()
+        with stoker.prefetch(case.loader()) as pipeline:
+            make_trainer(saver, limit_train_batches=limit).fit(module, pipeline, ckpt_path=checkpoint)
+        return Run(module.net, saver.saved)
+
+    check_resumes(train, Case(data, size=6), tmp_path)
+
+
+def test_the_requeue_signal_waits_for_the_optimizer_step(tmp_path, monkeypatch):
+    class Signalled(torch.optim.SGD):
+        def step(self, closure):
+            loss = super().step(closure)
+            if len(self.seen) == 2 and self.is_signalled:
+                signal.raise_signal(signal.SIGUSR1)
+            return loss
+
+    def train(is_signalled):
+        seed_everything(0)
+        optimizer = Signalled((module := Module()).parameters(), lr=0.1)
+        optimizer.seen, optimizer.is_signalled = module.net.seen, is_signalled
+        module.configure_optimizers = lambda: optimizer
+        trainer = make_trainer(max_epochs=1, plugins=[SLURMEnvironment()], default_root_dir=tmp_path)
+        trainer.fit(module, Case().loader(), ckpt_path=None if is_signalled else "hpc")
+        return module.net
+
+    (scontrol := tmp_path / "scontrol").write_text("#!/bin/sh\n")
+    scontrol.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name, value in {"JOB_ID": 7, "NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    unbroken, resumed = train(True), train(False)
+    assert resumed.seen == unbroken.seen[2:] and have_equal_weights(resumed, unbroken)
 
 
 def test_another_stateful_loader_beside_stokers_is_restored(tmp_path):
@@ -172,47 +263,54 @@ def test_a_checkpoint_of_a_resumed_run_resumes_too(tmp_path, data):
     assert resumed.seen == unbroken.seen[3:] and have_equal_weights(resumed, unbroken)
 
 
-def stream_and(other):
-    return [Case("stream").loader(), other]
+class StepsTwice(Marking):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(2):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            if self.global_step == 3 and not self.trainer.ckpt_path:
+                self.trainer.save_checkpoint(self.path)
+
+
+class ChangesLargeBuffer(Marking):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.empty(17 << 20), persistent=False)
+
+    def on_before_backward(self, loss):
+        self.queue[0] = 1
 
 
 INEXACT = {
-    "Save from on_train_batch_end": ("on_before_backward", {}, Case().loader),
-    "multiple of accumulate_grad_batches": (
-        "on_train_batch_end",
-        {"accumulate_grad_batches": 3},
-        Case().loader,
-    ),
-    'Use "min_size"': ("on_train_batch_end", {}, lambda: stream_and(Case().loader())),
+    "already changed the weights": (StepsTwice, None, Case().loader),
+    "buffer queue": (ChangesLargeBuffer, "on_after_backward", Case().loader),
     "Make each a stoker.DataLoader": (
+        Marking,
         "on_train_batch_end",
-        {},
         lambda: [Case().loader(), torch.utils.data.DataLoader(Samples(6))],
     ),
 }
 
 
-@pytest.mark.parametrize("advice", INEXACT)
-def test_an_inexact_checkpoint_warns_when_saved_and_when_loaded(tmp_path, advice):
-    hook, settings, build = INEXACT[advice]
-    saver, settings = save_once(tmp_path / "saved", hook, 2), {"max_epochs": 1, **settings}
-    with pytest.warns(UserWarning, match=f"will not be exact.*{advice}"):
-        make_trainer(StokerCallback(), saver, **settings).fit(Marking(), build())
-    with pytest.warns(UserWarning, match=f"is not exact.*{advice}"):
-        make_trainer(StokerCallback(), **settings).fit(Marking(), build(), ckpt_path=tmp_path / "saved")
+@pytest.mark.parametrize("reason", INEXACT)
+def test_an_inexact_checkpoint_warns_when_saved_and_is_refused(tmp_path, reason):
+    kind, hook, build = INEXACT[reason]
+    path = (module := kind()).path = tmp_path / "saved"
+    with pytest.warns(UserWarning, match=f"cannot be resumed exactly.*{reason}"):
+        make_trainer(*[save_once(path, hook, 2)] if hook else [], max_epochs=1).fit(module, build())
+    with pytest.raises(stoker.StateMismatch, match=f"{reason}.*strict=False"):
+        make_trainer(max_epochs=1).fit(kind(), build(), ckpt_path=path)
+    with pytest.warns(UserWarning, match=f"is not exact.*{reason}"):
+        make_trainer(StokerCallback(strict=False), max_epochs=1).fit(
+            module := kind(), build(), ckpt_path=path
+        )
+    assert module.net.seen
 
 
-@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, StatefulDataLoader, stoker.DataLoader])
-def test_a_checkpoint_from_without_the_callback_loads_with_a_warning(tmp_path, kind):
-    saver = save_once(tmp_path / "saved", "on_train_batch_end", 2)
-    make_trainer(saver, max_epochs=1).fit(Marking(), kind(Samples(12), 2))
-    trainer = make_trainer(StokerCallback(), max_epochs=2)
-    with pytest.warns(UserWarning, match="position was not restored"):
-        trainer.fit(Module(), Case().loader(), ckpt_path=tmp_path / "saved")
-    assert trainer.global_step == 12
-
-
-@pytest.mark.filterwarnings("ignore:StokerCallback found no")
 def test_the_callback_leaves_the_resume_of_other_loaders_alone(tmp_path):
     def train(*callbacks, **resume):
         trainer = make_trainer(StokerCallback(), *callbacks, max_epochs=1)
@@ -229,12 +327,7 @@ def test_a_checkpoint_of_other_data_is_refused(tmp_path):
         fit(Case(size=6), tmp_path, checkpoint)
 
 
-def test_a_training_loader_that_is_not_stokers_is_reported():
-    with pytest.warns(UserWarning, match="found no stoker.DataLoader"):
-        make_trainer(StokerCallback(), max_steps=1).fit(Marking(), torch.utils.data.DataLoader(Samples(2)))
-
-
-@pytest.mark.parametrize("callbacks", [[], [StokerCallback]], ids=["alone", "callback"])
+@pytest.mark.parametrize("callbacks", [[], [StokerCallback]], ids=["automatic", "given"])
 def test_workers_stop_when_the_fit_ends(callbacks):
     loader = Case(workers=1, size=4, options={"persistent_workers": True}).loader()
     make_trainer(*(each() for each in callbacks), max_steps=1).fit(Module(), loader)

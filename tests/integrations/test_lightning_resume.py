@@ -23,15 +23,21 @@ def test_trainer_resumes_from_every_checkpoint(tmp_path, data, randomness, loop)
     check_resumes(fit, Case(data, randomness, size=6, settings=LOOPS[loop]), tmp_path)
 
 
+@sampled(data=DATA, randomness=RANDOMNESS, accumulation=[1, 2], loop=["plain", "limited", "early validation"])
+def test_trainer_resumes_from_inside_steps_and_validations(tmp_path, data, randomness, accumulation, loop):
+    settings = {**LOOPS[loop], "inside_steps": True}
+    if "val_check_interval" in settings:
+        settings["val_check_interval"] = 1  # also between two optimizer steps
+    check_resumes(fit, Case(data, randomness, 0, accumulation, size=6, settings=settings), tmp_path)
+
+
 def test_trainer_resumes_a_stream_that_ends_before_the_limit(tmp_path):
     check_resumes(fit, Case("stream", size=4, settings={"limit_train_batches": 5}), tmp_path)
 
 
 @sampled(data=DATA, randomness=RANDOMNESS, persistent=[False, True])
 def test_trainer_resumes_with_workers_and_accumulation(tmp_path, data, randomness, persistent):
-    case = Case(
-        data, randomness, workers=2, accumulation=2, size=10, options={"persistent_workers": persistent}
-    )
+    case = Case(data, randomness, 2, 2, 10, {"persistent_workers": persistent}, {"inside_steps": True})
     check_resumes(fit, case, tmp_path)
 
 

@@ -1,13 +1,24 @@
 """What `StokerTrainerMixin` does besides the plain resume."""
 
+import json
 from functools import partial
 
 import datasets
 import pytest
 import torch
-from framework_data import Case, Net, Samples, check_options_are_kept, check_resumes, have_equal_weights, mark
+from framework_data import (
+    BATCH,
+    Case,
+    Net,
+    Samples,
+    check_options_are_kept,
+    check_resumes,
+    have_equal_weights,
+    mark,
+    no_stoker_warnings,
+)
 from transformers import Trainer, TrainerCallback
-from transformers_runs import StokerTrainer, arguments, trainer_run
+from transformers_runs import Marks, StockTrainer, StokerTrainer, arguments, trainer_run
 
 import stoker
 from stoker.integrations.accelerate import prepare
@@ -15,17 +26,6 @@ from stoker.integrations.transformers import StokerTrainerMixin
 from support.matrix import sampled
 
 pytestmark = pytest.mark.foreign_resources
-
-
-class Marks:
-    """Takes batches from any loader."""
-
-    def compute_loss(self, model, inputs, *args, **kwargs):
-        return super().compute_loss(model, mark(inputs), *args, **kwargs)
-
-
-class StockTrainer(Marks, Trainer):
-    pass
 
 
 def test_every_option_is_kept(tmp_path):
@@ -90,20 +90,104 @@ def test_resumes_a_loader_of_the_users_own(tmp_path):
     check_resumes(partial(trainer_run, kind=Mine), Case(size=6), tmp_path)
 
 
-def test_a_loader_that_is_not_stokers_is_reported(tmp_path):
+def test_a_loader_that_is_not_stokers_is_reported_and_may_not_drop_options(tmp_path):
     class Mine(Marks, StokerTrainer):
         def get_train_dataloader(self):
             return torch.utils.data.DataLoader(Samples(2))
 
     with pytest.warns(UserWarning, match="Return stoker.integrations.accelerate.prepare"):
-        trainer_run(Case(settings={"save_strategy": "no"}), tmp_path, None, Mine)
+        Mine(Net(), arguments(tmp_path, save_strategy="no")).train()
+    with pytest.raises(ValueError, match="lacks batch_transform, seed of stoker_options"):
+        trainer_run(Case(), tmp_path, None, Mine)
 
 
-def test_a_stock_trainers_checkpoint_loads_with_a_warning(tmp_path):
-    case = Case(size=6, settings={"num_train_epochs": 1})
-    trainer_run(case, tmp_path, None, StockTrainer)
-    with pytest.warns(UserWarning, match="position was not restored"):
-        assert len(trainer_run(case, tmp_path, tmp_path / "checkpoint-1").net.seen) >= 2
+@sampled(data=["sized", "stream"], randomness=["seed", "global"], accumulation=[1, 2], step=[2, 3, 4])
+def test_a_stock_trainers_epoch_is_finished_and_can_be_resumed_again(
+    tmp_path, data, randomness, accumulation, step
+):
+    case = Case(data, randomness, 0, accumulation, 6 * accumulation, settings={"max_steps": 6})
+    stock = trainer_run(case, tmp_path / "stock", None, StockTrainer).indices
+    with no_stoker_warnings():
+        first = trainer_run(case, tmp_path, tmp_path / "stock" / f"checkpoint-{step}", saves=True)
+        second = trainer_run(case, tmp_path, tmp_path / f"checkpoint-{step + 1}")
+    done = step * accumulation * BATCH
+    left = -done % case.size if randomness == "seed" and data == "sized" else None
+    assert len(first.indices) == len(stock) - done and first.indices[:left] == stock[done:][:left]
+    assert second.net.seen == first.net.seen[accumulation:] and have_equal_weights(first.net, second.net)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        ({"accelerator_config": {"use_seedable_sampler": False}},) * 2 + ("order of its unfinished epoch",),
+        ({}, {"per_device_train_batch_size": 1}, "another batch size"),
+    ],
+)
+def test_a_stock_trainers_epoch_that_cannot_be_finished_is_refused(tmp_path, before, after, reason):
+    trainer_run(Case(size=6, settings={"max_steps": 3, **before}), tmp_path, None, StockTrainer)
+    with pytest.raises(stoker.StateMismatch, match=f"{reason}.*ignore_data_skip=True"):
+        trainer_run(Case(size=6, settings=after), tmp_path, tmp_path / "checkpoint-1")
+    ignoring = Case(size=6, settings={"ignore_data_skip": True, **after})
+    assert sorted(trainer_run(ignoring, tmp_path, tmp_path / "checkpoint-1").indices[:6]) == list(range(6))
+    whole_epochs = trainer_run(Case(size=6, settings=after), tmp_path, tmp_path / "checkpoint-3")
+    assert sorted(whole_epochs.indices) == sorted([*range(6)] * 2)
+
+
+@sampled(size=[1, 3, 5], accumulation=[1, 2], step=[2, 7])
+def test_another_batch_size_trains_on_each_sample_once_to_the_end(tmp_path, size, accumulation, step):
+    whole = trainer_run(Case(size=13, settings={"num_train_epochs": 2}), tmp_path / "old", None).indices
+    settings = {"num_train_epochs": 2, "per_device_train_batch_size": size}
+    case = Case(size=13, accumulation=accumulation, settings=settings)
+    first = trainer_run(case, tmp_path, tmp_path / "old" / f"checkpoint-{step}", saves=True)
+    assert first.indices == whole[min(step * BATCH, 13) :]
+    last = max(tmp_path.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+    state = json.loads((last / "trainer_state.json").read_text())
+    assert state["global_step"] == state["max_steps"]  # at which the learning rate has come to its end
+    second = trainer_run(case, tmp_path, tmp_path / f"checkpoint-{step + 1}")
+    assert second.indices == first.indices[size * accumulation :] and have_equal_weights(
+        first.net, second.net
+    )
+
+
+def test_data_seed_decides_the_order_too_and_is_resumed(tmp_path):
+    first = check_resumes(trainer_run, Case(size=4, settings={"data_seed": 1}), tmp_path)
+    assert first.indices != trainer_run(Case(size=4, settings={"data_seed": 2}), tmp_path, None).indices
+
+
+class SplitsBatches:
+    """Like DeepSpeed's adapter for sequence parallelism: one iterator, and two batches for each one."""
+
+    def __init__(self, loader):
+        self.loader, self.batches, self.waiting = loader, iter(loader), []
+
+    def __len__(self):
+        return 2 * len(self.loader)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.waiting:
+            batch = next(self.batches, None)
+            if batch is None:
+                self.batches = iter(self.loader)
+                raise StopIteration
+            self.waiting = [{name: rows[[half]] for name, rows in batch.items()} for half in range(2)]
+        return self.waiting.pop(0)
+
+
+@sampled(randomness=["seed", "global"], accumulation=[1, 2, 3])
+def test_resumes_under_sequence_parallelism(tmp_path, randomness, accumulation):
+    class Parallel(StokerTrainer):
+        def get_sp_size(self):
+            return 2
+
+        def _prepare_for_training(self, *args):
+            model, loader = super()._prepare_for_training(*args)
+            return model, SplitsBatches(loader)
+
+    case = Case("sized", randomness, accumulation=accumulation, size=6, settings={"num_train_epochs": 2})
+    check_resumes(partial(trainer_run, kind=Parallel), case, tmp_path)
 
 
 def test_the_advice_on_a_shuffled_stream_names_stoker_options(tmp_path):
@@ -113,11 +197,11 @@ def test_the_advice_on_a_shuffled_stream_names_stoker_options(tmp_path):
     assert "stoker_options" in advice
 
 
-def test_ignore_data_skip_is_reported(tmp_path):
-    case = Case(size=4, settings={"ignore_data_skip": True})
-    trainer_run(case, tmp_path, None)
-    with pytest.warns(UserWarning, match="not exact: ignore_data_skip"):
-        trainer_run(case, tmp_path, tmp_path / "checkpoint-1")
+def test_ignore_data_skip_resumes_exactly_unless_the_data_is_other(tmp_path):
+    settings = {"ignore_data_skip": True, "num_train_epochs": 2}
+    check_resumes(trainer_run, Case(size=6, settings=settings), tmp_path)
+    other = trainer_run(Case(size=8, settings=settings), tmp_path, tmp_path / "unbroken" / "checkpoint-1")
+    assert sorted(other.indices[:8]) == list(range(8))
 
 
 def test_a_stream_with_another_number_of_workers_is_refused(tmp_path):

@@ -1,13 +1,24 @@
 """A small training under the Trainer of transformers."""
 
 import torch
-from framework_data import BATCH, Net, Run, Samples, seed_everything
+from framework_data import BATCH, Net, Run, Samples, mark, seed_everything
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from stoker.integrations.transformers import StokerTrainerMixin
 
 
 class StokerTrainer(StokerTrainerMixin, Trainer):
+    pass
+
+
+class Marks:
+    """Takes batches from any loader."""
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, mark(inputs), *args, **kwargs)
+
+
+class StockTrainer(Marks, Trainer):
     pass
 
 
@@ -34,23 +45,23 @@ def arguments(folder, **settings):
     return TrainingArguments(str(folder), **{**defaults, **settings}, **fixed)
 
 
-def trainer_run(case, folder, checkpoint, kind=StokerTrainer, callbacks=()):
+def trainer_run(case, folder, checkpoint, kind=StokerTrainer, callbacks=(), saves=False):
     seed_everything(100 if checkpoint else 0)
     settings = {"dataloader_num_workers": case.workers, "gradient_accumulation_steps": case.accumulation}
-    settings |= case.settings | ({"save_strategy": "no"} if checkpoint else {})
+    settings |= case.settings | ({"save_strategy": "no"} if checkpoint and not saves else {})
     net = Net()
-    saves = NoteSaves(net, folder)
+    notes = NoteSaves(net, folder)
     options = {"stoker_options": case.stoker_options()} if issubclass(kind, StokerTrainerMixin) else {}
     trainer = kind(
         net,
         arguments(folder, **settings),
         train_dataset=case.dataset(),
         eval_dataset=Samples(2),
-        callbacks=[saves, *callbacks],
+        callbacks=[notes, *callbacks],
         **options,
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train(checkpoint and str(checkpoint))
-    if len(saves.saved) > 3:
-        saves.saved.popitem()  # the finished run's
-    return Run(net, saves.saved, getattr(trainer, "stoker_loader", None))
+    if len(notes.saved) > 3:
+        notes.saved.popitem()  # the finished run's
+    return Run(net, notes.saved, getattr(trainer, "stoker_loader", None))

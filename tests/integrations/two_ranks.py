@@ -4,19 +4,31 @@ import gc
 import json
 import sys
 import traceback
-import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from accelerate_runs import accelerate_loop, make_accelerator
-from framework_data import Case, Samples, check_options_are_kept, check_resumes, mark, seed_everything
-from lightning_runs import fabric_loop, fit
-from transformers_runs import trainer_run
+from framework_data import (
+    Case,
+    Run,
+    Samples,
+    check_options_are_kept,
+    check_resumes,
+    have_equal_weights,
+    mark,
+    seed_everything,
+)
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning_runs import Marking, Module, fabric_loop, fit, make_fabric, make_trainer, save_once, shard
+from transformers_runs import StockTrainer, trainer_run
 
 import stoker
+from stoker.integrations import ranks
 from stoker.integrations.accelerate import prepare
 
 REPLAYED = {"snapshot_every_n_steps": None}
@@ -69,13 +81,66 @@ def metrics_see_each_sample_once(folder):
     assert seen == {(size, shuffle): list(range(size)) for size, shuffle in seen}
 
 
-def padded_last_batch_is_reported(folder):
-    case = Case("stream", size=9)
-    checkpoint = next(iter(accelerate_loop(case, folder, None).checkpoints))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        accelerate_loop(case, folder, checkpoint)
-    assert any("dispatch_batches=False" in str(each.message) for each in caught)
+def batch_size_shows_for_deepspeed(folder):
+    """It reads that from what `accelerator.prepare` is given, for a micro batch size of "auto"."""
+    accelerator = make_accelerator()
+    assert accelerator.prepare(prepare(accelerator, Case().loader())).batch_size == 2
+
+
+def lightning_before_stoker(case, folder):
+    """Lightning gives torch's loader an order that depends on the epoch alone."""
+
+    def train(loader, *callbacks, **resume):
+        make_trainer(*callbacks, max_epochs=2).fit(module := Marking(), loader, **resume)
+        return from_all_ranks(Run(module.net, {}).indices)
+
+    theirs = torch.utils.data.DataLoader(Samples(case.size), 2, shuffle=True)
+    whole = train(theirs, save_once(folder / "torch", "on_train_batch_end", 4))
+    first = train(
+        case.loader(), save_once(folder / "ours", "on_train_batch_end", 5), ckpt_path=folder / "torch"
+    )
+    second = train(case.loader(), ckpt_path=folder / "ours")
+    assert first == [share[8:] for share in whole] and second == [share[10:] for share in whole]
+
+
+def transformers_before_stoker(case, folder):
+    whole = from_all_ranks(trainer_run(case, folder, None, StockTrainer).indices)
+    rest = from_all_ranks(trainer_run(case, folder, folder / "checkpoint-4").indices)
+    assert sorted(rest[0][:4] + rest[1][:4]) == sorted(whole[0][8:12] + whole[1][8:12])
+
+
+def lightning_first_rank_saves_alone(case, hook, folder, *, answers=True):
+    """The other has gone on to a collective call, as when only the first has raised or got a signal."""
+
+    def save(trainer, module, *args):
+        if trainer.is_global_zero and len(module.net.seen) == 2 and not (folder / "saved").exists():
+            with mock.patch.object(trainer.strategy, "barrier"):
+                trainer.save_checkpoint(folder / "saved")
+
+    def train(*callbacks, **resume):
+        seed_everything(dist.get_rank() + 100 * bool(resume))
+        trainer = make_trainer(*callbacks, max_epochs=1, accumulate_grad_batches=case.accumulation)
+        trainer.fit(module := Module(), case.loader(shard=shard()), **resume)
+        return Run(module.net, {})
+
+    with nullcontext() if answers else mock.patch.multiple(ranks, _PATIENCE=0, _ANSWER_EVERY=1000):
+        unbroken = train(LambdaCallback(**{hook: save}))
+    resumed = train(ckpt_path=folder / "saved")
+    stepped = (1 if hook == "on_before_backward" else 2) // case.accumulation * case.accumulation
+    assert resumed.indices == unbroken.indices[2 * stepped :]
+    assert not answers or have_equal_weights(resumed.net, unbroken.net)
+
+
+def fabric_first_rank_saves_alone(folder):
+    fabric = make_fabric()
+    first, second = (fabric.setup_dataloaders(Case(randomness="global").loader()) for _ in range(2))
+    next(batches := iter(first))
+    if fabric.is_global_zero:
+        with mock.patch.object(fabric, "barrier"), mock.patch.object(ranks, "_PATIENCE", 0):
+            fabric.save(folder / "saved", {"loader": first})
+    dist.barrier()
+    fabric.load(folder / "saved", {"loader": second})
+    assert [each["index"].tolist() for each in second] == [each["index"].tolist() for each in batches]
 
 
 def unshareable_loaders_are_refused(folder):
@@ -143,10 +208,29 @@ def _scenarios():
     for check in (
         batches_are_torchs,
         metrics_see_each_sample_once,
-        padded_last_batch_is_reported,
+        batch_size_shows_for_deepspeed,
         unshareable_loaders_are_refused,
     ):
         yield f"accelerate: {check.__name__.replace('_', ' ')}", check
+    for train in (accelerate_loop, trainer_run):
+        for label, settings in {"dispatched": {}, "apart": apart}.items():
+            settings = {**steps, "accelerator_config": settings} if train is trainer_run else settings
+            for data in ("stream", "stateful") if train is accelerate_loop else ("stream",):
+                padded = Case(data, size=9, settings=settings)
+                yield f"{train.__name__}: padded {data}, {label}", partial(check_resumes, train, padded)
+    for randomness in ("seed", "global"):
+        case = Case(randomness=randomness)
+        yield f"lightning: before Stoker, {randomness}", partial(lightning_before_stoker, case)
+        yield f"transformers: before Stoker, {randomness}", partial(transformers_before_stoker, case)
+    alone = lightning_first_rank_saves_alone
+    yield "lightning: alone in a step", partial(alone, Case("stream", "global"), "on_before_backward")
+    yield "lightning: alone, accumulating", partial(alone, Case(accumulation=2), "on_before_backward")
+    yield "lightning: alone after a step", partial(alone, Case(randomness="global"), "on_train_batch_end")
+    yield (
+        "lightning: no answer",
+        partial(alone, Case(randomness="global"), "on_before_backward", answers=False),
+    )
+    yield "fabric: alone", fabric_first_rank_saves_alone
 
 
 SCENARIOS = dict(_scenarios())

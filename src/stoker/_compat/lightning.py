@@ -38,7 +38,7 @@ _NAMES = {
     "loops.fetchers:_PrefetchDataFetcher": "batches done length reset",
     "utilities.combined_loader": "_SUPPORTED_MODES",
     "utilities.combined_loader:CombinedLoader": "_iterator _mode",
-    "utilities.combined_loader:_MaxSizeCycle": "_consumed iterators",
+    "utilities.combined_loader:_MaxSizeCycle": "_consumed",
 }
 
 
@@ -109,16 +109,19 @@ def will_open_loaders(trainer: Trainer) -> bool:
 def reopen_training_loaders(trainer: Trainer, ended: list[bool]) -> None:
     """`ended` says which have reached their end in this epoch: those start again, or else give None."""
     fetcher: Any = trainer.fit_loop._data_fetcher
+    combined = fetcher.combined_loader
+    loaders = list(combined.flattened)
+    if any(ended) and combined._mode == "max_size":
+        combined.flattened[:] = [
+            () if has_ended else each for each, has_ended in zip(loaders, ended, strict=True)
+        ]
 
-    def mark_ended() -> None:
-        iterator = fetcher.combined_loader._iterator
-        for number in (number for number, has_ended in enumerate(ended) if has_ended):
-            if combining_mode(trainer) == "max_size":
-                iterator.iterators[number] = iter(())
-            else:
-                iterator._consumed[number] = True
+    def put_back() -> None:
+        combined.flattened[:] = loaders
+        if any(ended) and combined._mode == "max_size_cycle":
+            combined._iterator._consumed = list(ended)
 
-    _Hook(fetcher, "reset", before=mark_ended, once=True)  # between opening and reading ahead
+    _Hook(fetcher, "reset", before=put_back, once=True)  # between opening and reading ahead
     iter(fetcher)
 
 

@@ -21,13 +21,27 @@ MISSING = (
 
 # For each optimizer, the first gradient of its latest step, and that tensor's version.
 _used: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[torch.Tensor], int]] = weakref.WeakKeyDictionary()
-_steps = 0  # of all optimizers
+_steps = 0
 
 
 @functools.cache
 def follow_optimizers() -> None:
     """From now on, tell gradients that still wait for a step from those that one has used."""
     register_optimizer_step_post_hook(_note_step)
+
+
+def steps() -> int:
+    """Of all optimizers, since `follow_optimizers`."""
+    return _steps
+
+
+def first_with_gradient(optimizer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The first of its parameters that has a gradient, and that gradient."""
+    for group in getattr(optimizer, "param_groups", ()):
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                return parameter, parameter.grad
+    return None
 
 
 def are_pending(parameters: Iterable[torch.Tensor]) -> bool:
@@ -84,8 +98,5 @@ def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     _steps += 1
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                _used[optimizer] = (weakref.ref(parameter.grad), version_of(parameter.grad))
-                return
+    if found := first_with_gradient(optimizer):
+        _used[optimizer] = (weakref.ref(found[1]), version_of(found[1]))

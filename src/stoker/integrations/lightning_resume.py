@@ -89,9 +89,6 @@ class Resume:
         if reopens:
             compat.reopen_training_loaders(trainer, ended)
         ahead.swap_out()
-        for loader, state, has_ended in zip(found, states, ended, strict=False):
-            if has_ended and compat.combining_mode(trainer) == "max_size":
-                self._restore_loader(loader, state)  # as it was before the iterator that is not used
 
     def _state_of_each(self, found: list[Any]) -> list[Any]:
         """The checkpoint has one for each loader that had a state then. Stoker's may have been torch's."""
@@ -110,8 +107,8 @@ class Resume:
                 self._seek(loader, had_state=state is not None, was_torchs=not is_stokers)
         elif is_pipeline(loader) and state is not None:
             loader.load_state_dict(state, self._strict)
-            if not self._is_inside:
-                loader.set_epoch(self._next_epoch())
+            if self._saved["is_over"] and not compat.reads_ahead(self._trainer):
+                iter(loader).close()  # Lightning left that pass without asking for its end
         elif self._is_inside and is_stateful(loader) and state is not None and VERSION_KEY not in state:
             loader.load_state_dict(state)
 

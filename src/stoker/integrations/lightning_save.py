@@ -23,7 +23,7 @@ from stoker._compat import lightning as compat
 from stoker._compat.torch import persistent_iterator, version_of
 from stoker.device.rng import TrainersGenerators
 from stoker.global_rng import RngStates
-from stoker.integrations import checkpoints
+from stoker.integrations import checkpoints, gradients
 from stoker.integrations.buffers import BufferCopier, BufferCopy
 from stoker.integrations.lightning_callback import is_pipeline
 from stoker.integrations.ranks import Exchange
@@ -62,7 +62,7 @@ class Mark:
     epoch: int
     batches: int
     moment: compat.Moment
-    global_step: int
+    updates: tuple[int, int]  # see `Recorder._updates`
     loaders: LoaderMark
     rng_states: RngStates
     buffers: BufferCopy | None = None
@@ -103,6 +103,8 @@ class Recorder:
         if not self.has_training_loader:
             return
         self._buffers = BufferCopier(trainer.lightning_module)
+        if not trainer.lightning_module.automatic_optimization:
+            gradients.follow_optimizers()
         compat.call_before(trainer, "epoch", self._before_epoch)
         compat.call_before(trainer, "step", self._before_step)
         compat.call_before(trainer, "validation", self._before_validation)
@@ -126,10 +128,8 @@ class Recorder:
         self._buffers = BufferCopier(self._trainer.lightning_module)
 
     def update_starts(self, optimizer: Any) -> None:
-        groups = getattr(optimizer, "param_groups", ())
-        weight = next((each for group in groups for each in group["params"] if each.grad is not None), None)
-        if self._weight is None and weight is not None:
-            self._weight = weight, version_of(weight)
+        if self._weight is None and (found := gradients.first_with_gradient(optimizer)):
+            self._weight = found[0], version_of(found[0])
 
     def step_ends(self) -> None:
         self._weight, handler, self._put_off = None, self._put_off, None
@@ -163,6 +163,9 @@ class Recorder:
 
     def _before_epoch(self) -> None:
         if compat.will_open_loaders(self._trainer):
+            for loader in compat.training_loaders(self._trainer):
+                if isinstance(loader, DataLoader):
+                    internals.leave_loaded_pass(loader)
             self._mark_before_opening()
 
     def _before_step(self) -> None:
@@ -203,20 +206,24 @@ class Recorder:
     def _is_accumulating(self) -> bool:
         """Between steps: the batches since `_step` have given gradients that no optimizer has used yet."""
         trainer = self._trainer
-        if (
-            self._step is None
-            or self._step.global_step != trainer.global_step
-            or compat.pass_is_over(trainer)
-        ):
+        if self._step is None or self._step.updates != self._updates() or compat.pass_is_over(trainer):
             return False
         if trainer.lightning_module.automatic_optimization:
             return compat.has_partial_gradients(trainer)
-        return trainer.global_step > 0  # it stays 0 if the module keeps its optimizers from Lightning
+        return any(map(gradients.first_with_gradient, trainer.optimizers))
+
+    def _updates(self) -> tuple[int, int]:
+        """It changes with the weights. A module that steps by hand may bypass Lightning's count."""
+        trainer = self._trainer
+        return (
+            trainer.global_step,
+            0 if trainer.lightning_module.automatic_optimization else gradients.steps(),
+        )
 
     def _mark(self, moment: compat.Moment, loaders: LoaderMark, rng_states: RngStates) -> Mark:
         trainer = self._trainer
         done = compat.batches_done(trainer)
-        return Mark(trainer.current_epoch, done, moment, trainer.global_step, loaders, rng_states)
+        return Mark(trainer.current_epoch, done, moment, self._updates(), loaders, rng_states)
 
     def _mark_present(self, moment: compat.Moment) -> Mark:
         if self._holds_batch() and self._fetch:
@@ -244,7 +251,7 @@ class Recorder:
             return compat.cycled_loaders(trainer)
         fetched = compat.batches_done(trainer) + self._holds_batch()
         return [
-            fetched > 0 and not internals.is_inside_epoch(each)
+            fetched > 0 and internals.has_ended(each)
             if isinstance(each, DataLoader)
             else isinstance(each, Sized) and fetched > len(each)
             for each in found
@@ -319,7 +326,7 @@ class Recorder:
         if not self.has_training_loader:
             return []
         has_moved = self._weight is not None and version_of(self._weight[0]) != self._weight[1]
-        if is_in_step and (has_moved or trainer.global_step != mark.global_step):
+        if is_in_step and (has_moved or self._updates() != mark.updates):
             problems.append(_HALF_STEP)
         problems += mark.buffers.problems() if mark.buffers else []
         if mark.batches and not all(map(is_stateful, found)):

@@ -62,12 +62,36 @@ def bookmark(loader: DataLoader[Any], *, is_brief: bool) -> Bookmark:
     With `is_brief`, it is used within two batches of the same pass or not at all, and mostly costs nothing.
     """
     position = state_of(loader).position
-    run = position.followed
-    if is_brief and run and run.progress is not run.start.progress and not _has_own_sampler(run.config):
-        received = run.progress.batches
-        return lambda: loader.state_dict(run.progress.batches - received)
-    checkpoint, config = position.checkpoint(partial(Config, loader))
-    return partial(loader_format.to_state, checkpoint, config.rank)
+    run = position.run
+    # Its iterator goes on even if someone has called set_epoch since.
+    is_over = False if run and run.progress is not run.start.progress and not run.is_finished else None
+
+    def mark(lag: int = 0) -> Bookmark:
+        checkpoint, config = position.checkpoint(partial(Config, loader), lag, is_over=is_over)
+        return partial(loader_format.to_state, checkpoint, config.rank)
+
+    if (
+        run
+        and is_brief
+        and position.followed is run
+        and is_over is False
+        and not _has_own_sampler(run.config)
+    ):
+        return partial(lambda received: mark(run.progress.batches - received)(), run.progress.batches)
+    return mark()
+
+
+def leave_loaded_pass(loader: DataLoader[Any]) -> None:
+    """For a trainer that ends an epoch without having read from the state that it loaded inside it."""
+    loaded = state_of(loader).position.loaded
+    if loaded and loaded.is_open:
+        loader.load_state_dict(bookmark_after_pass(loader)())
+
+
+def has_ended(loader: DataLoader[Any]) -> bool:
+    """Its latest pass has been read to the end, or such a state is loaded."""
+    position = state_of(loader).position
+    return not position.loaded.is_open if position.loaded else bool(position.run and position.run.is_finished)
 
 
 def place_in(state: Mapping[str, Any]) -> tuple[int, int | None]:

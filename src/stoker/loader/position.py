@@ -92,11 +92,11 @@ class Position:
         return is_overtaken or run is not self.run or self._epochs_seen != (source.epoch, self.epochs.asked)
 
     def checkpoint(
-        self, configure: Callable[[], Config], lag: int = 0, *, is_over: bool = False
+        self, configure: Callable[[], Config], lag: int = 0, *, is_over: bool | None = None
     ) -> tuple[Checkpoint, Config]:
-        """With `is_over`, the pass counts as finished although the trainer has not seen its end."""
+        """`is_over` is for a framework, which knows whether it will go on with the latest pass."""
         run = self.run if self._drawn is None and self._held is None else None
-        if run and (lag or self._is_inside(run)) and not is_over:
+        if run and (lag or is_over is False or self._is_inside(run)) and not is_over:
             return _with_location(self._inside_run(run, lag), run.config), run.config
         if lag:
             raise ValueError(f"lag={lag} reaches too far back: no batch of this pass has been received")
@@ -104,6 +104,8 @@ class Position:
         if self.loaded and self.resumes(config) and not is_over:
             return _with_location(self.loaded, config), config
         saved = self._held or self.between_epochs(config)
+        if is_over and self.loaded and self.loaded.is_open:  # those seeds were for the pass that is over
+            saved = saved._replace(seeds=Seeds(self.loaded.seeds.base if config.persistent else None))
         saved = saved._replace(template=dataset_state.template(config), inner=self.inner(config).capture())
         return _with_location(saved, config), config
 

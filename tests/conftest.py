@@ -110,7 +110,8 @@ class Baseline:
 
 @pytest.fixture(autouse=True)
 def nothing_left_behind(request):
-    baseline = Baseline(only_stokers=bool(request.node.get_closest_marker("foreign_resources")))
+    # CUDA's driver keeps pipes and event descriptors for as long as it has a context.
+    baseline = Baseline(only_stokers=any(map(request.node.get_closest_marker, ("foreign_resources", "cuda"))))
     yield
     if not request.node.stash.get(PASSED, False):
         return  # the traceback of a failed test keeps its objects alive

@@ -17,8 +17,10 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, Protocol, TypeVar
 
+from stoker import current_gpu
 from stoker._compat.cpython import owners_of_thread_locals
 from stoker._compat.multiprocessing import at_process_exit
 from stoker.call_context import this_thread
@@ -118,14 +120,18 @@ _thread_locals: dict[threading.Thread, list[object]] = {}
 
 
 def start_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
-    """Start one of Stoker's threads: a daemon, so that a read that never returns cannot block the exit."""
+    """Start one of Stoker's threads, on the caller's GPU.
+
+    It is a daemon, so that a read that never returns cannot block the exit.
+    """
+    call = current_gpu.carried(partial(target, *args))
     starters = _thread_locals.get(threading.current_thread()) or owners_of_thread_locals()
 
     def run() -> None:
         this_thread.background = True
         _thread_locals[threading.current_thread()] = [*starters, *owners_of_thread_locals()]
         try:
-            target(*args)
+            call()
         finally:
             del _thread_locals[threading.current_thread()]
 

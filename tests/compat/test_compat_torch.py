@@ -1,11 +1,14 @@
 """Each private name of torch's that Stoker relies on still does what is expected of it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from stoker._compat import torch as torch_private
+from stoker._compat import torch_gpus
 from support.torch_oracle import assert_same
 
 
@@ -106,3 +109,54 @@ def test_the_iteration_hooks_are_attributes_of_the_loader():
 def test_a_datapipe_is_found_inside_its_wrapper():
     datapipe = torch.utils.data.datapipes.iter.IterableWrapper(range(3))
     assert torch_private.given_dataset(torch.utils.data.DataLoader(datapipe)) is datapipe
+
+
+def test_set_openmp_threads_limits_only_the_calling_thread():
+    def limited():
+        before = torch.get_num_threads()
+        torch_private.set_openmp_threads(before + 1)
+        return torch.get_num_threads() - before
+
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(limited).result() == 1
+    assert torch.get_num_threads() == before
+
+
+def test_is_compiled():
+    def function(x):
+        return x
+
+    assert torch_private.is_compiled(torch.compile(function, backend="eager"))
+    assert not any(map(torch_private.is_compiled, (function, torch.compiler.disable(function), int)))
+
+
+class WithExtraState(torch.nn.Linear):
+    def get_extra_state(self):
+        return "extra"
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_state_entries_are_those_of_state_dict(has_hook):
+    shared = torch.nn.BatchNorm1d(2)
+    shared.register_buffer("passing", torch.ones(1), persistent=False)
+    module = torch.nn.Sequential(shared, torch.nn.Sequential(WithExtraState(2, 2, bias=False), shared))
+    if has_hook:
+        shared.register_state_dict_post_hook(lambda _, entries, prefix, __: entries.update({prefix + "x": 1}))
+    entries, expected = torch_private.state_entries(module), module.state_dict()
+    assert list(entries) == list(expected)
+    assert_same([getattr(value, "data", value) for value in entries.values()], list(expected.values()))
+
+
+@pytest.mark.cuda
+def test_a_gpu_that_holds_a_tensor_has_a_context():
+    tensor = torch.ones(1, device="cuda")
+    assert torch_gpus.initialized_module(torch) is torch.cuda
+    assert torch_gpus.has_context(torch.cuda, tensor.device.index)
+
+
+def test_no_accelerator_is_initialized_by_asking():
+    was_initialized = torch.cuda.is_initialized()
+    assert torch_gpus.initialized_module(torch) is (torch.cuda if was_initialized else None)
+    assert torch.cuda.is_initialized() == was_initialized
+    assert torch_gpus.initialized_module(None) is None

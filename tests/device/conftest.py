@@ -1,11 +1,16 @@
 import pytest
 import torch
-from simulated_device import DEVICE, SimulatedDevice
+from simulated_device import DEVICE, SimulatedDevice, SimulatedGpus
 
 
 @pytest.fixture
 def simulated(monkeypatch):
     return SimulatedDevice().install(monkeypatch)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    return SimulatedGpus().install(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,13 +1,15 @@
-"""An accelerator simulated on the CPU, which `install` plugs in behind the device stage.
+"""Accelerators simulated on the CPU. `SimulatedDevice` is one with memory, and `SimulatedGpus` are several.
 
-Kernels and copies are queued on streams, and a stream runs only when something that depends on it is
-read: the latest moment that a real device may choose, so a missing wait shows on every run. The allocator
-is CUDA's in small: a freed block goes straight back to the stream that it was made on, unless
-`record_stream` named another. New memory is filled with a pattern, and so is freed pinned memory.
+On the first, kernels and copies are queued on streams, and a stream runs only when something that depends
+on it is read: the latest moment that a real device may choose, so a missing wait shows on every run. The
+allocator is CUDA's in small: a freed block goes straight back to the stream that it was made on, unless
+`record_stream` named another. New memory is filled with a pattern, and so is freed pinned memory. Time
+passes on its streams only by `busy`.
 """
 
 import contextlib
 import threading
+import types
 import weakref
 from collections import deque
 
@@ -25,6 +27,7 @@ class Stream:
         self.launched = 0
         self.done = 0
         self.running = False
+        self.clock = 0.0  # in seconds, once all that was launched has run
 
     def launch(self, work):
         with LOCK:
@@ -47,6 +50,7 @@ class Stream:
 class Event:
     def __init__(self, device, stream):
         self.device, self.stream, self.position = device, stream, stream.launched
+        self.clock = stream.clock
 
     def query(self):
         return self.stream.done >= self.position
@@ -178,8 +182,24 @@ class SimulatedDevice:
     def record(self):
         return Event(self, self.current)
 
+    def busy(self, seconds):
+        """Launch a kernel that takes this long."""
+        self.current.clock += seconds
+        self.current.launch(lambda: None)
+
     def wait(self, event):
+        self.current.clock = max(self.current.clock, event.clock)
         self.current.launch(lambda: event.stream.run(event.position))
+
+    def has_passed(self, event):
+        return event.query()
+
+    def wait_on_host(self, event):
+        event.synchronize()
+
+    def seconds_between(self, first, second):
+        assert first.query() and second.query()
+        return max(0.0, second.clock - first.clock)
 
     def wait_for_origin(self):
         origin = Event(self, self._this_thread.origin)
@@ -215,3 +235,161 @@ class SimulatedDevice:
                     if value is not None and value.device != DEVICE:
                         table[name] = self.tensor(value)
         return module
+
+
+class _ThisThread(threading.local):
+    """CUDA's state for one thread. A new one is on GPU 0 and its default streams."""
+
+    def __init__(self):
+        self.selected = 0  # as CUDA knows it
+        self.deferred = None  # what torch reports, after it has left a GPU for one without a context
+        self.streams = {}
+
+
+class SimulatedGpus:
+    """Stands in for `torch.cuda` and `torch.accelerator` with four GPUs, and notes which get a context.
+
+    It holds no tensors. As in CUDA 12, selecting another GPU makes a context there. A guard, such as
+    `torch.cuda.device` or the one in each call of a `torch.cuda.Event`, goes back to the thread's GPU only
+    if that has a context, and otherwise defers it. A `torch.Event` always goes back, also when it is freed.
+    """
+
+    COUNT = 4
+
+    def __init__(self):
+        self.contexts = {}  # by GPU, the name of the thread that made it
+        self.is_initialized = False
+        self._thread = _ThisThread()
+        self._default_streams = [NamedStream(index, "default") for index in range(self.COUNT)]
+
+    def install(self, monkeypatch):
+        cuda = {
+            "is_initialized": lambda: self.is_initialized,
+            "device_count": lambda: self.COUNT,
+            "current_device": self.current_device,
+            "set_device": self.set_device,
+            "device": self.guard,
+            "current_stream": self.current_stream,
+            "set_stream": self.set_stream,
+            "Stream": self._new_stream,
+            "Event": lambda **_: NamedEvent(self, self.guard),
+            "get_rng_state": lambda device: torch.zeros(16, dtype=torch.uint8),
+            "set_rng_state": lambda state, device: None,
+        }
+        for name, value in cuda.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+        accelerator = types.SimpleNamespace(
+            is_available=self._initialize,  # as in torch 2.6
+            current_accelerator=lambda: torch.device("cuda"),
+            current_device_index=self.current_device,
+            set_device_index=self.set_device,
+            current_stream=self.current_stream,
+            set_stream=self.set_stream,
+        )
+        monkeypatch.setattr(torch, "accelerator", accelerator)
+        monkeypatch.setattr(torch, "get_device_module", lambda *_: torch.cuda)
+        monkeypatch.setattr(torch, "Stream", self._new_stream)
+        monkeypatch.setattr(torch, "Event", lambda *_, **__: NamedEvent(self, self._there_and_back))
+        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", self.contexts.__contains__, raising=False)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: self._pin(tensor))
+        return self
+
+    def use(self, index=None):
+        """Run a kernel on that GPU, or on a bare "cuda". Returns the GPU."""
+        index = self.current_device() if index is None else index
+        with self.guard(index):
+            self.call_driver()
+        return index
+
+    def call_driver(self):
+        """A call for which torch selects no GPU."""
+        self.contexts.setdefault(self._thread.selected, threading.current_thread().name)
+
+    def current_device(self):
+        self._initialize()
+        return self._thread.selected if self._thread.deferred is None else self._thread.deferred
+
+    def set_device(self, index):
+        self._initialize()
+        self._thread.deferred = None
+        if index != self._thread.selected:
+            self._thread.selected = index
+            self.call_driver()
+
+    @contextlib.contextmanager
+    def guard(self, index):
+        before = self.current_device()
+        self.set_device(index)
+        try:
+            yield
+        finally:
+            if before in self.contexts or before == self._thread.selected:
+                self.set_device(before)
+            else:
+                self._thread.deferred = before
+
+    def current_stream(self, index):
+        self._initialize()
+        return self._thread.streams.get(index, self._default_streams[index])
+
+    def set_stream(self, stream):
+        self.set_device(stream.index)
+        self._thread.streams[stream.index] = stream
+
+    @contextlib.contextmanager
+    def _there_and_back(self, index):
+        before = self.current_device()
+        self.set_device(index)
+        yield
+        self.set_device(before)
+
+    def _initialize(self):
+        self.is_initialized = True
+        return True
+
+    def _new_stream(self, device):
+        return NamedStream(self.use(device.index), "side")
+
+    def _pin(self, tensor):
+        """torch's allocator for pinned memory takes any GPU that has a context."""
+        if not self.contexts:
+            self.use()
+        return tensor.clone()
+
+
+class NamedStream:
+    def __init__(self, index, name):
+        self.index, self.name, self.waited_for = index, name, []
+
+    def wait_stream(self, other):
+        self.waited_for.append(other.name)
+
+
+class NamedEvent:
+    """An event of `SimulatedGpus`, which has always been passed. `visit` takes its calls to its GPU."""
+
+    def __init__(self, gpus, visit):
+        self._gpus, self._visit, self._stream = gpus, visit, None
+
+    def record(self, stream):
+        with self._visit(stream.index):
+            self._stream = stream
+
+    def wait(self, stream):
+        with self._visit(stream.index):
+            stream.waited_for.append(f"event on {self._stream.name}")
+
+    def query(self):
+        self._gpus.call_driver()
+        return True
+
+    def synchronize(self):
+        self._gpus.call_driver()
+
+    def elapsed_time(self, other):
+        with self._visit(self._stream.index):
+            return 0.0
+
+    def __del__(self):
+        with self._visit(self._stream.index):
+            pass

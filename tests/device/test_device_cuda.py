@@ -1,4 +1,9 @@
-"""The hazards of test_device_ordering.py on a real device, where a spinning kernel makes a stream late."""
+"""What the simulated devices show, on real ones. A spinning kernel makes a stream late."""
+
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,17 +66,63 @@ def test_receiving_does_not_wait_for_the_side_stream():
         stall(4_000_000_000)
         staged = stage.adopt(result)
     stage.receive(staged)
-    assert not staged.ready.query()
+    assert not staged.marks.ready.query()
     assert result.item() == 1
 
 
-def test_a_bare_cuda_is_the_trainers_device():
-    last = torch.cuda.device_count() - 1
-    if not last:
+@pytest.fixture
+def last():
+    if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
+    return torch.cuda.device_count() - 1
 
+
+def test_a_bare_cuda_is_the_trainers_device(last):
     def where(batch):
         return batch.device.index, torch.cuda.current_device()
 
     with torch.cuda.device(last):
         assert set(stoker.Pipeline(batches()).to("cuda", where)) == {(last, last)}
+
+
+@pytest.mark.parametrize("selects", ["set_device", "name_only"])
+def test_a_rank_makes_a_context_only_on_its_own_gpu(last, selects):
+    """In a process of its own, since a context lasts."""
+    command = [sys.executable, Path(__file__).with_name("one_rank.py"), str(last), selects]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout.strip()) == (0, f"contexts: [{last}]"), result.stderr
+
+
+def test_a_slow_transform_is_timed_on_the_device():
+    def slow(batch):
+        stall(200_000_000)
+        return batch
+
+    with stoker.DataLoader(range(COUNT), device="cuda", device_transform=slow) as loader:
+        assert [batch.item() for batch in loader] == list(range(COUNT))
+    stats = loader.stats()
+    assert stats.device_wait_seconds > 0
+    assert "device stage's transform" in stats.bottleneck
+
+
+def test_a_thread_local_graph_capture_survives_the_stage():
+    may_go_on, has_allocated = threading.Event(), threading.Event()
+
+    def source():
+        yield torch.ones(1)
+        assert may_go_on.wait(60)
+        yield torch.ones(SIZE)  # larger, so that pinned and device memory are allocated for it
+        has_allocated.set()
+
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    # torch hands out streams from a pool for each priority, and the stage has one of the usual priority.
+    stream = torch.cuda.Stream(priority=-1)
+    with stoker.Pipeline(source()).to("cuda") as pipeline:
+        items = iter(pipeline)
+        total += next(items)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            total += 1
+            may_go_on.set()
+            assert has_allocated.wait(60)
+        graph.replay()
+        assert (total.item(), next(items).sum().item()) == (2, SIZE)

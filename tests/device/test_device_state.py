@@ -4,6 +4,7 @@ import pytest
 import torch
 from device_transforms import STATEFUL, Drifting, RunningSum
 
+import stoker
 from stoker.call_context import Context, context, this_thread
 from stoker.device.stage import DeviceStage
 from stoker.errors import StateMismatch
@@ -85,3 +86,54 @@ def test_the_generator_is_on_the_device_and_keyed_to_the_batch(device, monkeypat
         monkeypatch.setattr(this_thread, "context", Context((7, number), 0, number))
         draws.append(stage.receive(stage.send(None)))
     assert draws[0] == draws[2] != draws[1]
+
+
+def test_a_frozen_modules_weights_are_not_collected_for_each_batch(monkeypatch):
+    stage = DeviceStage("cpu", torch.nn.Sequential(Drifting(), torch.nn.Linear(2, 2)).eval())
+    monkeypatch.setattr(torch.nn.Module, "state_dict", None)
+    _, states = run(stage, BATCHES[:2])
+    assert set(deserialize(states[-1])) == {"0.through_data", "0.replaced", "0._extra_state"}
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+@pytest.mark.parametrize("is_pipeline", [False, True], ids=["loader", "pipeline"])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_first_pass_in_inference_mode_leaves_buffers_that_can_be_updated(device, is_pipeline):
+    if is_pipeline:
+        batches = stoker.Pipeline(BATCHES).to(device, Counter())
+    else:
+        batches = stoker.DataLoader(BATCHES, None, device=device, device_transform=Counter())
+    with batches:
+        with torch.inference_mode():
+            assert len(list(batches)) == len(BATCHES)
+        assert len(list(batches)) == len(BATCHES)
+
+
+def test_a_loader_resumes_its_transform_under_inference_mode():
+    def build():
+        return stoker.DataLoader(BATCHES, None, device="cpu", device_transform=RunningSum())
+
+    with build() as first, build() as second:
+        batches = iter(first)
+        next(batches)
+        second.load_state_dict(first.state_dict())
+        with torch.inference_mode():
+            assert [batch.tolist() for batch in second] == [batch.tolist() for batch in batches]
+
+
+@torch.inference_mode()
+def test_a_program_that_is_wholly_in_inference_mode_can_leave_a_pass():
+    frozen = torch.nn.Linear(2, 2)
+    with stoker.DataLoader(BATCHES, None, device="cpu", device_transform=frozen) as loader:
+        assert [next(iter(loader)).tolist() for _ in range(2)] == [frozen(BATCHES[0]).tolist()] * 2
+    with stoker.Pipeline(BATCHES).to("cpu", Counter()) as pipeline:
+        for calls in (1, 2):
+            assert torch.equal(next(iter(pipeline)), BATCHES[0] + calls)

@@ -30,12 +30,10 @@ class Opaque:
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """Device 3 is current, and pinning a tensor negates it."""
-    fake = types.SimpleNamespace(type="cuda", chosen=[], current_device=lambda: 3)
-    fake.set_device = fake.chosen.append
+    """Pinning a tensor negates it."""
+    fake = types.SimpleNamespace(type="cuda")
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: fake)
-    monkeypatch.setattr(torch, "get_device_module", lambda *_: fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
     return fake
 
@@ -71,11 +69,25 @@ def test_it_pins_what_torch_pins(accelerator, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_with_workers_a_thread_pins_on_the_trainers_device(accelerator, workers):
+def test_with_workers_a_thread_pins(accelerator, workers):
     loader = stoker.DataLoader(Calls(Pins, 4), None, num_workers=workers, pin_memory=True)
     inline = not workers
     assert drain(loader) == [(0, inline), (1, inline), Raised(MemoryError, "no pinned memory"), (3, inline)]
-    assert set(accelerator.chosen) == ({3} if workers else set())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_with_the_cpu_as_device_it_pins_what_the_transform_returns(accelerator, workers):
+    options = {"pin_memory": True, "device": "cpu", "device_transform": torch.abs}
+    assert list(stoker.DataLoader([1, 2, 3], num_workers=workers, **options)) == [-1, -2, -3]
+
+
+def test_workers_are_forked_before_torch_is_asked_for_an_accelerator(accelerator, monkeypatch):
+    """torch 2.6 initialises CUDA to answer."""
+    asked = []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: asked.append(True) or True)
+    options = {"num_workers": 2, "pin_memory": True, "multiprocessing_context": "fork"}
+    assert list(stoker.DataLoader(Calls(lambda _: len(asked), 4), None, **options)) == [0] * 4
+    assert asked
 
 
 @sampled(persistent=[False, True], order=["shuffle", "drawing"], steps=[2, 99])
@@ -94,7 +106,7 @@ def test_the_pinning_thread_changes_no_batch_and_no_draw(accelerator, persistent
 
 
 @pytest.mark.cuda
-def test_batches_are_really_pinned():
-    assert all(
-        batch.is_pinned() for batch in stoker.DataLoader(torch.ones(4, 9000), num_workers=1, pin_memory=True)
-    )
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_batches_are_really_pinned(device):
+    loader = stoker.DataLoader(torch.ones(4, 9000), num_workers=1, pin_memory=True, device=device)
+    assert [batch.is_pinned() for batch in loader] == [True] * 4

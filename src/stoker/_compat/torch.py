@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
+from functools import cache
+from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
@@ -46,6 +49,60 @@ def set_worker_info(
 
 def pin_memory(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def set_openmp_threads(count: int) -> None:
+    """Set the number of intra-op threads of the calling thread alone. Without OpenMP it does nothing."""
+    if setter := _openmp_setter():
+        setter(count)
+
+
+@cache
+def _openmp_setter() -> Any:
+    """In the order in which torch's own calls are resolved: the program's symbols, then its libraries'."""
+    setters = (getattr(ctypes.PyDLL(path), "omp_set_num_threads", None) for path in (None, torch._C.__file__))
+    return next(filter(None, setters), None)
+
+
+# Before, compiled code takes another thread's tracing for its own, and refuses to run.
+COMPILES_BESIDE_THREADS = torch.__version__ >= "2.13"
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` made this function. A compiled module holds one."""
+    attributes = vars(function) if type(function) is FunctionType else {}
+    return "_torchdynamo_orig_callable" in attributes and "_torchdynamo_disable" not in attributes
+
+
+def state_entries(module: Any) -> dict[str, Any]:
+    """`module.state_dict()`, several times as fast, though its tensors may not be detached."""
+    entries: dict[str, Any] = {}
+    return entries if _add_entries(module, "", entries) else module.state_dict()
+
+
+def _add_entries(layer: Any, prefix: str, entries: dict[str, Any]) -> bool:
+    """False if a layer has its own way to save itself."""
+    kind, base = type(layer), torch.nn.Module
+    if (
+        kind.state_dict is not base.state_dict
+        or kind._save_to_state_dict is not base._save_to_state_dict
+        or "state_dict" in layer.__dict__
+        or layer._state_dict_hooks
+        or layer._state_dict_pre_hooks
+    ):
+        return False
+    for name, value in layer._parameters.items():
+        if value is not None:
+            entries[prefix + name] = value
+    for name, value in layer._buffers.items():
+        if value is not None and name not in layer._non_persistent_buffers_set:
+            entries[prefix + name] = value
+    if kind.get_extra_state is not base.get_extra_state:
+        entries[prefix + "_extra_state"] = layer.get_extra_state()
+    for name, child in layer._modules.items():
+        if child is not None and not _add_entries(child, f"{prefix}{name}.", entries):
+            return False
+    return True
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -15,45 +16,56 @@ WITHOUT_STREAMS = ("cpu", "meta", "mps")
 class Streams:
     """One device and its side stream. "Current" always means current on the calling thread.
 
-    It uses only what torch 2.6 has.
+    Its calls make no context on any other GPU, whichever is current. So it uses the device's own module,
+    such as `torch.cuda`. `torch.Event` and `torch.accelerator` go back to the thread's GPU by selecting it,
+    which makes a context there, and an event even does so when it is freed.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._index = torch.accelerator.current_device_index() if device.index is None else device.index
+        self._module: Any = getattr(torch, device.type)
+        self._index = self._module.current_device() if device.index is None else device.index
         self.device = torch.device(device.type, self._index)
-        self._current()  # initialises the backend, which torch.Stream does not do in every version
-        self._side = torch.Stream(self.device)
-        self._trainer_threads = (threading.current_thread(), threading.main_thread())
+        self._current()  # initialises the backend, which making a stream does not do in every version
+        self._side = self._module.Stream(self.device)
         self._this_thread = threading.local()
 
     @contextmanager
     def side(self) -> Iterator[None]:
         """Make the device and the side stream current."""
-        # A new thread starts on device 0. Going back there, as torch's own context managers do, would
-        # make a context on another rank's device, so only the trainer's threads get their device back.
-        is_trainer = threading.current_thread() in self._trainer_threads
-        previous_index = torch.accelerator.current_device_index() if is_trainer else self._index
-        torch.accelerator.set_device_index(self._index)
-        previous_stream = self._current()
-        if previous_stream != self._side:
-            self._this_thread.origin = previous_stream
-        torch.accelerator.set_stream(self._side)
-        try:
-            yield
-        finally:
-            torch.accelerator.set_stream(previous_stream)
-            if previous_index != self._index:
-                torch.accelerator.set_device_index(previous_index)
+        with self._module.device(self._index):
+            previous = self._current()
+            if previous != self._side:
+                self._this_thread.origin = previous
+            self._module.set_stream(self._side)
+            try:
+                yield
+            finally:
+                self._module.set_stream(previous)
 
-    def record(self) -> torch.Event:
+    def record(self) -> Any:
         """An event behind all that the current stream has been given so far."""
-        event = torch.Event(self.device, enable_timing=False)
+        event = self._module.Event(enable_timing=True)
         event.record(self._current())
         return event
 
-    def wait(self, event: torch.Event) -> None:
+    def wait(self, event: Any) -> None:
         """Make the current stream, not the host, wait for the event."""
         event.wait(self._current())
+
+    def has_passed(self, event: Any) -> bool:
+        with self._module.device(self._index):  # torch selects none for this call, nor for the next
+            return bool(event.query())
+
+    def wait_on_host(self, event: Any) -> None:
+        with self._module.device(self._index):
+            event.synchronize()
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """By the device's clock, which has passed both events. It is 0 if the second came first."""
+        try:
+            return 0.0 if first is second else max(0.0, float(first.elapsed_time(second)) / 1000)
+        except NotImplementedError:  # by some backends
+            return 0.0
 
     def wait_for_origin(self) -> None:
         """Inside `side`, make the side stream wait for the stream that was current outside."""
@@ -74,8 +86,8 @@ class Streams:
         """Start a copy to the device on the current stream."""
         return pinned.to(self.device, non_blocking=True)
 
-    def _current(self) -> torch.Stream:
-        return torch.accelerator.current_stream(self._index)
+    def _current(self) -> Any:
+        return self._module.current_stream(self._index)
 
 
 def open_streams(device: torch.device) -> Streams | None:

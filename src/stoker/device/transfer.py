@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stoker.device.containers import dense_tensors, mapped
+from stoker.device.copy_threads import one_intra_op_thread
 from stoker.device.streams import Streams
 from stoker.resources import Finalizer
 from stoker.transport.tensors import is_plain
@@ -28,7 +29,7 @@ class Slot:
     """The host memory of one batch."""
 
     def __init__(self, streams: Streams) -> None:
-        self.copied: torch.Event | None = None
+        self.copied: Any = None  # the event behind its latest copies
         self.streams = streams
         self._buffers: list[torch.Tensor] = []  # the last is in use; copies may still read the outgrown ones
         self._used = 0
@@ -47,12 +48,12 @@ class Slot:
         return self._buffers[-1][start:end].view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 
     def is_free(self) -> bool:
-        return self.copied is None or self.copied.query()
+        return self.copied is None or self.streams.has_passed(self.copied)
 
     def reclaim(self) -> None:
         """Wait for the copies from this slot, and empty it."""
         if self.copied is not None:
-            self.copied.synchronize()
+            self.streams.wait_on_host(self.copied)
         self.copied, self._used = None, 0
         del self._buffers[:-1]
 
@@ -108,7 +109,8 @@ class Transfer(TorchFunctionMode):
         self._device = device
 
     def move(self, batch: Any) -> Any:
-        return mapped(batch, self._convert)
+        with one_intra_op_thread():
+            return mapped(batch, self._convert)
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -6,7 +6,7 @@ import dataclasses
 
 from stoker.diagnostics.counters import LONG_SECONDS, LongSamples
 from stoker.diagnostics.findings import QUEUEING, SATURATED, WAITING, Finding, format_seconds
-from stoker.diagnostics.stats import Stats, stage_name
+from stoker.diagnostics.stats import Stats, share, stage_name
 
 _BLOCKED = 0.6
 _OUTLIER_RATIO = 20
@@ -30,6 +30,11 @@ def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
     """With the findings that follow from its numbers, and the bottleneck. A pipeline has no `loader`."""
     if not stats.batches:
         return stats
+    # The host does not wait for a device, so a slow device stage may show only on the trainer's stream.
+    if (stalled := share(stats.device_wait_seconds, stats.loop_seconds)) >= max(WAITING, stats.wait_fraction):
+        cause = _stage_at_fault(stats) if loader is None else _device_at_fault(stats)
+        sentence = f"The trainer's stream on the device waits for {stalled:.0%} of the loop, {cause}."
+        return dataclasses.replace(stats, bottleneck=sentence)
     waiting = f"{stats.wait_fraction:.0%} of its loop"
     if stats.wait_fraction < WAITING:
         sentence = f"The trainer is the bottleneck: it waits for data for only {waiting}."
@@ -37,6 +42,8 @@ def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
     findings = stats.findings
     if loader is None:
         cause = _stage_at_fault(stats)
+    elif _waits_for_device(stats):
+        cause = _device_at_fault(stats)
     elif found := slow_samples(stats, loader):
         findings += (found,)
         slow = next((slow for slow in stats.slowest if not slow.is_first), stats.slowest[0])
@@ -102,6 +109,17 @@ def _workers_rest(stats: Stats) -> bool:
     return bool(stats.worker_busy) and max(stats.worker_busy) < SATURATED / 2
 
 
+def _waits_for_device(stats: Stats) -> bool:
+    loading = stats.fetch_seconds + stats.collate_seconds + stats.transform_seconds + stats.transfer_seconds
+    return stats.device_seconds > max(loading / max(1, len(stats.worker_busy)), stats.wait_seconds / 2)
+
+
+def _device_at_fault(stats: Stats) -> str:
+    if stats.device_copy_seconds > stats.device_seconds / 2:
+        return "mostly for the device stage's copies: send fewer bytes, such as uint8 in place of floats"
+    return "mostly for the device stage's transform: make device_transform cheaper"
+
+
 def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
     steps = {
         "fetching samples from the dataset": stats.fetch_seconds,
@@ -110,8 +128,6 @@ def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
         "sending batches to the trainer": stats.transfer_seconds,
     }
     step, total, busy = max(steps, key=steps.__getitem__), sum(steps.values()), stats.worker_busy
-    if stats.device_seconds > max(total / max(1, len(busy)), stats.wait_seconds / 2):
-        return "mostly for the device stage: make device_transform cheaper, or the batches smaller"
     if not busy:
         if (each := stats.wait_seconds / stats.batches) < _CHEAP_BATCH_SECONDS:
             return f"though only {format_seconds(each)} a batch, which workers would not save"
@@ -119,7 +135,7 @@ def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
     if _waits_at_the_start(stats):
         remedy = "" if loader.is_persistent else ": over several epochs, set persistent_workers=True"
         return f"mostly for the first batch of a pass{remedy}"
-    if loader.is_stream and (idle := sum(share < max(busy) / 5 for share in busy)):
+    if loader.is_stream and (idle := sum(each < max(busy) / 5 for each in busy)):
         return f"and the stream leaves {idle} of {len(busy)} workers with little to do: give it more shards"
     if _workers_rest(stats):
         return "though the workers are mostly idle: the time goes to the sampler or to receiving batches"

@@ -88,6 +88,19 @@ class WorkerCounters:
         self.span: Callable[[str, str, float, float], None] | None = None  # takes trace events
 
 
+@dataclass
+class DeviceCounters:
+    """A device stage's totals for the batches received, by the device's clock if it has streams."""
+
+    copy_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    wait_seconds: float = 0.0  # the consumer's stream had nothing to do but wait for a batch
+
+    @property
+    def seconds(self) -> float:
+        return self.copy_seconds + self.transform_seconds
+
+
 class ConsumerCounters:
     """The loop as its consumer lives it. Time between passes is not part of the loop."""
 

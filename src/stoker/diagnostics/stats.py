@@ -47,6 +47,8 @@ class Stats:
     transform_seconds: float = 0.0
     transfer_seconds: float = 0.0
     device_seconds: float = 0.0
+    device_copy_seconds: float = 0.0
+    device_wait_seconds: float = 0.0
     blocked_fraction: float = 0.0
     queued_fraction: float = 0.0
     worker_busy: tuple[float, ...] = ()
@@ -82,9 +84,11 @@ class Stats:
         }
         unit, whole = ("items", "items") if self.stages else ("samples", "batches")
         amount = f"{self.batches:,} {whole} in {format_seconds(self.loop_seconds)}"
+        stalled = share(self.device_wait_seconds, self.loop_seconds)
         rows = [
             ("throughput", f"{self.samples_per_second:,.1f} {unit}/s; {amount}"),
             ("waiting", f"{self.wait_fraction:.0%} of the loop; {_times(percentiles)}"),
+            ("device waits", f"{stalled:.0%} of the loop" if stalled else ""),
             ("time in", _times(steps)),
             ("workers busy", " ".join(f"{busy:.0%}" for busy in self.worker_busy)),
             ("stages busy", ", ".join(f"{stage.name} {stage.busy:.0%}" for stage in self.stages)),

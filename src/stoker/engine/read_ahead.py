@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
+from stoker import current_gpu
 from stoker.interrupts import Bell
 from stoker.resources import Deadline, ThreadPool
 
@@ -45,7 +46,7 @@ class ReadAhead(Generic[T]):
         self.seconds_full = 0.0  # the thread waited for room
         self.seconds_empty = 0.0  # the consumer waited for an item
         self._running.acquire()
-        self.thread.run(lambda: self._read(produce, within or nullcontext()))
+        self.thread.run(current_gpu.carried(lambda: self._read(produce, within or nullcontext())))
         if self._owns_thread:
             self.thread.close(0)
 

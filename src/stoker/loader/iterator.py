@@ -270,5 +270,4 @@ class LoaderIterator:
                 + (advice if config.workers else "")
             )
         if stage:
-            self._shared.stats.device_seconds += result.value.seconds
             result.value = stage.receive(result.value)

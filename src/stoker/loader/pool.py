@@ -27,7 +27,7 @@ class WorkerPool:
     def __init__(self, shared: LoaderState, config: Config) -> None:
         self._shared, self._config = shared, config
         self._resources = Resources(shared.resources)
-        self._pins = can_pin(config) and config.device is None
+        self._pins: bool | None = None  # until the workers have started
         self.stage = shared.stage(config)
         self._draw_history = shared.draw_history
         self.scheduler: BaseScheduler | None = None
@@ -59,6 +59,8 @@ class WorkerPool:
             if left:
                 run.rewind_to = left.rewind_targets()
             scheduler.start_pass(run)
+        if self._pins is None:  # only now, since a worker that is forked after this cannot use CUDA
+            self._pins = can_pin(config)
         if started and not scheduler.closed:
             for _ in range(config.workers):
                 started.acquire(timeout=config.timeout or None)
@@ -75,11 +77,11 @@ class WorkerPool:
     def start_reading(self, run: EpochRun) -> None:
         """Without workers this waits for the first `next()`, which is when torch reads its sampler."""
         run.prime()
-        stage, scheduler = self.stage, self.scheduler
-        if self._pins and not self._config.workers:
+        stage, scheduler, pins = self.stage, self.scheduler, bool(self._pins)
+        if pins and not (stage or self._config.workers):
             self.inline_step = PinStep()
-        elif (stage or self._pins) and scheduler and self.prefetcher is None:
-            step = DeviceStep(stage, self._draw_history, run) if stage else PinStep()
+        elif (stage or pins) and scheduler and self.prefetcher is None:
+            step = DeviceStep(stage, self._draw_history, run, pins=pins) if stage else PinStep()
             prefetcher = DevicePrefetcher(scheduler, step, run, stage, self._shared.thread())
             self.prefetcher = self._resources.add(prefetcher)
 

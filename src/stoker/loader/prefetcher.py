@@ -17,6 +17,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from stoker import current_gpu
 from stoker.call_context import this_thread
 from stoker.engine import stacks, supervisor
 from stoker.engine.inline import InlineScheduler
@@ -70,7 +71,7 @@ class DevicePrefetcher:
         self._is_closed = self._has_failed = False
         self._running = threading.Lock()  # held until the thread has left for good
         self._running.acquire()
-        thread.run(self._serve)
+        thread.run(current_gpu.carried(self._serve))  # the thread may be from an earlier pass
         if run.config.workers:
             self._run_ahead(run.config.device_prefetch)
 

@@ -58,7 +58,8 @@ class LoaderState:
         if self._stage is None or self._stage[0] != key:
             from stoker.device.stage import DeviceStage
 
-            self._stage, self.draw_history = (key, DeviceStage(*key)), DrawHistory()
+            stage = DeviceStage(*key, counters=self.stats.device)
+            self._stage, self.draw_history = (key, stage), DrawHistory()
         return self.resources.add(self._stage[1])
 
     def thread(self) -> ThreadPool:

@@ -9,7 +9,14 @@ from stoker.call_context import canonical
 from stoker.checks import warn_user
 from stoker.diagnostics.bottleneck import Circumstances, explained
 from stoker.diagnostics.clues import SHARED_GENERATOR, Comparison, Origin, ProbeReadings
-from stoker.diagnostics.counters import LONG_SECONDS, ConsumerCounters, Slow, Slowest, WorkerCounters
+from stoker.diagnostics.counters import (
+    LONG_SECONDS,
+    ConsumerCounters,
+    DeviceCounters,
+    Slow,
+    Slowest,
+    WorkerCounters,
+)
 from stoker.diagnostics.findings import Finding, printable
 from stoker.diagnostics.stats import Stats, share
 from stoker.engine.protocol import Result
@@ -29,7 +36,7 @@ class StatsCollector(ConsumerCounters):
     def __init__(self) -> None:
         super().__init__()
         self.workers = WorkerCounters()
-        self.device_seconds = 0.0
+        self.device = DeviceCounters()
         self.has_unsaved_state = False  # a worker's dataset has one, which the trainer could not know
         self._fetch = self._collate = self._transform = self._worked = 0.0
         self._measured = self._blocked = self._queued = 0.0
@@ -114,7 +121,9 @@ class StatsCollector(ConsumerCounters):
             collate_seconds=self._collate,
             transform_seconds=self._transform,
             transfer_seconds=max(0.0, self._worked - loading) if self._transfers else 0.0,
-            device_seconds=self.device_seconds,
+            device_seconds=self.device.seconds,
+            device_copy_seconds=self.device.copy_seconds,
+            device_wait_seconds=self.device.wait_seconds,
             blocked_fraction=share(self._blocked, measured),
             queued_fraction=share(self._queued, measured),
             worker_busy=tuple(share(busy.get(n, 0.0), self.loop_seconds) for n in range(self._num_workers)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,6 +14,8 @@ from stoker._compat import torch as torch_private
 from stoker.call_context import Context, derive, this_thread
 from stoker.checks import warn_user
 from stoker.device import rng
+from stoker.device.copy_threads import one_intra_op_thread
+from stoker.device.overlap import must_not_overlap
 from stoker.engine.protocol import Result
 from stoker.fetch.batch import is_for_trainer
 from stoker.loader.config import Config
@@ -45,21 +46,20 @@ class Step(ABC):
 
 
 class PinStep(Step):
-    """Pins on the device that is current on the trainer's thread, where it is made."""
-
-    def __init__(self) -> None:
-        self._module: Any = torch.get_device_module()
-        self._device, self._trainer = self._module.current_device(), threading.get_ident()
+    """Pins a batch as torch's loader does."""
 
     def apply(self, result: Result, is_in_turn: bool = True, on_copied: object = None) -> None:
         try:
-            if threading.get_ident() != self._trainer:
-                self._module.set_device(self._device)
-            result.value = torch_private.pin_memory(result.value)
+            result.value = _pinned(result.value)
         except Exception as error:
             if is_for_trainer(error):
                 raise
             result.value, result.error = None, error
+
+
+def _pinned(batch: Any) -> Any:
+    with one_intra_op_thread():
+        return torch_private.pin_memory(batch)
 
 
 @dataclass
@@ -76,16 +76,20 @@ class DeviceStep(Step):
     Whose draw moved a global generator can be told only while the trainer waits. So a pass's first batch is
     a trial, done in its turn, and so is a later one now and then if somebody draws while the transform runs.
     A transform that is seen to draw gets every batch in its turn, with `seed` under generators seeded for it.
+    Work that `must_not_overlap` gets every batch in its turn too. With `pins`, the result is pinned.
     """
 
-    def __init__(self, stage: DeviceStage, history: DrawHistory, run: EpochRun) -> None:
+    def __init__(self, stage: DeviceStage, history: DrawHistory, run: EpochRun, *, pins: bool) -> None:
         self._stage, self._history, self._run, self._seed = stage, history, run, run.config.seed
-        self._root = run.epoch_config.root
-        self.needs_turn = self._watches = run.config.device_transform is not None
-        self._may_have_raced = False
+        self._root, self._pins = run.epoch_config.root, pins
+        self._transform = run.config.device_transform
+        self._watches = self._transform is not None
+        self._must_not_overlap = must_not_overlap(stage.device, self._transform)
+        self.needs_turn = self._watches or self._must_not_overlap
+        self._may_have_raced, self._is_first = False, True
 
     def leave_generators_alone(self) -> None:
-        self.needs_turn = self._watches = False
+        self.needs_turn, self._watches = self._must_not_overlap, False
 
     def apply(self, result: Result, is_in_turn: bool, on_copied: Callable[[], None]) -> Serialized | None:
         stage, epoch, key = self._stage, self._run.epoch, self._run.key(result)
@@ -98,6 +102,8 @@ class DeviceStep(Step):
                 staged = self._send_in_turn(result.value, context)
             else:
                 staged = self._send_ahead(result.value, on_copied)
+            if self._pins:
+                staged.value = _pinned(staged.value)
             result.value = staged
             return staged.transform_state
         except Exception as error:
@@ -118,7 +124,9 @@ class DeviceStep(Step):
                 staged = stage.send(batch, is_in_turn=True)
             finally:
                 history.draws_from_trainer |= generators.have_moved()
-        self.needs_turn = history.draws_from_trainer
+        if self._is_first:  # a transform may compile a part of itself when it is first called
+            self._must_not_overlap, self._is_first = must_not_overlap(stage.device, self._transform), False
+        self.needs_turn = history.draws_from_trainer or self._must_not_overlap
         if history.draws_from_trainer and self._may_have_raced and self._seed is not None:
             self._may_have_raced = False
             raise ValueError(
@@ -141,7 +149,7 @@ class DeviceStep(Step):
 
 
 def can_pin(config: Config) -> bool:
-    """With torch's warnings."""
+    """Whether batches are to be pinned, with torch's warnings. On torch 2.6 this initialises CUDA."""
     if not config.pin_memory:
         return False
     if config.pin_memory_device:
@@ -154,6 +162,6 @@ def can_pin(config: Config) -> bool:
     elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
         reason = "not supported on MPS now,"
     else:
-        return True
+        return config.device is None or torch.device(config.device).type == "cpu"
     warn_user(f"'pin_memory' argument is set as true but {reason} device pinned memory won't be used.")
     return False

@@ -24,6 +24,7 @@ import torch
 from stoker.call_context import context, derive
 from stoker.checks import checked_int, warn_user
 from stoker.device import rng
+from stoker.device.streams import check_device
 from stoker.errors import StateMismatch, StokerError
 from stoker.global_rng import RngStates
 from stoker.loader.config import Config
@@ -45,12 +46,14 @@ def is_timm_prefetcher(loader: object) -> bool:
 
 def prefetcher_options(prefetcher: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments with which a `TimmLoader` does that prefetcher's work."""
+    device = check_device(options.get("device", prefetcher.device))
     erasing = copy.copy(prefetcher.random_erasing)
     if erasing is not None:
-        erasing.device = options.get("device", prefetcher.device)
+        erasing.device = device
+    mean, std = prefetcher.mean.to(device), prefetcher.std.to(device)  # or each batch would read timm's GPU
     return {
         "device": prefetcher.device,
-        "device_transform": Normalize(prefetcher.mean, prefetcher.std, prefetcher.img_dtype),
+        "device_transform": Normalize(mean, std, prefetcher.img_dtype),
         "random_erasing": erasing,
     }
 

@@ -147,7 +147,9 @@ class Pipeline(StokerSource):
         """
         check_callable("fn", fn)
         size = checked_int("batch_size", batch_size, 1)
-        return self._then(MapBatches(fn, size, None if device is None else _checked_device(device)))
+        if device is None:
+            return self._then(MapBatches(fn, size, None))
+        return self._then_on_device(partial(MapBatches, fn, size), device, fn, depth=size)
 
     def window(self, width: int, step: int = 1, partial: bool = False, skip_gaps: bool = True) -> Pipeline:
         """Give sliding windows, as lists.
@@ -184,7 +186,7 @@ class Pipeline(StokerSource):
         """
         if transform is not None:
             check_callable("transform", transform)
-        return self._then(ToDevice(_checked_device(device), transform))
+        return self._then_on_device(partial(ToDevice, transform=transform), device, transform, depth=2)
 
     def prefetch(self, depth: int = 2) -> Pipeline:
         """Run the stages so far on a thread.
@@ -315,6 +317,18 @@ class Pipeline(StokerSource):
     def _then(self, spec: StageSpec) -> Pipeline:
         return self._with((*self._specs, spec))
 
+    def _then_on_device(
+        self, stage: Callable[..., StageSpec], device: Any, function: Any, depth: int
+    ) -> Pipeline:
+        """A stage that cannot have a thread gets a `prefetch`, so that those before it still run ahead."""
+        from stoker.device.overlap import must_not_overlap
+        from stoker.device.stage import check_device
+
+        checked = check_device(device)
+        if not must_not_overlap(checked, function):
+            return self._then(stage(checked))
+        return self._with((*self._specs, Prefetch(depth), stage(checked, is_tied=True)))
+
     def _with(self, specs: tuple[StageSpec, ...]) -> Pipeline:
         pipeline, chain = (
             Pipeline.__new__(Pipeline),
@@ -394,9 +408,3 @@ def prefetch(iterable: Any, depth: int = 2) -> StartedPipeline:
         ('a', ['b'])
     """
     return StartedPipeline(iterable, checked_int("depth", depth, 0))
-
-
-def _checked_device(device: Any) -> Any:
-    from stoker.device.stage import check_device
-
-    return check_device(device)

@@ -123,23 +123,36 @@ class Chain:
 
     def build(self, running: OpenChain, start: Position) -> None:
         """Connect the stages. Processes are forked here, before any thread of the pass is started."""
-        items, device, feed = running.items, None, None
-        threaded = [
-            context for spec, context in zip(self.specs, self.contexts, strict=True) if spec.has_thread
-        ]
-        if threaded and self.source.state.contents.is_tied:
-            items = feed = Feed(items, self.source_context)
-        for spec, context, own in self._at(start):
+        items, device, feed, last = running.items, None, None, None
+        relayed = self._relayed()
+        for index, (spec, context, own) in enumerate(self._at(start)):
+            if index in relayed:
+                last = relayed[index]
+                items = feed = Feed(items, self.all_contexts[index], device)
+                for earlier in self.all_contexts[: index + 1]:
+                    earlier.feeds_threads = True
             context.upstream_device = device
             items = spec.run(items, own, context)
             device = context.device or device
-            if feed and context is threaded[-1]:
+            if feed and index == last:
                 relay = copy.copy(context)
                 relay.upstream_device = device
                 items = across_thread(
                     items, context.items_per_output, relay, StageCounters("relay"), partial(Relay, feed)
                 )
         running.items = items
+
+    def _relayed(self) -> dict[int, int]:
+        """The runs of stages that take what is tied to the consumer's thread to others, as first: last."""
+        runs: dict[int, int] = {}
+        has_threads = any(spec.has_thread for spec in self.specs)
+        first = 0 if has_threads and self.source.state.contents.is_tied else None
+        for index, spec in enumerate(self.specs):
+            if spec.is_tied:
+                first = index + 1
+            elif spec.has_thread and first is not None:
+                runs[first] = index
+        return runs
 
     def close(self, timeout: float | None) -> bool:
         """Stop what was kept from pass to pass."""
@@ -152,17 +165,19 @@ class Chain:
     def stats(self, consumer: ConsumerCounters) -> Stats:
         loop, counters = consumer.loop_seconds, [context.counters for context in self.all_contexts]
         pools = [each.workers for each in counters]
+        devices = [context.device.counters for context in self.contexts if context.device]
+        busy = [context.busy_seconds for context in self.all_contexts]
         stages = tuple(
             StageStats(
                 each.name,
                 each.items,
                 each.num_workers,
-                each.busy_seconds,
-                share(each.busy_seconds, loop * max(1, each.num_workers)),
+                seconds,
+                share(seconds, loop * max(1, each.num_workers)),
                 each.put_seconds,
                 each.get_seconds,
             )
-            for each in counters
+            for each, seconds in zip(counters, busy, strict=True)
         )
         slow = [
             replace(entry, place=stage_name(number, each.name))
@@ -177,6 +192,8 @@ class Chain:
             fetch_seconds=stages[0].busy_seconds,
             collate_seconds=sum(stage.busy_seconds for stage in stages if stage.name == Batch.name),
             device_seconds=sum(stage.busy_seconds for stage in stages if stage.name == ToDevice.name),
+            device_copy_seconds=sum(each.copy_seconds for each in devices),
+            device_wait_seconds=devices[-1].wait_seconds if devices else 0.0,
             worker_busy=tuple(
                 share(pool.busy_seconds.get(worker, 0.0), loop)
                 for pool, stage in zip(pools, stages, strict=True)

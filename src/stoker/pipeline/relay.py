@@ -4,24 +4,32 @@
     other threads:                  '-> the stages up to the last that has a thread -^
 
 The consumer reads the source inside its own `next()`: before it takes an item, and while it waits for one.
+A stage that `is_tied` takes the source's place for the stages after it.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.interrupts import Bell
 from stoker.pipeline.stage import Item, Items, StageContext, StageCounters, Stopped, attempt
-from stoker.pipeline.threaded import Prefetcher
+from stoker.pipeline.threaded import Prefetcher, with_values
+
+if TYPE_CHECKING:
+    from stoker.device.stage import DeviceStage
 
 
 class Feed:
-    """The source's items as an iterator for another thread. Only `fill` reads the source."""
+    """The source's items as an iterator for another thread. Only `fill` reads the source.
 
-    def __init__(self, source: Items, context: StageContext) -> None:
-        self._source, self._depth = _outcomes(source), 2 * context.items_per_output
+    What is on `device` is handed from the consumer's stream to that thread's.
+    """
+
+    def __init__(self, source: Items, context: StageContext, device: DeviceStage | None) -> None:
+        self._source = _outcomes(with_values(device.adopt, source) if device else source)
+        self._device, self._depth = device, 2 * context.items_per_output
         self._reads: deque[tuple[Item, Exception | None]] = deque()
         self._has_read = Bell()
         self._has_ended = self._is_stopped = False
@@ -52,7 +60,7 @@ class Feed:
         if error is not None:
             raise error
         self.on_room()
-        return item
+        return (self._device.receive(item[0]), *item[1:]) if self._device else item
 
     def start(self) -> None:
         pass

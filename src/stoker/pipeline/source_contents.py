@@ -30,6 +30,15 @@ def is_loader(value: Any) -> bool:
     return hasattr(value, "dataset") and hasattr(value, "num_workers")
 
 
+def _has_tied_device_work(source: Any) -> bool:
+    """Of Stoker's loader or pipeline: the trainer has to wait while it works on its device."""
+    if not is_loader(source):
+        return any(spec.is_tied for spec in getattr(source, "_specs", ()))
+    from stoker.device.overlap import must_not_overlap
+
+    return must_not_overlap(source.device, source.device_transform)
+
+
 class SourceWalk(Walk):
     """A walk that also enters loaders, and the generators that a one-shot source is made of."""
 
@@ -97,6 +106,8 @@ class SourceContents(Contents):
             # Only on the consumer's thread can it seed the global generators, or check its threads' draws.
             is_loaded_here = not value.num_workers or value.executor == "thread"
             self._needs_this_thread |= is_loaded_here or value.device_transform is not None
+        if issubclass(kind, StokerSource):
+            self._needs_this_thread |= _has_tied_device_work(value)
         is_holder = is_dataset(kind) and takes_epoch(kind)
         if any(issubclass(type(outer), StokerSource) for outer in place.outer):
             self.watched |= {place.path: value} if is_holder else {}

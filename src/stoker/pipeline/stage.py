@@ -103,7 +103,13 @@ class StageContext:
         self.kept: Any = None  # a `Closable` that lasts from pass to pass, and can start again once closed
         self.function: FunctionState | None = None  # where this process calls a user's function
         self.inner: InnerState | None = None  # of an `apply` stage
+        self.feeds_threads = False  # it runs ahead, on the consumer's thread: see `relay`
         self._has_run_ahead = False
+
+    @property
+    def busy_seconds(self) -> float:
+        """On the host or on its device, whichever worked longer."""
+        return max(self.counters.busy_seconds, self.device.counters.seconds if self.device else 0.0)
 
     def noted(self, position: Position, inner: InnerStates | None = None) -> Position:
         """The position, with what the function holds now, or held when it had `inner`."""
@@ -111,7 +117,7 @@ class StageContext:
             inner = self.function.capture() if self.function and self.function.is_needed else None
         if not inner:
             return position
-        self._has_run_ahead |= this_thread.background or self.counters.num_workers > 0
+        self._has_run_ahead |= this_thread.background or self.feeds_threads or self.counters.num_workers > 0
         return FunctionPosition(position, self.number, inner)
 
     def restore(self, inner: InnerStates | None, *, is_left: bool) -> None:
@@ -177,7 +183,7 @@ class StageContext:
     def device_stage(self, device: Any, transform: Callable[[Any], Any] | None = None) -> DeviceStage:
         from stoker.device.stage import DeviceStage
 
-        self.device = self.device or DeviceStage(device, transform)
+        self.device = self.device or DeviceStage(device, transform, follows_modes=True)
         return self.device
 
 
@@ -216,6 +222,7 @@ class StageSpec(ABC):
     is_keyed = True  # it has a number in the key of `context().rng`
     in_order = True
     has_thread = False  # it reads upstream on one
+    is_tied = False  # it must run on the consumer's thread
     replays = False  # a resume may start upstream before items that it has already read
     replays_itself = False  # and may then run its own part in them again
     obstacle: str | None = None  # why it cannot resume exactly

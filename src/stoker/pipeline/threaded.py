@@ -106,13 +106,19 @@ def across_thread(
     """Each thread has its own current stream, so what is on a device is handed over once more."""
     if (device := context.upstream_device) is None:
         return kind(upstream, depth, context, counters)
-    return _with_values(device.receive, kind(_with_values(device.adopt, upstream), depth, context, counters))
+    return with_values(device.receive, kind(with_values(device.adopt, upstream), depth, context, counters))
 
 
-def _with_values(change: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+def with_values(change: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
     for value, number, position in items:
         value = change(value)
         yield value, number, position
+
+
+def _counted(items: Iterator[Any], counters: StageCounters) -> Iterator[Any]:
+    for item in items:
+        counters.items += 1
+        yield item
 
 
 @dataclass
@@ -135,20 +141,21 @@ class Prefetch(StageSpec):
 class MapBatches(StageSpec):
     """`map_batches`: one thread reads groups of items, and another calls the function on them.
 
-    A resume processes a whole group again, because a result may depend on the others in its group.
+    A resume processes a whole group again, because a result may depend on the others in its group. With
+    `is_tied` it has no thread.
     """
 
     function: Callable[[list[Any]], Any]
     size: int
     device: Any
+    is_tied: bool = False
     name = "map_batches"
     position_type = ReplayPosition
-    has_thread = True
     is_one_to_one = True
 
     def __post_init__(self) -> None:
         self.signature = f"map_batches({self.size})"
-        self.replays = self.size > 1
+        self.replays, self.has_thread = self.size > 1, not self.is_tied
 
     def inputs_for(self, outputs: int) -> int:
         return max(outputs, self.size)
@@ -159,13 +166,15 @@ class MapBatches(StageSpec):
     def run(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Items:
         if self.device is not None:
             context.device_stage(self.device)
-        depth = 1 if context.current.limits_read_ahead else _DEPTH  # for each of the two threads
-        groups = across_thread(self._groups(upstream, start, context), depth, context, StageCounters("read"))
-        results: Iterator[Group] = Prefetcher(
-            self._processed(groups, context), depth, context, context.counters
-        )
+        groups = self._groups(upstream, start, context)
+        if self.is_tied:
+            results = _counted(self._processed(groups, context), context.counters)
+        else:
+            depth = 1 if context.current.limits_read_ahead else _DEPTH  # for each of the two threads
+            groups = across_thread(groups, depth, context, StageCounters("read"))
+            results = Prefetcher(self._processed(groups, context), depth, context, context.counters)
         if device := context.device or context.upstream_device:
-            results = _with_values(device.receive, results)
+            results = with_values(device.receive, results)
         return self._singly(results, context.counters)
 
     def _groups(self, upstream: Items, start: ReplayPosition, context: StageContext) -> Iterator[Group]:
@@ -207,8 +216,9 @@ class MapBatches(StageSpec):
                 if (group := next(groups, None)) is None:
                     return
                 values, number, places = group
+                started = own.mark() if own else None
                 results = context.call(number, partial(self._process, own), values)
-                results = device.adopt(results) if device else results
+                results = device.adopt(results, started) if device else results
             before, after = after, function.capture() if function.is_needed else {}
             if before or after:  # a resume inside the group calls the function on it again
                 held = [before] * (len(places) - 1) + [after]
@@ -233,21 +243,24 @@ class MapBatches(StageSpec):
     @staticmethod
     def _singly(groups: Iterator[Group], counters: StageCounters) -> Items:
         for results, _, places in groups:
-            counters.items += len(places) - 1  # the thread counted the group as one
+            counters.items += len(places) - 1  # the group was counted as one
             for value, (number, position) in zip(results[-len(places) :], places, strict=True):
                 yield value, number, position
 
 
 @dataclass
 class ToDevice(StageSpec):
-    """`to`: the device stage, on a thread that lasts from pass to pass."""
+    """`to`: the device stage, on a thread that lasts from pass to pass. With `is_tied` it has no thread."""
 
     device: Any
     transform: Callable[[Any], Any] | None
+    is_tied: bool = False
     name = "to"
     position_type = DevicePosition
-    has_thread = True
     is_one_to_one = True
+
+    def __post_init__(self) -> None:
+        self.has_thread = not self.is_tied
 
     def function_state(self, policy: RngPolicy) -> FunctionState | None:
         return None if self.transform is None else FunctionState(self.transform, policy, skip_own_state=True)
@@ -260,9 +273,11 @@ class ToDevice(StageSpec):
 
     def run(self, upstream: Items, start: DevicePosition, context: StageContext) -> Items:
         device = context.device_stage(self.device, self.transform)
-        thread = context.kept = context.kept or ThreadPool("device")
         sent = self._sent(upstream, device, context)
-        return _with_values(device.receive, Prefetcher(sent, _DEPTH, context, context.counters, thread))
+        if self.is_tied:
+            return with_values(device.receive, _counted(sent, context.counters))
+        thread = context.kept = context.kept or ThreadPool("device")
+        return with_values(device.receive, Prefetcher(sent, _DEPTH, context, context.counters, thread))
 
     @staticmethod
     def _sent(upstream: Items, device: DeviceStage, context: StageContext) -> Items:

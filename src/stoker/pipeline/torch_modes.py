@@ -8,19 +8,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-_ACCELERATORS = ("cuda", "xpu")  # those of which a process may see several
-_AUTOCAST_DEVICES = ("cpu", "mps", *_ACCELERATORS)
+_AUTOCAST_DEVICES = ("cpu", "mps", "cuda", "xpu")
 
 
 @dataclass(frozen=True)
 class TorchModes:
-    """One thread's grad mode, inference mode, autocast and devices. The defaults are a new thread's."""
+    """One thread's grad mode, inference mode, autocast and default device. A new thread's by default."""
 
     is_grad_enabled: bool = True
     is_inference: bool = False
     autocast: tuple[tuple[str, Any, bool], ...] = ()  # a device type, its dtype, and whether casts are cached
     default_device: Any = None  # unless it is the CPU
-    device_index: int = 0  # the current accelerator's
 
     @classmethod
     def current(cls) -> TorchModes:
@@ -33,19 +31,17 @@ class TorchModes:
             if torch.is_autocast_enabled(kind)
         )
         device = torch.empty(0).device  # in torch 2.6, get_default_device() misses `with torch.device(...)`
-        has_accelerator = any(getattr(torch, kind).is_initialized() for kind in _ACCELERATORS)
         return cls(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             autocast,
             None if device.type == "cpu" else device,
-            torch.accelerator.current_device_index() if has_accelerator else 0,
         )
 
     def without_devices(self) -> TorchModes:
         """For another process, which may not have the caller's accelerator."""
         autocast = tuple(entry for entry in self.autocast if entry[0] == "cpu")
-        return replace(self, autocast=autocast, default_device=None, device_index=0)
+        return replace(self, autocast=autocast, default_device=None)
 
     @property
     def is_default(self) -> bool:
@@ -58,8 +54,6 @@ class TorchModes:
             if not self.is_default:
                 import torch
 
-                if self.device_index:  # never undone: going back to device 0 would make a context there
-                    torch.accelerator.set_device_index(self.device_index)
                 if self.default_device is not None:
                     stack.enter_context(self.default_device)
                 if self.is_inference:

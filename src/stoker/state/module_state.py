@@ -38,11 +38,17 @@ class ModuleState:
         self._changed: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
-        entries = self._module.state_dict().items()
-        return {name: value for name, value in entries if self._is_state(name, value)}
+        """It is called for each batch, and most of a frozen network is weights."""
+        from stoker._compat.torch import state_entries
+
+        return {
+            name: value.detach() if _is_comparable(value) else value
+            for name, value in state_entries(self._module).items()
+            if name not in self._parameters and self._is_state(name, value)
+        }
 
     def _is_state(self, name: str, value: Any) -> bool:
-        if name in self._parameters or type(value).__name__ == "UninitializedBuffer":
+        if type(value).__name__ == "UninitializedBuffer":
             return False
         if name not in self._changed:
             # In eval mode torch's norm layers only read, so a frozen network costs no wait for the device.

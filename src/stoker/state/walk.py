@@ -81,6 +81,11 @@ class Walk:
         self._visit_code()
         self.links = Links(self._sized, self._links, self._owners)
 
+    @property
+    def code(self) -> list[Any]:
+        """The classes and functions that it met."""
+        return list(self._code)
+
     def _visit(self, value: Any, place: Place) -> bool:
         if id(value) in self._seen:
             return self._seen[id(value)][1]

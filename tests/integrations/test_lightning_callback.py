@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+from contextlib import nullcontext
 
 import lightning
 import pytest
@@ -165,7 +166,7 @@ def test_after_a_whole_epoch_the_data_may_be_other(tmp_path):
     assert sorted(Run(module.net, {}).indices) == list(range(6))
 
 
-@sampled(data=["sized", "stream"], limit=[None, 2])
+@pytest.mark.parametrize(("data", "limit"), [("sized", None), ("stream", None), ("stream", 2)])
 def test_resumes_a_pipeline(tmp_path, data, limit):
     def train(case, folder, checkpoint):
         seed_everything(100 if checkpoint else 0)
@@ -174,7 +175,8 @@ def test_resumes_a_pipeline(tmp_path, data, limit):
             make_trainer(saver, limit_train_batches=limit).fit(module, pipeline, ckpt_path=checkpoint)
         return Run(module.net, saver.saved)
 
-    check_resumes(train, Case(data, size=6), tmp_path)
+    with pytest.raises(stoker.StateMismatch, match="pipeline unfinished") if limit else nullcontext():
+        check_resumes(train, Case(data, size=6), tmp_path)
 
 
 def test_the_requeue_signal_waits_for_the_optimizer_step(tmp_path, monkeypatch):

@@ -13,10 +13,13 @@ from stoker.integrations.lightning_callback import is_pipeline
 from stoker.integrations.lightning_save import NO_STATE, Recorder, persistent_validation_loaders
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader
+from stoker.state.resumable import END
 from stoker.state.serialize import VERSION_KEY, is_stateful
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+_CUT_PIPELINE = "it is from the end of an epoch that left a pipeline unfinished. Save inside the epoch."
 
 # What `Recorder.save` returns, for a checkpoint that lacks some or all of it.
 _NOTHING: dict[str, Any] = {
@@ -107,8 +110,10 @@ class Resume:
                 self._seek(loader, had_state=state is not None, was_torchs=not is_stokers)
         elif is_pipeline(loader) and state is not None:
             loader.load_state_dict(state, self._strict)
-            if self._saved["is_over"] and not compat.reads_ahead(self._trainer):
-                iter(loader).close()  # Lightning left that pass without asking for its end
+            # Lightning counts a sized one's batches, and never asks for its end.
+            is_unfinished = self._saved["is_over"] and not compat.reads_ahead(self._trainer)
+            if is_unfinished and next(iter(loader), END) is not END:
+                self._refuse(_CUT_PIPELINE)
         elif self._is_inside and is_stateful(loader) and state is not None and VERSION_KEY not in state:
             loader.load_state_dict(state)
 

@@ -118,7 +118,7 @@ def fit(case, folder, checkpoint, make_loader=None):
     )
     trainer = make_trainer(saver, accumulate_grad_batches=case.accumulation, **settings)
     loader = make_loader() if make_loader else case.loader(shard=shard())
-    trainer.fit(module, loader, validation, ckpt_path=checkpoint, weights_only=True)
+    trainer.fit(module, loader, validation, ckpt_path=checkpoint)
     return Run(module.net, saver.saved, trainer.train_dataloader)
 
 

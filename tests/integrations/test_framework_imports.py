@@ -58,7 +58,7 @@ def test_the_extras_ask_for_the_same_versions():
     floors = re.findall(
         r"^(accelerate|lightning|transformers)>=([\d.]+)", "\n".join(metadata.requires("stoker")), re.M
     )
-    assert set(floors) == set(OLDEST.items())
+    assert set(floors) == {*OLDEST.items(), ("accelerate", "1.3")}  # which the Trainer itself needs
 
 
 @pytest.mark.parametrize(

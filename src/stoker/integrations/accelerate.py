@@ -6,13 +6,11 @@ from stoker.integrations import require
 
 require("accelerate", extra="accelerate")
 
-import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
@@ -23,6 +21,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from stoker._compat import accelerate as compat
 from stoker.errors import StokerError
+from stoker.integrations import accelerate_files as files
 from stoker.integrations import checkpoints, gradients, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
 from stoker.loader.data_loader import DataLoader
@@ -32,7 +31,6 @@ from stoker.sampling.source import IndexSource
 __all__ = ["PreparedLoader", "prepare"]
 
 _WAY_OUT = "pass strict=False to stoker.integrations.accelerate.prepare"
-_SHARDING = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
 
 def prepare(accelerator: Accelerator, loader: DataLoader[Any], *, strict: bool = True) -> PreparedLoader:
@@ -124,75 +122,31 @@ def _sharded_by_index(loader: DataLoader[Any]) -> DataLoader[Any]:
     )
 
 
-def save(state: dict[str, Any], folder: str | os.PathLike[str], number: int, rank: int) -> None:
-    """A file for each rank. Accelerate's own has one name for all, so the last writer would win."""
-    torch.save(state, _file(folder, number, rank))
-
-
-def read(folder: str | os.PathLike[str], number: int, rank: int) -> dict[str, Any] | None:
-    """A rank that saved nothing gets the first one's state, and its loader says whether that fits."""
-    for path in (_file(folder, number, rank), _file(folder, number, 0)):
-        if path.exists():
-            state: dict[str, Any] = torch.load(path, weights_only=True)
-            return state
-    return None
-
-
-def _file(folder: str | os.PathLike[str], number: int, rank: int) -> Path:
-    return Path(folder, f"stoker_loader{number}_rank{rank}.bin")
-
-
 def _prepared_loaders(accelerator: Accelerator) -> list[PreparedLoader]:
     return [each for each in compat.registered_loaders(accelerator) if isinstance(each, PreparedLoader)]
 
 
-def _gradients_file(folder: str, rank: int) -> Path:
-    return Path(folder, f"stoker_gradients_rank{rank}.bin")
-
-
 def _save_hook(accelerator: Accelerator, models: list[torch.nn.Module], weights: object, folder: str) -> None:
-    rank, is_sharded = accelerator.process_index, accelerator.distributed_type in _SHARDING
-    parameters = [] if is_sharded else [each for model in models for each in model.parameters()]
-    is_accumulating = not accelerator.sync_gradients or gradients.are_pending(parameters)
-    _gradients_file(folder, rank).unlink(missing_ok=True)
-    if is_accumulating and is_sharded:
-        checkpoints.warn_at_saving(gradients.MISSING)
-    elif is_accumulating:
-        torch.save(gradients.capture(parameters), _gradients_file(folder, rank))
-    own = {"is_accumulating": is_accumulating, "step": accelerator.step, "world": accelerator.num_processes}
+    own = files.save_gradients(accelerator, models, folder) | {"step": accelerator.step}
     for number, loader in enumerate(_prepared_loaders(accelerator)):
-        save(loader.state_dict() | own, folder, number, rank)
+        files.save_state(loader.state_dict() | own, folder, number, accelerator.process_index)
 
 
 def _load_hook(accelerator: Accelerator, models: list[torch.nn.Module], folder: str) -> None:
     found, first = _prepared_loaders(accelerator), None
     for number, loader in enumerate(found):
-        state = read(folder, number, accelerator.process_index)
+        state = files.read_state(folder, number, accelerator.process_index)
         if state is None:
             checkpoints.refuse(checkpoints.NO_POSITION, _WAY_OUT, strict=loader.strict)
             continue
         loader.load_state_dict(state, loader.strict)
         first = first or state
-    if first is None:
-        return
-    accelerator.step = first.get("step", accelerator.step)  # Accelerate has none for a rank that is new
-    if not first.get("is_accumulating"):
-        return
-    saved = _read_gradients(accelerator, folder, first.get("world", 1))
-    if saved is None:
-        checkpoints.refuse(gradients.MISSING, _WAY_OUT, strict=all(each.strict for each in found))
-        return
-    loaded = gradients.Loaded([each for model in models for each in model.parameters()], saved)
-    for loader in found:
-        loader.gradients = loaded
-
-
-def _read_gradients(accelerator: Accelerator, folder: str, world: int) -> gradients.Gradients | None:
-    ranks = [accelerator.process_index] if world == accelerator.num_processes else range(world)
-    paths = [_gradients_file(folder, rank) for rank in ranks]
-    if accelerator.distributed_type in _SHARDING or not all(map(Path.exists, paths)):
-        return None
-    return gradients.mean(torch.load(path, weights_only=True) for path in paths)
+    if first is not None:
+        accelerator.step = first.get("step", accelerator.step)  # Accelerate has none for a rank that is new
+        strict = all(each.strict for each in found)
+        loaded = files.load_gradients(accelerator, models, folder, first, _WAY_OUT, strict=strict)
+        for loader in found:
+            loader.gradients = loaded
 
 
 def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:

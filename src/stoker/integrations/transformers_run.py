@@ -14,9 +14,10 @@ from stoker import global_rng
 from stoker._compat import transformers as compat
 from stoker.device import rng
 from stoker.global_rng import RngStates
-from stoker.integrations import accelerate, buffers
+from stoker.integrations import accelerate_files as files
+from stoker.integrations import buffers
 from stoker.integrations.accelerate_loader import PreparedLoader
-from stoker.integrations.transformers_start import KEY, Shape, find_start
+from stoker.integrations.transformers_start import KEY, WAY_OUT, Shape, find_start
 
 
 class _StepStart(NamedTuple):
@@ -63,15 +64,17 @@ class TrainerRun(TrainerCallback):
         self._trainer.args.ignore_data_skip = self._ignores_data_skip
 
     def _restore(self, state: dict[str, Any]) -> None:
-        trainer, saved = self._trainer, state[KEY]
+        trainer, saved, folder = self._trainer, state[KEY], str(self._checkpoint)
         self._loader.load_state_dict(state)
         buffers.restore(trainer.model, saved.get("buffers", {}))
+        strict = not trainer.args.ignore_data_skip
+        files.load_gradients(trainer.accelerator, [trainer.model], folder, state, WAY_OUT, strict=strict)
         if self._split:
             self._split.loaded = saved.get("split")
         # Persistent workers draw their seed from the trainer's RNG only when they start.
         for name in saved["evaluations"]:
             compat.start_evaluation_workers(trainer, name)
-        compat.load_rng_state_now(trainer, self._checkpoint)  # the first batches may draw from it
+        compat.load_rng_state_now(trainer, folder)  # the first batches may draw from it
 
     def before_fetch(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Before the batches of an optimizer step. Returns what to take them from."""
@@ -93,8 +96,8 @@ class TrainerRun(TrainerCallback):
     @contextmanager
     def saving(self, folder: str) -> Iterator[None]:
         """Around the Trainer's saving of the RNG state. A step that is under way is done again on resume."""
-        args, step = self._trainer.args, self._step
-        if step and step.global_step == self._trainer.state.global_step:
+        trainer, args, step = self._trainer, self._trainer.args, self._step
+        if step and step.global_step == trainer.state.global_step:
             with rng.preserved(args.device):
                 rng.restore(step.rng_states, args.device)
                 yield
@@ -104,7 +107,10 @@ class TrainerRun(TrainerCallback):
         else:
             yield
             state = self._state()
-        accelerate.save(state, folder, 0, args.process_index)
+            # Before 5.27, the Trainer carries the gradients of a stream's last batches into the next epoch.
+            if self._has_ended:
+                state |= files.save_gradients(trainer.accelerator, [trainer.model], folder)
+        files.save_state(state, folder, 0, args.process_index)
 
     def _state(self) -> dict[str, Any]:
         trainer, loader, own = self._trainer, self._loader, {}

@@ -13,13 +13,14 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from stoker.errors import StateMismatch
-from stoker.integrations import accelerate, checkpoints
+from stoker.integrations import accelerate_files as files
+from stoker.integrations import checkpoints
 from stoker.integrations.accelerate_loader import PreparedLoader
 from stoker.loader import internals
 
 KEY = "transformers"  # in a loader's state
 
-_WAY_OUT = "pass ignore_data_skip=True"
+WAY_OUT = "pass ignore_data_skip=True"
 _OTHER_SHAPE = (
     "its unfinished epoch had another batch size or number of ranks, or the checkpoint does not show them. "
     "Finish that epoch as it was begun."
@@ -48,12 +49,12 @@ class Start(NamedTuple):
 def find_start(loader: PreparedLoader, checkpoint: str, shape: Shape, args: Any) -> Start | None:
     """None if no exact resume is possible and `ignore_data_skip` allows the epoch to start again."""
     saved = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
-    state = accelerate.read(checkpoint, 0, args.process_index)
+    state = files.read_state(checkpoint, 0, args.process_index)
     if state is None:
         return None if args.ignore_data_skip else _after_stock_trainer(loader, checkpoint, saved, shape, args)
     own, accumulation = state[KEY], args.gradient_accumulation_steps
     for problem in own.get("problems", ()):
-        checkpoints.refuse(problem, _WAY_OUT, strict=not args.ignore_data_skip)
+        checkpoints.refuse(problem, WAY_OUT, strict=not args.ignore_data_skip)
     if args.ignore_data_skip and not _fits(loader, state):
         return None
     saved_shape = own["samples_a_step"], own.get("updates_an_epoch", shape.updates)
@@ -62,7 +63,7 @@ def find_start(loader: PreparedLoader, checkpoint: str, shape: Shape, args: Any)
     if own["epoch_has_ended"]:
         epoch, done = epoch + 1, 0
     elif is_reshaped and shape.is_split:
-        checkpoints.refuse(_OTHER_SHAPE, _WAY_OUT, strict=not args.ignore_data_skip)
+        checkpoints.refuse(_OTHER_SHAPE, WAY_OUT, strict=not args.ignore_data_skip)
     elif is_reshaped:
         done = state["accelerate"]["steps"] = _batches_done(loader, state, shape)
     extra = own.get("extra_steps", 0)
@@ -110,12 +111,12 @@ def _after_stock_trainer(
     extra = saved.global_step - epoch * shape.updates - done // accumulation if is_sized else 0
     is_same_size = saved.train_batch_size * args.world_size == shape.samples_a_step
     if share and not (is_same_size and abs(counted - done) < 1e-3 and _had_ranks(checkpoint, args)):
-        checkpoints.refuse(_OTHER_SHAPE, _WAY_OUT, strict=True)
+        checkpoints.refuse(_OTHER_SHAPE, WAY_OUT, strict=True)
     start = Start(epoch, done - done % accumulation, None, extra)
     if isinstance(loader.base_dataloader.dataset, IterableDataset) and not shape.is_split:
         return start._replace(skipped=done)
     if (shape.is_split and done) or not loader.seek(epoch, done):
-        checkpoints.refuse(checkpoints.UNKNOWN_ORDER, _WAY_OUT, strict=True)
+        checkpoints.refuse(checkpoints.UNKNOWN_ORDER, WAY_OUT, strict=True)
     return start
 
 

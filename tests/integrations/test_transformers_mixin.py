@@ -144,9 +144,7 @@ def test_another_batch_size_trains_on_each_sample_once_to_the_end(tmp_path, size
     state = json.loads((last / "trainer_state.json").read_text())
     assert state["global_step"] == state["max_steps"]  # at which the learning rate has come to its end
     second = trainer_run(case, tmp_path, tmp_path / f"checkpoint-{step + 1}")
-    assert second.indices == first.indices[size * accumulation :] and have_equal_weights(
-        first.net, second.net
-    )
+    assert second.net.seen == first.net.seen[accumulation:] and have_equal_weights(first.net, second.net)
 
 
 def test_data_seed_decides_the_order_too_and_is_resumed(tmp_path):

@@ -127,7 +127,8 @@ def _prepared_loaders(accelerator: Accelerator) -> list[PreparedLoader]:
 
 
 def _save_hook(accelerator: Accelerator, models: list[torch.nn.Module], weights: object, folder: str) -> None:
-    own = files.save_gradients(accelerator, models, folder) | {"step": accelerator.step}
+    pending = files.pending_gradients(accelerator, models)
+    own = files.save_gradients(accelerator, pending, folder) | {"step": accelerator.step}
     for number, loader in enumerate(_prepared_loaders(accelerator)):
         files.save_state(loader.state_dict() | own, folder, number, accelerator.process_index)
 

@@ -31,22 +31,26 @@ def read_state(folder: Folder, number: int, rank: int) -> dict[str, Any] | None:
     return None
 
 
-def save_gradients(
-    accelerator: Accelerator, models: Iterable[torch.nn.Module], folder: Folder
-) -> dict[str, Any]:
-    """If any wait for an optimizer step. Returns the entries that `load_gradients` needs of a state."""
-    is_sharded, path = (
-        accelerator.distributed_type in _SHARDING,
-        _gradients_file(folder, accelerator.process_index),
-    )
-    parameters = [] if is_sharded else _parameters(models)
+def pending_gradients(
+    accelerator: Accelerator, models: Iterable[torch.nn.Module]
+) -> gradients.Gradients | None:
+    """A copy, or None if none wait for an optimizer step. That of a sharded model is empty."""
+    parameters = [] if accelerator.distributed_type in _SHARDING else _parameters(models)
     is_accumulating = not accelerator.sync_gradients or gradients.are_pending(parameters)
+    return gradients.capture(parameters) if is_accumulating else None
+
+
+def save_gradients(
+    accelerator: Accelerator, pending: gradients.Gradients | None, folder: Folder
+) -> dict[str, Any]:
+    """Returns the entries that `load_gradients` needs of a state."""
+    path = _gradients_file(folder, accelerator.process_index)
     path.unlink(missing_ok=True)
-    if is_accumulating and is_sharded:
+    if pending is not None and accelerator.distributed_type in _SHARDING:
         checkpoints.warn_at_saving(gradients.MISSING)
-    elif is_accumulating:
-        torch.save(gradients.capture(parameters), path)
-    return {"is_accumulating": is_accumulating, "world": accelerator.num_processes}
+    elif pending is not None:
+        torch.save(pending, path)
+    return {"is_accumulating": pending is not None, "world": accelerator.num_processes}
 
 
 def load_gradients(

@@ -17,6 +17,7 @@ from stoker.global_rng import RngStates
 from stoker.integrations import accelerate_files as files
 from stoker.integrations import buffers
 from stoker.integrations.accelerate_loader import PreparedLoader
+from stoker.integrations.gradients import Gradients
 from stoker.integrations.transformers_start import KEY, WAY_OUT, Shape, find_start
 
 
@@ -27,6 +28,7 @@ class _StepStart(NamedTuple):
     state: dict[str, Any]
     rng_states: RngStates
     buffers: buffers.BufferCopy | None
+    gradients: Gradients | None
 
 
 class TrainerRun(TrainerCallback):
@@ -86,7 +88,9 @@ class TrainerRun(TrainerCallback):
             self._skipped = 0
         if self._buffers:
             rng_states, copied = rng.capture(trainer.args.device), self._buffers.copy()
-            self._step = _StepStart(trainer.state.global_step, self._state(), rng_states, copied)
+            self._step = _StepStart(
+                trainer.state.global_step, self._state(), rng_states, copied, self._carried_gradients()
+            )
         self._updates += 1
         return batches
 
@@ -101,16 +105,18 @@ class TrainerRun(TrainerCallback):
             with rng.preserved(args.device):
                 rng.restore(step.rng_states, args.device)
                 yield
-            state = step.state
+            state, carried = step.state, step.gradients
             if step.buffers:
                 state[KEY] |= {"buffers": step.buffers.state(), "problems": step.buffers.problems()}
         else:
             yield
-            state = self._state()
-            # Before 5.27, the Trainer carries the gradients of a stream's last batches into the next epoch.
-            if self._has_ended:
-                state |= files.save_gradients(trainer.accelerator, [trainer.model], folder)
+            state, carried = self._state(), self._carried_gradients()
+        state |= files.save_gradients(trainer.accelerator, carried, folder)
         files.save_state(state, folder, 0, args.process_index)
+
+    def _carried_gradients(self) -> Gradients | None:
+        """Before 5.27, the Trainer carries those of a stream's last batches into the next epoch."""
+        return files.pending_gradients(self._trainer.accelerator, [self._trainer.model])
 
     def _state(self) -> dict[str, Any]:
         trainer, loader, own = self._trainer, self._loader, {}

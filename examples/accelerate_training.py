@@ -45,7 +45,7 @@ def main(argv=None):
     model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Dropout(0.1), nn.Linear(64, 1))
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.01))
     loader = stoker.DataLoader(NoisySine(), batch_size=16, shuffle=True, num_workers=2, seed=0)
-    loader = prepare(accelerator, loader)  # not accelerator.prepare, which would swap it for torch's
+    loader = prepare(accelerator, loader)  # accelerator.prepare would refuse it
 
     step = 0
     if latest := max(arguments.folder.glob("step-*"), default=None):

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import stoker
-from stoker.integrations.lightning import StokerCallback
 
 
 class NoisySine(Dataset):
@@ -48,7 +47,7 @@ def main(argv=None):
     model = Regression()
     loader = stoker.DataLoader(NoisySine(), batch_size=16, shuffle=True, num_workers=2, seed=0)
     saver = ModelCheckpoint(arguments.folder, every_n_train_steps=10, save_last=True)
-    trainer = lightning.Trainer(max_steps=arguments.steps, callbacks=[StokerCallback(), saver], logger=False)
+    trainer = lightning.Trainer(max_steps=arguments.steps, callbacks=[saver], logger=False)
     last = arguments.folder / "last.ckpt"
     trainer.fit(model, loader, ckpt_path=last if last.exists() else None)
 

@@ -48,8 +48,6 @@ def make_loader(library: str, workload: str) -> torch.utils.data.DataLoader:
 def under_lightning(library: str, workload: str, clock: Clock) -> None:
     import lightning
 
-    from stoker.integrations.lightning import StokerCallback
-
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             return clock(**batch)
@@ -58,10 +56,7 @@ def under_lightning(library: str, workload: str, clock: Clock) -> None:
             return torch.optim.SGD(clock.parameters())
 
     extras = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    callbacks = [StokerCallback()] if library == "Stoker" else []
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_steps=STEPS, callbacks=callbacks, **dict.fromkeys(extras, False)
-    )
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, **dict.fromkeys(extras, False))
     trainer.fit(Module(), make_loader(library, workload))
 
 

@@ -169,15 +169,10 @@ def test_batches_done():
         (Stream(), 5, [False, False, False]),  # with a limit it is not read ahead
     ],
 )
-def test_pass_is_over_after_each_batch_and_after_fit(data, limit, expected):
-    answers = []
-    callback = LambdaCallback(
-        on_train_batch_end=lambda trainer, *_: answers.append(compat.pass_is_over(trainer)),
-        on_train_end=lambda trainer, _: compat.remember_whether_pass_is_over(trainer),
+def test_pass_is_over_after_each_batch(data, limit, expected):
+    assert (
+        at("on_train_batch_end", compat.pass_is_over, DataLoader(data), limit_train_batches=limit) == expected
     )
-    (trainer := make_trainer(callback, limit_train_batches=limit)).fit(Module(), DataLoader(data))
-    assert answers == expected
-    assert compat.pass_is_over(trainer) and compat.holds_batch_ahead(trainer) is None
 
 
 def test_has_partial_gradients():
@@ -204,8 +199,9 @@ def save_after_step(number, path):
 def test_loader_states_in_a_checkpoint(tmp_path):
     fit(Stateful(range(2)), on_train_batch_end=save_after_step(1, tmp_path / "saved"))
     checkpoint = torch.load(tmp_path / "saved")
-    assert compat.loader_states(checkpoint) == [{"mine": 1}]
-    assert compat.pop_loader_states(compat.counters_in(checkpoint)) == [{"mine": 1}]
+    assert compat.pop_loader_states(counters := compat.counters_in(checkpoint)) == [{"mine": 1}]
+    compat.set_loader_states(checkpoint, [{"other": 2}])
+    assert compat.pop_loader_states(counters) == [{"other": 2}]
     torch.save(checkpoint, tmp_path / "saved")
     fit(loader := Stateful(range(2)), checkpoint=tmp_path / "saved")
     assert loader.loaded is None

@@ -233,6 +233,7 @@ def test_a_run_that_max_steps_stopped_goes_on(tmp_path, data, steps):
         seed_everything(0)
         trainer = make_trainer(StokerCallback(), max_steps=max_steps, max_epochs=-1)
         trainer.fit(module := Module(), Case(data, size=6).loader(), **resume)
+        trainer.validate(module, Case(size=2).loader(), verbose=False)  # which drops the training loaders
         trainer.save_checkpoint(tmp_path / f"{max_steps}")
         return module.net
 

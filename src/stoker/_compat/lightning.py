@@ -95,10 +95,8 @@ def reads_ahead(trainer: Trainer) -> bool:
     return bool((min if combined._mode == "min_size" else max)(combined.limits) == math.inf)
 
 
-def holds_batch_ahead(trainer: Trainer) -> bool | None:
-    """None once `fit` has ended."""
-    fetcher = trainer.fit_loop._data_fetcher
-    return None if fetcher is None else bool(getattr(fetcher, "batches", ()))
+def holds_batch_ahead(trainer: Trainer) -> bool:
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
 
 
 def will_open_loaders(trainer: Trainer) -> bool:
@@ -175,11 +173,6 @@ def pass_is_over(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached() or bool(fetcher and fetcher.done)
 
 
-def remember_whether_pass_is_over(trainer: Trainer) -> None:
-    """So that `pass_is_over` stays right once `fit` has ended."""
-    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = pass_is_over(trainer)
-
-
 def has_partial_gradients(trainer: Trainer) -> bool:
     """Between steps, and under automatic optimization."""
     return trainer.fit_loop.epoch_loop._should_accumulate()
@@ -209,10 +202,9 @@ def counters_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     return counters if counters and counters["epoch_progress"]["total"]["ready"] else None
 
 
-def loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
-    """The checkpoint's own list, with a state for each training loader that has one."""
-    states: list[dict[str, Any]] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
-    return states
+def set_loader_states(checkpoint: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    """One for each training loader that has one."""
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
 
 
 def pop_loader_states(counters: dict[str, Any]) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
     from stoker.integrations.lightning_resume import Resume
-    from stoker.integrations.lightning_save import Recorder
+    from stoker.integrations.lightning_save import Saver
 
 KEY = "stoker"  # in a checkpoint
 
@@ -33,7 +33,7 @@ def is_pipeline(loader: object) -> bool:
 
 
 class CallbackBase:
-    """Passes Lightning's events on to a `Recorder`, which saves, and a `Resume`."""
+    """Passes Lightning's events on to a `Saver` and a `Resume`."""
 
     package: str
     is_automatic = False  # added by the entry point, so it gives way to one of the user's
@@ -54,7 +54,7 @@ class CallbackBase:
     def _forget_runs(self) -> None:
         self._is_active = False
         self._prepared: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._recorder: Recorder | None = None  # of the latest fit, if it has a loader of Stoker's
+        self._saver: Saver | None = None  # of the latest fit, if it has a loader of Stoker's
         self._resume: Resume | None = None  # from loading a checkpoint until training goes on
         self._counters: dict[str, Any] | None = None  # of a checkpoint that was written without the callback
 
@@ -85,15 +85,15 @@ class CallbackBase:
     def _join(self, trainer: Trainer) -> None:
         """The run has turned out to use Stoker."""
         self._check_lightning()
-        if self._recorder is None and trainer.state.fn == "fit":
-            from stoker.integrations.lightning_save import Recorder
+        if self._saver is None and trainer.state.fn == "fit":
+            from stoker.integrations.lightning_save import Saver
 
-            self._recorder = Recorder(trainer, self.package)
+            self._saver = Saver(trainer, self.package)
             compat.call_before(trainer, "start", partial(self._before_start, trainer))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # The Tuner loads checkpoints too, before or during training, and puts the loops back by itself.
-        is_training = self._recorder is not None and self._recorder.has_started
+        is_training = self._saver is not None and self._saver.has_started
         if not self._is_active or trainer.state.fn != "fit" or is_training:
             return
         if KEY in checkpoint:
@@ -107,55 +107,52 @@ class CallbackBase:
             self._counters = counters
 
     def _before_start(self, trainer: Trainer) -> None:
+        from stoker.integrations.lightning_marks import has_training_loader
         from stoker.integrations.lightning_resume import Resume
 
         counters, self._counters = self._counters, None
-        if counters and self._recorder and self._recorder.has_training_loader:
+        if counters and has_training_loader(trainer):
             self._resume = Resume(trainer, counters, None, strict=self.strict)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if (
             self._is_active
-            and self._recorder is None
+            and self._saver is None
             and any(map(is_stokers, _leaves(trainer.train_dataloader)))
         ):
             self._check_lightning()  # `setup` could not see the loaders, for lack of a name
         resume, self._resume = self._resume, None
-        if self._recorder:
-            self._recorder.start()
+        if self._saver:
+            self._saver.start()
             if resume:
-                resume.restore(self._recorder)
-
-    def on_train_epoch_start(self, *_: Any) -> None:
-        if self._recorder:
-            self._recorder.epoch_starts()
+                resume.restore(self._saver.marks)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
-        if self._recorder:
-            self._recorder.update_starts(optimizer)
+        if self._saver:
+            self._saver.marks.update_starts(optimizer)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if self._recorder:
-            self._recorder.step_ends()
+        if self._saver:
+            self._saver.step_ends()
 
     def on_validation_end(self, *_: Any) -> None:
-        if self._recorder:
-            self._recorder.validation_ends()
+        if self._saver:
+            self._saver.marks.validation_ends()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._recorder and self._recorder.has_started:
-            checkpoint[KEY] = self._recorder.save(checkpoint)
+        if self._saver and self._saver.has_started:
+            checkpoint[KEY] = self._saver.save(checkpoint)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._recorder:
-            self._recorder.training_ends()
+        if self._saver:
+            self._saver.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")  # Lightning does not after an exception
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if self._recorder:
-            self._recorder.stop()
+        if self._saver:
+            self._saver.stop()
         if self._is_active:
             compat.remove_hooks(trainer)
         for loader in list(self._prepared):

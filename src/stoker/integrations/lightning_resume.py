@@ -10,7 +10,8 @@ from stoker.errors import StateMismatch
 from stoker.integrations import buffers, checkpoints, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
 from stoker.integrations.lightning_callback import is_pipeline
-from stoker.integrations.lightning_save import NO_STATE, Recorder, persistent_validation_loaders
+from stoker.integrations.lightning_marks import NO_STATE, Marks
+from stoker.integrations.lightning_save import persistent_validation_loaders
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader
 from stoker.state.resumable import END
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _CUT_PIPELINE = "it is from the end of an epoch that left a pipeline unfinished. Save inside the epoch."
 
-# What `Recorder.save` returns, for a checkpoint that lacks some or all of it.
+# What `Saver.save` returns, for a checkpoint that lacks some or all of it.
 _NOTHING: dict[str, Any] = {
     **dict.fromkeys(("generators", "generators_ahead", "ended", "other_states", "problems"), ()),
     **dict.fromkeys(("reload_epoch", "validation_reload_epoch", "has_validation_workers")),
@@ -37,7 +38,7 @@ class Resume:
     def __init__(
         self, trainer: Trainer, counters: dict[str, Any], saved: dict[str, Any] | None, *, strict: bool
     ) -> None:
-        """`saved` is from `Recorder.save`. Without it, the training loaders must have been set up."""
+        """`saved` is from `Saver.save`. Without it, the training loaders must have been set up."""
         self._trainer, self._strict, self._is_foreign = trainer, strict, saved is None
         if saved is None:
             moment, is_over, redone = compat.saved_moment(trainer, counters)
@@ -49,12 +50,12 @@ class Resume:
         if self._is_foreign:
             compat.load_counters(trainer, counters)
 
-    def restore(self, recorder: Recorder) -> None:
+    def restore(self, marks: Marks) -> None:
         """At `on_train_start`."""
         trainer, saved = self._trainer, self._saved
         for problem in saved["problems"]:
             self._refuse(problem)
-        self._restore_training_loaders(recorder)
+        self._restore_training_loaders(marks)
         if saved["validation"] or saved["has_validation_workers"]:
             compat.set_up_validation_loaders(trainer)
         for number, loader in enumerate(compat.validation_loaders(trainer)):
@@ -73,7 +74,7 @@ class Resume:
     def _refuse(self, reason: str) -> None:
         checkpoints.refuse(reason, "add StokerCallback(strict=False) to the callbacks", strict=self._strict)
 
-    def _restore_training_loaders(self, recorder: Recorder) -> None:
+    def _restore_training_loaders(self, marks: Marks) -> None:
         """Load the states, and replace the iterator that Lightning has opened without them."""
         trainer, found = self._trainer, compat.training_loaders(self._trainer)
         states, ended = self._state_of_each(found), self._own("ended") or []
@@ -88,7 +89,7 @@ class Resume:
         for loader in found if reopens else ():
             loaders.set_sampler_epoch(loader, trainer.current_epoch)
         ahead.swap_in()
-        recorder.mark_resumed(ended)
+        marks.before_reopening(ended)
         if reopens:
             compat.reopen_training_loaders(trainer, ended)
         ahead.swap_out()

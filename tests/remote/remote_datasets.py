@@ -1,6 +1,10 @@
 """Datasets for the tests on Ray, which its workers import."""
 
+import fcntl
 import os
+import random
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -126,23 +130,39 @@ class Writing(Dataset):
         return self.array[-1], self.tensor[-1].item()
 
 
-class Listed(IterableDataset):
-    """Divided among the workers in place, by `keep_own`."""
+class Worn(IterableDataset):
+    """`set_epoch`, `keep_own` and reading all change it, each building on what it finds."""
 
-    def __init__(self, how):
-        self.how, self.numbers, self.inner = how, list(range(8)), Span(0, 8)
-        self.is_own = np.ones(8, bool)
+    def __init__(self, folder):
+        note(folder, "built", os.getpid())
+        self.reader = SimpleNamespace(files=list(range(16)), seen={})
+        self.weights, self.rng = np.ones(16), random.Random(0)
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.reader.files)
 
     def __iter__(self):
-        return (n for n in self.numbers if self.is_own[n] and self.inner.start <= n < self.inner.end)
+        reader = self.reader
+        while reader.files:
+            file = reader.files.pop()
+            reader.seen[file] = reader.seen.get(file, 0) + 1
+            self.weights[file] *= 2
+            yield file, reader.seen[file], float(self.weights.sum()), self.rng.random()
 
 
 def keep_own(worker):
-    dataset = get_worker_info().dataset
-    if dataset.how == "list":
-        dataset.numbers[:] = dataset.numbers[worker::2]
-    elif dataset.how == "array":
-        dataset.is_own[np.flatnonzero(dataset.is_own)[worker::2]] = False
-    else:
-        dataset.inner.start += 4 * worker
-        dataset.inner.end = dataset.inner.start + 4
+    reader = get_worker_info().dataset.reader
+    reader.files = reader.files[worker::2]
+
+
+class Running(IterableDataset):
+    """It holds a generator, which cannot be rewound, and a lock that one process can take only once."""
+
+    def __init__(self, folder):
+        self.lock = Path(folder, f"lock{os.getpid()}").open("w")  # noqa: SIM115
+        fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        info = get_worker_info()
+        self.numbers = (number for number in range(0, 4, info.num_workers if info else 1))
+
+    def __iter__(self):
+        return self.numbers

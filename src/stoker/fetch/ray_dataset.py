@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from stoker._compat import datasets as hugging_face
+from stoker._compat import torch as torch_private
 from stoker.engine.failure import Failure
 from stoker.engine.ray import built
 from stoker.engine.ray.actor import SerializedJob
@@ -45,6 +46,7 @@ class RemoteDataset(LazyDataset[Any]):
         super().__init__(built.prepare, (info.token, factory.load), length=info.length)
         self.keeps_state, self.hides_shuffle_buffer = info.keeps_state, info.has_shuffle_buffer
         self.epoch: int | None = None
+        self._epochs: tuple[int, ...] = ()  # every call of set_epoch, since one may build on the last
         self._info = info
         self._builder: tuple[Settings, ActorHandle] | None = builder
         self._finalizer = Finalizer(partial(_dismiss_unclaimed, builder[1]))
@@ -55,7 +57,15 @@ class RemoteDataset(LazyDataset[Any]):
         """There only if the real dataset has it. The workers are told as a pass begins."""
         if not self._info.takes_epoch:
             raise AttributeError("The dataset that the workers built has no set_epoch")
-        return partial(setattr, self, "epoch")
+        return self._note_epoch
+
+    @property
+    def given_epoch(self) -> int | None:
+        """In a worker: what the real dataset's `set_epoch` was last given, before the job began."""
+        return self._epochs[-1] if self._epochs else None
+
+    def _note_epoch(self, epoch: int) -> None:
+        self.epoch, self._epochs = epoch, (*self._epochs, epoch)
 
     def instance(self) -> Any:
         dataset = built.find(self._info.token)
@@ -80,7 +90,10 @@ class RemoteDataset(LazyDataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("_is_for_a_worker"):
-            built.prepare(*self.args)
+            # The last job's info would keep its dataset open, and have a factory build only one share.
+            torch_private.set_worker_info(0, 1, 0, None)
+            token, load_factory = self.args
+            built.prepare(token, load_factory, self._epochs)
 
 
 class RemoteStream(RemoteDataset, IterableDataset[Any]):

@@ -26,7 +26,6 @@ from stoker._compat import torch as torch_private
 from stoker.call_context import Context, this_thread
 from stoker.collate.collator import Collator
 from stoker.engine.protocol import WorkerEnv
-from stoker.engine.ray import built
 from stoker.engine.status import Phase
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.messages import EpochConfig, WorkerConfig
@@ -228,16 +227,13 @@ class LoaderRunner(ABC):
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         self._build_and_shard(env.num_workers)
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
-        self.randomness.start(self._initialize if self.config.worker_init_fn else None)
-
-    def _initialize(self) -> None:
-        assert self.config.worker_init_fn is not None
-        with built.noting_changes():
-            self.config.worker_init_fn(self.env.worker_id)
+        initialize = self.config.worker_init_fn
+        self.randomness.start(partial(initialize, env.worker_id) if initialize else None)
 
     def _build_and_shard(self, num_workers: int) -> None:
         if isinstance(self.dataset, LazyDataset):
-            self.dataset, self._dataset_epoch = self.dataset.instance(), None
+            given = getattr(self.dataset, "given_epoch", None)  # of a `cluster.dataset`
+            self.dataset, self._dataset_epoch = self.dataset.instance(), given
         if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
             world, rank = self.config.world, self.config.process_rank
             number = self.env.worker_id % num_workers

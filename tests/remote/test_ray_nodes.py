@@ -8,6 +8,7 @@ import pytest
 import stoker
 from remote.parts import ON_RAY, mapped, node_id, note, notes, wait_for_note
 from remote.remote_datasets import Located
+from stoker.engine.ray.placement import Placer, Settings
 from support import faults
 
 pytestmark = ON_RAY
@@ -44,6 +45,30 @@ def test_hosts_divide_a_cluster_among_trainers(pair, tmp_path, rank):
 def test_a_host_by_name_or_address_with_actor_options(pair, tmp_path, host):
     cluster = stoker.RayCluster(hosts=[host], actor_options={"resources": {"disk": 1}})
     assert nodes_of(cluster, 1, tmp_path) == [pair[1]]
+
+
+def test_a_worker_that_reserves_no_cpu_is_kept_off_a_node_without_any(nodes):
+    def places(settings, **options):
+        placer = Placer(settings)
+        try:
+            strategies = [each.options["scheduling_strategy"] for each in placer.choose(8, [], **options)]
+        finally:
+            placer.connection.release().result()
+        assert not any(strategy.soft for strategy in strategies)
+        return {strategy.node_id for strategy in strategies}
+
+    empty = nodes.add(num_cpus=0)
+    try:
+        assert empty not in places(Settings(), reserve_cpus=False)
+        assert empty not in places(
+            Settings(actor_options={"scheduling_strategy": "SPREAD"}), reserve_cpus=False
+        )
+        assert empty not in places(Settings(actor_options={"num_cpus": 0}))
+        assert places(Settings(hosts=(empty,), actor_options={"num_cpus": 0})) == {empty}
+        with pytest.raises(stoker.StokerError, match="1 CPU each.*0 CPU in all"):
+            places(Settings(hosts=(empty,)), reserve_cpus=False)
+    finally:
+        nodes.kill(empty)
 
 
 def test_a_node_that_is_killed_in_mid_epoch_has_its_work_redone_on_the_other_host(nodes, pair, tmp_path):

@@ -77,12 +77,15 @@ class Placer:
     ) -> list[Placement]:
         """Placements for `count` actors, spread as evenly as may be together with their siblings' nodes."""
         options = self._options if reserve_cpus else {**self._options, "num_cpus": 0}
-        demand = _demand(options)
+        demand, usual_demand = _demand(options), _demand(self._options)
+        if "CPU" not in demand and options.get("scheduling_strategy") in ("DEFAULT", "SPREAD"):
+            options = {name: value for name, value in options.items() if name != "scheduling_strategy"}
         deadline = time.monotonic() + RELEASE_SECONDS
         while True:
             nodes = self._candidates()
-            room = self._room(nodes, demand, count)
-            could_fit = sum(_fitting(node["Resources"], demand, count) for node in nodes) >= count
+            usable = self._usable(nodes)
+            room = self._room(usable, demand, count)
+            could_fit = sum(_fitting(node["Resources"], demand, count) for node in usable) >= count
             if could_fit and any(name in options for name in _OWN_PLACEMENT):
                 # What a placement group holds does not show as room.
                 return [Placement(options, demand)] * count
@@ -93,7 +96,7 @@ class Placer:
                 unused.dismiss().result()
                 continue
             if not could_fit or time.monotonic() > deadline:
-                raise self._no_room(count, demand, nodes, sum(room.values()))
+                raise self._no_room(count, demand if usable else usual_demand, nodes, sum(room.values()))
             time.sleep(_RELEASE_PAUSE)
         placements, taken = [], Counter(siblings)
         for _ in range(count):
@@ -102,8 +105,10 @@ class Placer:
             )
             taken[node] += 1
             room[node] -= 1
-            # Without `hosts`, Ray may go elsewhere if another trainer has just taken the room.
-            strategy = node_affinity(self.connection.ray, node, may_go_elsewhere=self._hosts is None)
+            # Without `hosts`, Ray may go elsewhere if another trainer has just taken the room. But it would
+            # take any node for an actor that reserves no CPU.
+            may_move = self._hosts is None and "CPU" in demand
+            strategy = node_affinity(self.connection.ray, node, may_go_elsewhere=may_move)
             placements.append(Placement({**options, "scheduling_strategy": strategy}, demand, node))
         return placements
 
@@ -120,6 +125,12 @@ class Placer:
         if chosen := [node for node in nodes if any(self._is_called(node, host) for host in self._hosts)]:
             return chosen
         raise StokerError(f"None of hosts={list(self._hosts)} is alive. The live nodes are: {_list(nodes)}.")
+
+    def _usable(self, nodes: list[Any]) -> list[Any]:
+        """Those that could hold a worker if they were idle. One without CPUs only where nothing else can."""
+        fitting = [node for node in nodes if _fitting(node["Resources"], _demand(self._options), 1)]
+        with_cpus = [node for node in fitting if node["Resources"].get("CPU")]
+        return with_cpus if with_cpus and self._hosts is None else fitting
 
     def _is_called(self, node: Any, host: str) -> bool:
         name, address = node["NodeManagerHostname"].lower(), node["NodeManagerAddress"]

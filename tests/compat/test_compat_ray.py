@@ -3,14 +3,14 @@
 tests/remote shows their effects: a local Ray without a dashboard, and actors refused for lack of room.
 """
 
-import inspect
-import os
 import subprocess
 import sys
 
 import pytest
 
+import stoker
 from stoker._compat import ray as ray_compat
+from stoker.engine.ray import startup
 from support.ray_cluster import offline_environment
 
 pytestmark = pytest.mark.foreign_resources
@@ -21,31 +21,48 @@ def ray():
     return pytest.importorskip("ray")
 
 
-def test_what_keeps_a_local_ray_to_this_machine_is_set_and_then_undone(ray, monkeypatch):
+def test_what_keeps_a_local_ray_to_this_machine_is_set_and_then_undone(ray):
     def settings():
-        return (
-            dict(os.environ),
-            services.ConsolePopen,
-            services.start_api_server,
-            constants.ENABLE_RAY_CLUSTER,
-        )
+        return services.ConsolePopen, services.start_api_server, constants.ENABLE_RAY_CLUSTER
 
     services, constants = ray._private.services, ray._private.ray_constants
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     before = settings()
     with ray_compat.kept_to_this_machine(ray):
-        assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         assert not constants.ENABLE_RAY_CLUSTER
         assert services.start_api_server() == (None, None)
     assert settings() == before
 
 
-def test_ray_looks_those_names_up_where_they_are_replaced(ray):
-    from ray._private import node
+def test_this_ray_has_every_name_and_reads_each_where_it_is_replaced(ray):
+    assert ray_compat.missing_for_local_start(ray) is None
+    assert ray_compat.missing_for_placement(ray) is None
+    assert ray.util.client.ray.is_connected() is ray_compat.is_client(ray) is False
 
-    assert "services.start_api_server(" in inspect.getsource(node)
-    assert "= ConsolePopen(" in inspect.getsource(ray._private.services)
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(ray._private.services)
+
+@pytest.mark.parametrize(
+    ("name", "replacement"),
+    [
+        ("ray_constants.ENABLE_RAY_CLUSTER", None),
+        ("services.start_api_server", None),
+        ("services.ConsolePopen", None),
+        ("services.get_node_ip_address", lambda: "found in another way"),
+        ("node.Node.start_api_server", lambda self: "started in another way"),
+    ],
+)
+def test_a_ray_that_lacks_a_name_or_does_not_read_it_is_not_started(ray, monkeypatch, name, replacement):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    if replacement:
+        monkeypatch.setattr(f"ray._private.{name}", replacement)
+    else:
+        monkeypatch.delattr(f"ray._private.{name}")
+    with pytest.raises(stoker.StokerError, match=f"does not start Ray {ray.__version__}.*{name}.*ray.init"):
+        startup.start_local(ray, {})
+
+
+def test_a_ray_that_cannot_tell_its_free_resources_is_refused(ray, monkeypatch):
+    monkeypatch.delattr(ray._private.state, "available_resources_per_node")
+    with pytest.raises(stoker.StokerError, match="cannot place workers.*available_resources_per_node"):
+        startup.check_usable(ray)
 
 
 @pytest.mark.parametrize("may_go_elsewhere", [False, True])

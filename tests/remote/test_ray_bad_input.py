@@ -12,6 +12,7 @@ import stoker
 from remote.conftest import HEAD_CPUS
 from remote.parts import ON_RAY, mapped
 from stoker.engine.ray import handle, startup
+from stoker.engine.ray.folders import private_folders
 
 pytestmark = ON_RAY
 
@@ -86,6 +87,20 @@ def test_an_address_that_does_not_answer(server, reason, monkeypatch):
         address = "{}:{}".format(*listener.getsockname())
         with pytest.raises(ConnectionError, match=f"No Ray cluster answers at {address} .*{reason}"):
             startup.join(None, address)
+
+
+@pytest.mark.parametrize("address", [None, "auto"])
+def test_a_client_address_in_the_environment(monkeypatch, address):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(ValueError, match="Ray Client"):
+        startup.join(None, startup.chosen_address(address))
+
+
+def test_a_folder_for_a_local_ray_that_cannot_be_made(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / "file"))
+    with pytest.raises(stoker.StokerError, match="needs a folder in .*file.*RAY_TMPDIR"), private_folders():
+        pass
 
 
 def test_a_host_that_is_not_in_the_cluster(nodes):

@@ -5,9 +5,11 @@ import gc
 import os
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
@@ -15,8 +17,16 @@ import pytest
 
 import stoker
 from remote.parts import ON_RAY, forever, mapped, pid_of
-from stoker.engine.ray import startup
-from support.ray_cluster import command_of, is_alive, kill, offline_environment, wait_until_gone
+from stoker.engine.ray import connection, startup
+from support.ray_cluster import (
+    Nodes,
+    command_of,
+    is_alive,
+    kill,
+    offline_environment,
+    wait_until,
+    wait_until_gone,
+)
 
 pytestmark = ON_RAY
 PREAMBLE = """
@@ -47,6 +57,12 @@ def heard(process):
 def answer(process):
     print(file=process.stdin, flush=True)
     return heard(process)
+
+
+def open_to_others(folder):
+    """All that other users can reach in it and read or write."""
+    found = [path for path in Path(folder).iterdir() if stat.S_IMODE(path.lstat().st_mode) & 0o077]
+    return found + [path for each in found if each.is_dir() for path in open_to_others(each)]
 
 
 def descendants(process):
@@ -94,6 +110,65 @@ def test_the_ray_that_is_joined_comes_before_an_address(nodes, caplog):
     assert f"has joined Ray at {nodes.address} already" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("host", "is_another"),
+    [("127.0.0.2", True), ("127.0.0.1", False), ("localhost", False), (socket.gethostname(), False)],
+    ids=["another", "address", "localhost", "name"],
+)
+def test_another_head_on_the_same_port_is_told_from_the_same_head(nodes, caplog, host, is_another):
+    connection.acquire(f"{host}:{nodes.address.split(':')[1]}").release().result()
+    assert ("has joined Ray at" in caplog.text) == is_another
+
+
+def test_a_program_that_joined_through_ray_client_is_refused(nodes):
+    pytest.importorskip("grpc")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    server = [sys.executable, "-m", "ray.util.client.server", "--mode=legacy", "--host=127.0.0.1"]
+    script = f"""
+        ray.init("ray://127.0.0.1:{port}")
+        try:
+            list(pids("ray"))
+        except stoker.StokerError as error:
+            say(ray.get(ray.put("usable")), error)
+    """
+    command = [*server, f"--port={port}", f"--address={nodes.address}"]
+    with subprocess.Popen(command, env=nodes.environment) as serving:
+        try:
+            wait_until(
+                lambda: any(c.laddr.port == port for c in psutil.Process(serving.pid).net_connections())
+            )
+            with trainer(nodes.environment, script) as process:
+                assert " ".join(heard(process)).startswith("usable This program has joined Ray at a ray://")
+        finally:
+            serving.kill()
+
+
+@pytest.mark.full
+def test_a_replacement_that_reserves_no_cpu_stays_off_a_head_without_cpus():
+    script = """
+        from remote.parts import node_id
+        cluster = stoker.RayCluster(input())
+        items = iter(stoker.Pipeline(range(10**9)).map(lambda item: (os.getpid(), node_id()), 2, cluster))
+        workers = {}
+        while len(workers) < 2:
+            workers.update([next(items)])
+        say(*workers.values())
+        input()
+        while len(workers) < 3:
+            workers.update([next(items)])
+        say(*workers.values())
+    """
+    with offline_environment() as environment, Nodes(environment) as nodes:
+        _, doomed, other = (nodes.add(num_cpus=count) for count in (0, 1, 1))
+        with trainer(environment, script) as process:
+            print(nodes.address, file=process.stdin, flush=True)
+            assert sorted(heard(process)) == sorted([doomed, other])
+            nodes.kill(doomed)
+            assert sorted(answer(process)) == sorted([doomed, other, other])
+
+
 def test_an_address_is_joined_and_left_and_a_killed_trainer_frees_its_actors(nodes):
     script = f"""
         import socket
@@ -122,8 +197,11 @@ def test_an_address_is_joined_and_left_and_a_killed_trainer_frees_its_actors(nod
         wait_until_gone(started)
 
 
-def test_a_local_ray_outlives_signals_to_the_group_and_ends_with_its_last_worker():
-    script = """
+def test_a_local_ray_is_private_outlives_signals_to_the_group_and_ends_with_its_last_worker(tmp_path):
+    folder = tmp_path / ("too_long_for_a_socket" * 5)
+    script = f"""
+        os.umask(0)
+        os.environ["RAY_TMPDIR"] = {str(folder)!r}
         caught = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: caught.append(number))
@@ -139,25 +217,33 @@ def test_a_local_ray_outlives_signals_to_the_group_and_ends_with_its_last_worker
         started = descendants(process)
         assert int(actor) in {child.pid for child in started}
         assert not any("dashboard.py" in command_of(child) for child in started)
+        assert list(folder.glob("*/ray/session_latest/logs/raylet.out"))
+        assert open_to_others(folder) == []
+        link = Path(psutil.Process(int(actor)).environ()["RAY_TMPDIR"])
+        assert stat.S_IMODE(link.stat().st_mode) == 0o700
         os.killpg(process.pid, signal.SIGINT)
         os.killpg(process.pid, signal.SIGTERM)
         assert answer(process) == [actor, "2"]
         assert answer(process) == ["True", "False"]
         wait_until_gone(started)
+        assert not [*folder.iterdir(), *filter(Path.exists, [link])]
         assert process.wait() == 0
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("ending", ["exit", "kill"])
-def test_a_local_ray_ends_with_a_trainer_that_closes_nothing(ending):
+def test_a_local_ray_ends_with_a_trainer_that_closes_nothing(ending, tmp_path):
     script = """
         items = iter(pids("ray", range(10_000)))
         say(next(items))
         input()
     """
-    with offline_environment() as environment, trainer(environment, script) as process:
+    folders = {"RAY_TMPDIR": str(tmp_path), "RAY_object_spilling_directory": str(tmp_path)}
+    with offline_environment() as environment, trainer(environment | folders, script) as process:
         heard(process)
         started = descendants(process)
+        assert len(list(tmp_path.iterdir())) == 2
+        assert open_to_others(tmp_path) == []
         if ending == "kill":
             process.kill()
             # Ray's two agents would spend a minute trying to report that their node is gone.
@@ -167,6 +253,7 @@ def test_a_local_ray_ends_with_a_trainer_that_closes_nothing(ending):
             assert process.returncode == 0
             assert not any("raylet" in command_of(child) for child in started)
         wait_until_gone(started)
+        assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.full
@@ -198,7 +285,7 @@ def test_a_local_ray_is_started_with_usage_reporting_off(nodes):
 
     seen = {}
     with patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="1"), patch.object(ray, "init", init):
-        startup.start_local(ray)
+        startup.start_local(ray, {})
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "1"
     assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert seen["api_server"] == (None, None)

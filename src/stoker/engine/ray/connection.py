@@ -15,10 +15,11 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 from stoker.engine.ray import startup
+from stoker.engine.ray.folders import private_folders
 from stoker.errors import StokerError
 from stoker.interrupts import Bell, sigterm_handler_kept
 from stoker.resources import join, start_thread
@@ -64,12 +65,13 @@ def acquire(address: str | None) -> RayConnection:
     """The Ray that is joined already, or the one at the address, or a new local one. Call `release` once."""
     global _current
     ray = startup.import_ray()
+    startup.check_usable(ray)
     with nullcontext() if ray.is_initialized() else sigterm_handler_kept():
         while True:
             with _lock:
                 found = _current
                 if found is None or found.pid != os.getpid() or not found.thread.is_alive() or found.is_lost:
-                    found = _current = RayConnection(ray, address or os.environ.get("RAY_ADDRESS") or "local")
+                    found = _current = RayConnection(ray, startup.chosen_address(address))
                 if not found.is_ending:
                     found.users += 1
                     break
@@ -97,6 +99,7 @@ class RayConnection:
         self._identity: tuple[str, str] | None = None
         self._calls: queue.SimpleQueue[tuple[Pending[Any], Callable[..., Any], Any]] = queue.SimpleQueue()
         self._has_ended = False
+        self._files = ExitStack()  # of a local Ray
         self._joined = self.post(self._connect)
         atexit.register(self._stop_at_exit)  # runs before the hook that Ray registered as it was imported
         self.thread = start_thread("ray", self._serve)
@@ -139,8 +142,9 @@ class RayConnection:
             if not at_exit and (self.users or (self.actors and not is_lost)):
                 return
             self.is_ending = True
-        if self._address and not is_lost:
-            self.ray.shutdown()
+        with self._files:
+            if self._address and not is_lost:
+                self.ray.shutdown()
 
     def wait_until_joined(self, address: str | None) -> None:
         if not self._joined.wait(None if self.is_own_cluster else _JOIN_SECONDS):
@@ -149,7 +153,7 @@ class RayConnection:
         if address is None or address in ("auto", "local", self._address):
             return
         joined = self.ray.get_runtime_context().gcs_address
-        if startup.split_address(joined)[1] != startup.split_address(address)[1]:
+        if not startup.is_same_head(self.ray, joined, address):
             logger.warning("This program has joined Ray at %s already, so %s is not used.", joined, address)
 
     def _identify(self) -> tuple[str, str] | None:
@@ -161,12 +165,13 @@ class RayConnection:
     def _connect(self) -> None:
         try:
             if self.is_own_cluster:
-                startup.start_local(self.ray)
+                startup.start_local(self.ray, self._files.enter_context(private_folders()))
             elif self._address:
                 startup.join(self.ray, self._address)
         except BaseException:
             self.is_ending = True
-            self.ray.shutdown()
+            with self._files:
+                self.ray.shutdown()
             raise
         self._identity = self._identify()
 

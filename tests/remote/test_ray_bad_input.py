@@ -135,9 +135,14 @@ def test_resources_that_another_loader_holds(nodes, monkeypatch):
 
 
 def test_a_worker_that_ray_never_places(nodes, monkeypatch):
+    from ray.util import placement_group, remove_placement_group, scheduling_strategies
+
     monkeypatch.setattr(handle, "START_SECONDS", 0.5)
+    group = placement_group([{"CPU": 1, "tape": 1}])
+    strategy = scheduling_strategies.PlacementGroupSchedulingStrategy(group)
     with pytest.raises(stoker.StokerError, match="has not started a worker in 0.5 seconds"):
-        first_batch(stoker.RayCluster(actor_options={"label_selector": {"rack": "none"}}))
+        first_batch(stoker.RayCluster(actor_options={"scheduling_strategy": strategy}))
+    remove_placement_group(group)
 
 
 def test_an_option_that_ray_does_not_know(nodes):
@@ -168,7 +173,8 @@ def test_a_module_that_is_missing_on_a_worker(warm, trainers_module):
 
 
 def test_a_runtime_env_supplies_it(nodes, trainers_module, tmp_path):
-    cluster = stoker.RayCluster(actor_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}})
+    path = f"{tmp_path}:{nodes.environment['PYTHONPATH']}"
+    cluster = stoker.RayCluster(actor_options={"runtime_env": {"env_vars": {"PYTHONPATH": path}}})
     with mapped(trainers_module.double, [4], cluster) as pipeline:
         assert list(pipeline) == [8]
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import socket
 import stat
@@ -247,7 +248,7 @@ def test_a_local_ray_ends_with_a_trainer_that_closes_nothing(ending, tmp_path):
         if ending == "kill":
             process.kill()
             # Ray's two agents would spend a minute trying to report that their node is gone.
-            kill([child for child in started if "Agent" in command_of(child)])
+            kill([child for child in started if re.search("Agent|/agent", command_of(child))])
         else:
             process.communicate("\n")
             assert process.returncode == 0
@@ -310,6 +311,7 @@ def test_shutting_ray_down_under_a_running_pass_is_an_error(nodes):
 
 @pytest.mark.full
 def test_ray_start_with_a_token_as_the_docs_show():
+    pytest.importorskip("ray", minversion="2.52", reason="Ray has tokens from 2.52 on")
     script = """
         cluster = stoker.RayCluster(os.environ["HEAD"])
         try:

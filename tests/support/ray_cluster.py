@@ -24,7 +24,9 @@ head["_system_config"] |= {"health_check_initial_delay_ms": 0, "health_check_per
 cluster = Cluster()
 for line in sys.stdin:
     node = cluster.add_node(**json.loads(line), **({} if cluster.head_node else head))
-    print("ready", cluster.address, node.node_id, flush=True)
+    ids = {row["RayletSocketName"]: row["NodeID"] for row in cluster.global_state.node_table()}
+    raylet = node.all_processes["raylet"][0].process
+    print("ready", cluster.address, ids[node.raylet_socket_name], raylet.pid, flush=True)
 """
 STORE_BYTES = 100 << 20
 
@@ -51,6 +53,7 @@ class Nodes:
 
     def __init__(self, environment):
         self.environment, self.address, self.ids = environment, None, []
+        self._raylets = {}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([sys.executable, "-c", _NODES], env=environment, **pipes)
 
@@ -59,10 +62,11 @@ class Nodes:
         print(
             json.dumps({"object_store_memory": STORE_BYTES, **options}), file=self._process.stdin, flush=True
         )
-        _, self.address, node = next(
+        _, self.address, node, pid = next(
             line for line in self._process.stdout if line.startswith("ready")
         ).split()
         self.ids.append(node)
+        self._raylets[node] = psutil.Process(int(pid))
         return node
 
     def processes(self):
@@ -74,10 +78,8 @@ class Nodes:
 
     def kill(self, node):
         """As if its machine had lost power."""
-        for process in self.processes():
-            command = command_of(process)
-            if command.split(" ")[0].endswith("/raylet") and f"--node_id={node}" in command:
-                kill([process, *process.children(recursive=True)])
+        if is_alive(raylet := self._raylets[node]):
+            kill([raylet, *raylet.children(recursive=True)])
 
     def __enter__(self):
         return self

@@ -7,6 +7,7 @@ aiming a socket at a public one. `offline_environment` switches off all three.
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -36,13 +37,15 @@ def offline_environment():
     """The environment for a process that uses Ray. Its home has a short path, as Ray's sockets need."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray", "auth_token").write_text(secrets.token_hex())
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         yield inherited | {
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_TMPDIR": home,
-            "RAY_AUTH_MODE": "token",  # the head writes one into this home
+            "RAY_AUTH_MODE": "token",
             "RAY_worker_niceness": "0",  # or a busy machine starves them
             "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
         }

@@ -121,6 +121,7 @@ def test_another_head_on_the_same_port_is_told_from_the_same_head(nodes, caplog,
     assert ("has joined Ray at" in caplog.text) == is_another
 
 
+@pytest.mark.full
 def test_a_program_that_joined_through_ray_client_is_refused(nodes):
     pytest.importorskip("grpc")
     with socket.socket() as probe:

@@ -12,6 +12,7 @@ import stoker
 from remote.conftest import HEAD_CPUS
 from remote.parts import ON_RAY, mapped
 from stoker.engine.ray import handle, startup
+from stoker.engine.ray.folders import private_folders
 
 pytestmark = ON_RAY
 
@@ -88,6 +89,20 @@ def test_an_address_that_does_not_answer(server, reason, monkeypatch):
             startup.join(None, address)
 
 
+@pytest.mark.parametrize("address", [None, "auto"])
+def test_a_client_address_in_the_environment(monkeypatch, address):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(ValueError, match="Ray Client"):
+        startup.join(None, startup.chosen_address(address))
+
+
+def test_a_folder_for_a_local_ray_that_cannot_be_made(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / "file"))
+    with pytest.raises(stoker.StokerError, match="needs a folder in .*file.*RAY_TMPDIR"), private_folders():
+        pass
+
+
 def test_a_host_that_is_not_in_the_cluster(nodes):
     with pytest.raises(ValueError, match=f"'elsewhere' is not in the Ray cluster.*{nodes.ids[0]}"):
         first_batch(stoker.RayCluster(hosts=[nodes.ids[0], "elsewhere"]))
@@ -120,9 +135,14 @@ def test_resources_that_another_loader_holds(nodes, monkeypatch):
 
 
 def test_a_worker_that_ray_never_places(nodes, monkeypatch):
+    from ray.util import placement_group, remove_placement_group, scheduling_strategies
+
     monkeypatch.setattr(handle, "START_SECONDS", 0.5)
+    group = placement_group([{"CPU": 1, "tape": 1}])
+    strategy = scheduling_strategies.PlacementGroupSchedulingStrategy(group)
     with pytest.raises(stoker.StokerError, match="has not started a worker in 0.5 seconds"):
-        first_batch(stoker.RayCluster(actor_options={"label_selector": {"rack": "none"}}))
+        first_batch(stoker.RayCluster(actor_options={"scheduling_strategy": strategy}))
+    remove_placement_group(group)
 
 
 def test_an_option_that_ray_does_not_know(nodes):
@@ -153,7 +173,8 @@ def test_a_module_that_is_missing_on_a_worker(warm, trainers_module):
 
 
 def test_a_runtime_env_supplies_it(nodes, trainers_module, tmp_path):
-    cluster = stoker.RayCluster(actor_options={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}})
+    path = f"{tmp_path}:{nodes.environment['PYTHONPATH']}"
+    cluster = stoker.RayCluster(actor_options={"runtime_env": {"env_vars": {"PYTHONPATH": path}}})
     with mapped(trainers_module.double, [4], cluster) as pipeline:
         assert list(pipeline) == [8]
 

@@ -130,29 +130,53 @@ class Writing(Dataset):
         return self.array[-1], self.tensor[-1].item()
 
 
-class Worn(IterableDataset):
-    """`set_epoch`, `keep_own` and reading all change it, each building on what it finds."""
+class Listed(IterableDataset):
+    """Divided among the workers in place, by `keep_own`."""
 
-    def __init__(self, folder):
-        note(folder, "built", os.getpid())
-        self.reader = SimpleNamespace(files=list(range(16)), seen={})
-        self.weights, self.rng = np.ones(16), random.Random(0)
-
-    def set_epoch(self, epoch):
-        random.Random(epoch).shuffle(self.reader.files)
+    def __init__(self, how):
+        self.how, self.numbers, self.inner = how, list(range(8)), Span(0, 8)
+        self.is_own = np.ones(8, bool)
 
     def __iter__(self):
-        reader = self.reader
-        while reader.files:
-            file = reader.files.pop()
-            reader.seen[file] = reader.seen.get(file, 0) + 1
-            self.weights[file] *= 2
-            yield file, reader.seen[file], float(self.weights.sum()), self.rng.random()
+        return (n for n in self.numbers if self.is_own[n] and self.inner.start <= n < self.inner.end)
 
 
 def keep_own(worker):
-    reader = get_worker_info().dataset.reader
-    reader.files = reader.files[worker::2]
+    dataset = get_worker_info().dataset
+    if dataset.how == "list":
+        dataset.numbers[:] = dataset.numbers[worker::2]
+    elif dataset.how == "array":
+        dataset.is_own[np.flatnonzero(dataset.is_own)[worker::2]] = False
+    else:
+        dataset.inner.start += 4 * worker
+        dataset.inner.end = dataset.inner.start + 4
+
+
+class Changing(IterableDataset):
+    """Each epoch changes it in one way, which a new local worker would not see."""
+
+    def __init__(self, folder, how):
+        note(folder, "built", os.getpid())
+        self.how, self.reader, self.start = how, SimpleNamespace(files=list(range(8))), 0
+        self.files, self.cache, self.rng = list(range(8)), {}, random.Random(0)
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.reader.files)
+        self.files = list(self.reader.files)
+
+    def __iter__(self):
+        files = self.files[self.start :]
+        if self.how == "pops":
+            files = [self.reader.files.pop() for _ in range(4)]
+        elif self.how == "counts":
+            self.start += 1
+        for file in files:
+            yield file, self.rng.random(), self.cache.setdefault(file, -file)
+
+
+def keep_half(worker):
+    dataset = get_worker_info().dataset
+    dataset.files = dataset.files[worker::2]
 
 
 class Running(IterableDataset):

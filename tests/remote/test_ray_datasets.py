@@ -10,7 +10,17 @@ from torch.utils.data import Subset
 
 import stoker
 from remote.parts import ON_RAY, notes
-from remote.remote_datasets import Logged, Running, Span, Worn, keep_own, narrow
+from remote.remote_datasets import (
+    Changing,
+    Listed,
+    Logged,
+    Running,
+    Span,
+    keep_half,
+    keep_own,
+    narrow,
+    set_offset,
+)
 from support import resuming
 from support.ray_cluster import is_alive, kill, wait_until_gone
 
@@ -55,29 +65,46 @@ def test_a_stream_is_divided_afresh_by_worker_init_fn_and_hears_set_epoch(cluste
             assert sorted(batch.item() for batch in loader) == [100 * epoch + number for number in range(8)]
 
 
-@pytest.mark.filterwarnings("ignore:Workers draw the same")
-@pytest.mark.parametrize("seed", [None, pytest.param(3, marks=pytest.mark.full)])
-def test_every_epoch_is_that_of_local_workers_without_a_second_build(cluster, tmp_path, seed):
+@pytest.mark.parametrize(
+    "how", ["list", *(pytest.param(how, marks=pytest.mark.full) for how in ("array", "inner"))]
+)
+def test_what_worker_init_fn_changes_in_place_does_not_add_up_over_epochs(cluster, how):
+    dataset = cluster.dataset(Listed, (how,))
+    with stoker.DataLoader(dataset, None, num_workers=2, executor=cluster, worker_init_fn=keep_own) as loader:
+        assert [sorted(loader) for _ in range(3)] == [list(range(8))] * 3
+
+
+@pytest.mark.filterwarnings("ignore:Workers draw the same", "ignore:Every worker reads the whole")
+@pytest.mark.parametrize("how", ["caches", "pops", pytest.param("counts", marks=pytest.mark.full)])
+def test_every_epoch_is_that_of_local_workers_and_a_cache_costs_no_second_build(cluster, tmp_path, how):
     def epochs(dataset, executor):
-        options = {"num_workers": 2, "worker_init_fn": keep_own, "seed": seed, "executor": executor}
-        with stoker.DataLoader(dataset, None, **options) as loader:
+        with stoker.DataLoader(
+            dataset, None, num_workers=2, worker_init_fn=keep_half, executor=executor
+        ) as loader:
             found = [list(loader), list(loader)]
             for epoch in (1, 2):
                 loader.set_epoch(epoch)
                 found.append(list(loader))
         return found
 
-    expected = epochs(Worn(tmp_path), "process")
-    assert all(sorted(sample[0] for sample in epoch) == list(range(16)) for epoch in expected)
-    assert epochs(cluster.dataset(Worn, (tmp_path,)), cluster) == expected
-    assert len(notes(tmp_path, "built")) == 1 + 2
+    assert epochs(cluster.dataset(Changing, (tmp_path, how)), cluster) == epochs(
+        Changing(tmp_path, how), "process"
+    )
+    assert len(notes(tmp_path, "built")) == 1 + 2 * (1 if how == "caches" else 4)
 
 
 @pytest.mark.filterwarnings("ignore:Every worker reads the whole")
-def test_one_that_cannot_be_put_back_is_dropped_and_built_again(cluster, tmp_path):
+def test_one_that_holds_an_iterator_is_dropped_and_built_again(cluster, tmp_path):
     dataset = cluster.dataset(Running, (tmp_path,))
     with stoker.DataLoader(dataset, None, num_workers=2, executor=cluster) as loader:
         assert [list(loader) for _ in range(3)] == [[0, 0, 1, 1, 2, 2, 3, 3]] * 3
+
+
+def test_a_worker_init_fn_that_only_assigns_costs_no_second_build(cluster, tmp_path):
+    dataset = cluster.dataset(Logged, (tmp_path, 2))
+    with stoker.DataLoader(dataset, num_workers=1, executor=cluster, worker_init_fn=set_offset) as loader:
+        assert len([*loader, *loader]) == 4
+    assert len(notes(tmp_path, "built")) == 1
 
 
 @pytest.mark.parametrize("data", ["stateful map", pytest.param("stateful stream", marks=pytest.mark.full)])

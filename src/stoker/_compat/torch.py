@@ -47,6 +47,10 @@ def set_worker_info(
     _worker._worker_info = kind(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
+def clear_worker_info() -> None:
+    _worker._worker_info = None
+
+
 def pin_memory(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from stoker._compat import datasets as hugging_face
 from stoker._compat import torch as torch_private
@@ -90,8 +90,7 @@ class RemoteDataset(LazyDataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("_is_for_a_worker"):
-            if get_worker_info():  # the last job's would keep its dataset open, and have a factory shard
-                torch_private.set_worker_info(0, 1, 0, None)
+            torch_private.clear_worker_info()  # the last job's would keep its dataset, and have a factory shard
             token, load_factory = self.args
             built.prepare(token, load_factory, self._epochs)
 

@@ -26,6 +26,7 @@ from stoker._compat import torch as torch_private
 from stoker.call_context import Context, this_thread
 from stoker.collate.collator import Collator
 from stoker.engine.protocol import WorkerEnv
+from stoker.engine.ray import built
 from stoker.engine.status import Phase
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.messages import EpochConfig, WorkerConfig
@@ -227,8 +228,12 @@ class LoaderRunner(ABC):
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
         self._build_and_shard(env.num_workers)
         torch_private.set_worker_info(env.worker_id, env.num_workers, seed, self.dataset, reads)
-        initialize = self.config.worker_init_fn
-        self.randomness.start(partial(initialize, env.worker_id) if initialize else None)
+        self.randomness.start(self._initialize if self.config.worker_init_fn else None)
+
+    def _initialize(self) -> None:
+        assert self.config.worker_init_fn is not None
+        with built.noting_changes():
+            self.config.worker_init_fn(self.env.worker_id)
 
     def _build_and_shard(self, num_workers: int) -> None:
         if isinstance(self.dataset, LazyDataset):

@@ -22,6 +22,7 @@ from stoker.engine.process import thread_pools, tuning
 from stoker.engine.process.child import sent_fields
 from stoker.engine.process.inspection import STATUS_BYTES, Reporter
 from stoker.engine.protocol import Job, Request, Result, StartPass, WorkerEnv
+from stoker.engine.ray import built
 from stoker.engine.ray.agent import REFRESH_PIPE, STATUS_FILE
 from stoker.engine.ray.pool import Pool
 from stoker.engine.status import Phase
@@ -138,6 +139,7 @@ class StokerWorker:
     def start_pass(self, message: StartPass) -> None:
         assert self._loop is not None
         self._loop.start_pass(StartPass(self._pool.own(message.config)))
+        built.job_has_started()
 
     def serve(self, request: Request) -> ActorReply:
         assert self._loop is not None

@@ -90,7 +90,8 @@ class RemoteDataset(LazyDataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("_is_for_a_worker"):
-            torch_private.clear_worker_info()  # the last job's would keep its dataset, and have a factory shard
+            # The last job's would keep its dataset alive, and make a factory shard.
+            torch_private.clear_worker_info()
             token, load_factory = self.args
             built.prepare(token, load_factory, self._epochs)
 

@@ -209,7 +209,7 @@ def test_loader_states_in_a_checkpoint(tmp_path):
 
 def test_drop_loader_states(tmp_path):
     def drop(trainer):
-        compat.call_before(trainer, "first open", lambda: compat.drop_loader_states(trainer))
+        compat.call_before(trainer, "first opening", lambda: compat.drop_loader_states(trainer))
 
     fit(Stateful(range(2)), on_train_batch_end=save_after_step(1, tmp_path / "saved"))
     fit(loader := Stateful(range(2)), checkpoint=tmp_path / "saved", on_load_checkpoint=drop)
@@ -262,11 +262,14 @@ def test_the_events_come_in_their_order():
     def add_hooks(trainer):
         for event in get_args(compat.Event):
             note = partial(events.append, event)
-            compat.call_before(trainer, event, note, once=event == "next epoch")
+            compat.call_before(trainer, event, note, once=event == "epoch start hooks")
 
     loaders = DataLoader(range(1), batch_sampler=Noting([[0]])), DataLoader(range(1))
     fit(*loaders, settings={"max_epochs": 2}, on_fit_start=add_hooks)
-    first, second = ["first open", "opened", "start", "next epoch", "epoch"], ["epoch", "opened"]
+    first, second = (
+        ["fitting", "first opening", "opened", "reading counters", "epoch start hooks", "batch loop"],
+        ["batch loop", "opened"],
+    )
     assert events == [*first, "step", "validation", *second, "step", "validation"]
 
 

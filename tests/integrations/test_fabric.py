@@ -1,3 +1,5 @@
+import pickle
+
 import lightning
 import lightning_fabric
 import pytest
@@ -46,6 +48,17 @@ def test_setup_dataloaders_resumes_a_later_epoch_from_the_users_own_loader(tmp_p
     fabric.load(tmp_path / "saved", {"loader": new})
     assert [indices(second), indices(second)] == [indices(batches), indices(first)]
     assert type(other).__name__ == "_FabricDataLoader"
+
+
+def test_gradients_are_not_dropped_by_loading_the_loader_alone(tmp_path):
+    checkpoint = next(iter(fabric_loop(Case(accumulation=2, size=4), tmp_path, None).checkpoints))
+    with pytest.raises(stoker.StateMismatch, match="accumulated gradients"):
+        prepare(make_fabric(), Case(size=4).loader()).load_state_dict(torch.load(checkpoint)["loader"])
+
+
+def test_it_can_be_pickled():
+    loader = prepare(make_fabric(), Case().loader())
+    assert indices(pickle.loads(pickle.dumps(loader))) == indices(loader)
 
 
 def test_a_loaders_own_state_loads(tmp_path):

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import islice
 
 import pytest
+import torch
 from accelerate_runs import make_accelerator
 from framework_data import Case
 from lightning_runs import make_fabric
@@ -70,6 +71,21 @@ def test_they_stay_after_a_break_until_the_next_pass(build, steps):
     assert len(list(islice(loader, steps))) == steps
     assert position(loader) == (0, steps)
     assert [position(loader) for _ in loader] == [(1, 1), (1, 2), (1, 3)]
+
+
+@pytest.mark.parametrize("randomness", ["seed", "generator"])
+def test_a_resume_finishes_a_training_pass_that_was_left_but_not_an_evaluation(build, randomness):
+    def values(loader):
+        return [batch["index"].tolist() for batch in loader]
+
+    training, evaluation = build(randomness), build(randomness)
+    for _ in islice(training, 1):
+        torch.optim.SGD([torch.zeros(1)]).step()
+    next(iter(evaluation))
+    (resumed := build(randomness)).load_state_dict(training.state_dict())
+    assert len(values(resumed)) == 2
+    (resumed := build(randomness)).load_state_dict(evaluation.state_dict())
+    assert values(resumed) == values(evaluation)
 
 
 def test_set_epoch_moves_them(build):

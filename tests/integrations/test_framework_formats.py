@@ -22,6 +22,7 @@ def test_lightning(tmp_path):
         *("loaders", "moment", "is_over", "generators", "generators_ahead"),
         *("reload_epoch", "has_validation_workers", "problems"),
         *("redone", "buffers", "ended", "other_states", "validation", "validation_reload_epoch"),
+        *("gradients", "metrics", "owes_plateau_step"),
     }
 
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 from contextlib import nullcontext
+from dataclasses import replace
 
 import lightning
 import pytest
@@ -21,7 +22,7 @@ from framework_data import (
     no_stoker_warnings,
     seed_everything,
 )
-from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import CombinedLoader
 from lightning_runs import Marking, Module, SaveEverywhere, fit, make_trainer, save_once
@@ -75,7 +76,7 @@ def test_resumes_a_data_module_that_is_reloaded(tmp_path, data, every):
     def train(case, folder, checkpoint):
         class Data(lightning.LightningDataModule):
             def train_dataloader(self):
-                return case.loader()
+                return replace(case, size=case.size + 2 * every * self.trainer.current_epoch).loader()
 
         seed_everything(100 if checkpoint else 0)
         saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Module()
@@ -136,10 +137,10 @@ def test_gradients_that_the_module_accumulates_by_hand_are_made_again(tmp_path):
 
     def train(*callbacks, **resume):
         seed_everything(0)
-        make_trainer(*callbacks, max_epochs=1).fit(module := Manual(), Case().loader(), **resume)
+        make_trainer(*callbacks, max_epochs=2).fit(module := Manual(), Case(size=6).loader(), **resume)
         return module
 
-    for batch in (1, 3):
+    for batch in (1, 3, 4):  # the gradients of the third are carried into the next epoch
         unbroken = train(save_once(tmp_path / f"{batch}", "on_train_batch_end", batch))
         assert have_equal_weights(train(ckpt_path=tmp_path / f"{batch}"), unbroken)
 
@@ -154,6 +155,43 @@ def test_another_batch_size_finishes_the_epoch_and_validates(tmp_path, before, a
 
     whole, _ = train(before, save_once(tmp_path / "saved", "on_train_batch_end", 2))
     assert train(after, ckpt_path=tmp_path / "saved") == (whole[2 * before :], 1)
+
+
+@pytest.mark.parametrize("frequency", [1, 2])
+def test_a_scheduler_that_follows_a_metric_misses_no_step(tmp_path, frequency):
+    class Plateau(Module):
+        def validation_step(self, batch, batch_idx):
+            self.log("flat", 1.0)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.05)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "flat", "frequency": frequency}]
+
+    def train(case, folder, checkpoint):
+        seed_everything(100 if checkpoint else 0)
+        saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Plateau()
+        trainer = make_trainer(saver, EarlyStopping("flat", patience=9), max_epochs=5)
+        trainer.fit(module, case.loader(), case.loader(), ckpt_path=checkpoint)
+        return Run(module.net, saver.saved)
+
+    check_resumes(train, Case(size=4), tmp_path)
+
+
+def test_the_validation_that_a_stop_adds_leaves_no_trace(tmp_path):
+    def stop(trainer, *_):
+        trainer.should_stop = trainer.global_step == 2
+
+    def train(*callbacks, **resume):
+        seed_everything(0)
+        trainer = make_trainer(*callbacks, max_epochs=1)
+        trainer.fit(module := Module(), Case().loader(), Case(size=2).loader(), **resume)
+        trainer.save_checkpoint(tmp_path / "saved")
+        return module
+
+    unbroken, _ = train(), train(LambdaCallback(on_train_batch_end=stop))
+    resumed = train(ckpt_path=tmp_path / "saved")
+    assert resumed.validated[-1] == unbroken.validated[-1] and have_equal_weights(resumed, unbroken)
 
 
 def test_after_a_whole_epoch_the_data_may_be_other(tmp_path):

@@ -92,6 +92,20 @@ def test_a_trainer_that_lost_the_callback_may_not_resume_the_loader(tmp_path):
         without_callback(make_trainer()).fit(Module(), Case().loader(), ckpt_path=tmp_path / "saved")
 
 
+def test_trainers_that_share_a_list_of_callbacks_each_save_their_own_run(tmp_path):
+    shared, quiet = [], {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    first, second = (
+        lightning.Trainer(
+            callbacks=shared, max_steps=steps, enable_progress_bar=False, enable_model_summary=False, **quiet
+        )
+        for steps in (2, 4)
+    )
+    first.fit(Module(), Case().loader())
+    second.fit(module := Module(), Case().loader())
+    first.save_checkpoint(tmp_path / "saved")
+    assert train(Case().loader(), ckpt_path=tmp_path / "saved")[:4] == Run(module.net, {}).indices[4:]
+
+
 def test_the_tuner_leaves_whole_epochs(tmp_path):
     module, loader = Module(), Case(size=8).loader()
     module.lr, trainer = 0.1, make_trainer(max_epochs=2, default_root_dir=tmp_path)

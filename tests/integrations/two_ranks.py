@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import lightning
 import torch
 import torch.distributed as dist
 from accelerate_runs import accelerate_loop, make_accelerator
@@ -131,6 +132,13 @@ def lightning_first_rank_saves_alone(case, hook, folder, *, answers=True):
     assert not answers or have_equal_weights(resumed.net, unbroken.net)
 
 
+def fabric_first_rank_has_more_loaders(folder):
+    if not dist.get_rank():
+        lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders(Case().loader())
+    with mock.patch.object(ranks, "_PATIENCE", 20):
+        check_resumes(fabric_loop, Case(size=4), folder)
+
+
 def fabric_first_rank_saves_alone(folder):
     fabric = make_fabric()
     first, second = (fabric.setup_dataloaders(Case(randomness="global").loader()) for _ in range(2))
@@ -230,6 +238,7 @@ def _scenarios():
         "lightning: no answer",
         partial(alone, Case(randomness="global"), "on_before_backward", answers=False),
     )
+    yield "fabric: more loaders", fabric_first_rank_has_more_loaders
     yield "fabric: alone", fabric_first_rank_saves_alone
 
 

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import copyreg
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
@@ -30,9 +31,11 @@ _NAMES = {
     "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
     "_last_train_dl_reload_epoch _load_combined_loader_states epoch_loop epoch_progress on_advance_start "
-    "on_iteration_done reset restarting",
+    "on_iteration_done reset restarting run setup_data",
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics",
     "loops.training_epoch_loop:_TrainingEpochLoop": "_num_ready_batches_reached _should_accumulate "
-    "_skip_next_val advance batch_progress on_advance_end on_run_start val_loop",
+    "_should_check_val_fx _skip_next_val advance batch_progress on_advance_end on_run_start "
+    "update_lr_schedulers val_loop",
     "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _has_run _last_val_dl_reload_epoch run "
     "setup_data",
     "loops.fetchers:_PrefetchDataFetcher": "batches done length reset",
@@ -59,10 +62,34 @@ def validation_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-def set_up_validation_loaders(trainer: Trainer) -> None:
+def set_up_training_loaders(trainer: Trainer, reload_epoch: float | None) -> None:
+    with _in_reload_epoch(trainer, reload_epoch):
+        trainer.fit_loop.setup_data()
+
+
+def set_up_validation_loaders(trainer: Trainer, reload_epoch: float | None = None) -> None:
     trainer.validating = True
-    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    with _in_reload_epoch(trainer, reload_epoch):
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
     trainer.training = True
+
+
+def _in_reload_epoch(trainer: Trainer, epoch: float | None) -> AbstractContextManager[None]:
+    """Between two reloads, a hook that reads `current_epoch` has to give the loader of the last one."""
+    every = vars(trainer)["reload_dataloaders_every_n_epochs"]
+    if epoch is None or trainer.current_epoch - epoch >= every:
+        return nullcontext()
+    return _in_epoch(trainer, int(epoch))
+
+
+@contextmanager
+def _in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    counts = trainer.fit_loop.epoch_progress.current
+    present, counts.completed = counts.completed, epoch
+    try:
+        yield
+    finally:
+        counts.completed = present
 
 
 def combining_mode(trainer: Trainer) -> str:
@@ -178,6 +205,34 @@ def has_partial_gradients(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def validates_only_to_stop(trainer: Trainer) -> bool:
+    """As a validation begins: it is not due, and comes only since someone has set `should_stop`."""
+    if not trainer.should_stop:
+        return False
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    trainer.should_stop = False
+    is_due = trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+    trainer.should_stop = True
+    return not is_due
+
+
+def logged_metrics(trainer: Trainer) -> dict[str, Any]:
+    """The trainer's own `callback_metrics`. That property may first reduce them over all ranks."""
+    return trainer._logger_connector._callback_metrics
+
+
+def owes_plateau_step(trainer: Trainer) -> bool:
+    """In `on_train_epoch_end`, after which Lightning steps the schedulers that follow a metric."""
+    epochs: Any = trainer.fit_loop.epoch_progress.total
+    return epochs.completed < epochs.processed and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def step_plateau_schedulers(trainer: Trainer) -> None:
+    """For the epoch before the current one."""
+    with _in_epoch(trainer, trainer.current_epoch - 1):
+        trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
 def moment(trainer: Trainer) -> Moment:
     """Between steps."""
     batches = vars(trainer.fit_loop.epoch_loop.batch_progress.current)
@@ -250,7 +305,8 @@ def continue_from(trainer: Trainer, at: Moment) -> None:
         return
     # The first turn of the batch loop is what remained of the saved one.
     val_loop._has_run = False
-    _Hook(epoch_loop, "advance", once=True, skips=True)
+    # While it is restarting, the fit loop would not step those schedulers at this epoch's end.
+    _Hook(epoch_loop, "advance", before=fit_loop.on_iteration_done, once=True, skips=True)
     if at == "batch":
         _Hook(epoch_loop, "on_advance_end", once=True, skips=True)
     epoch_loop._skip_next_val = at == "validation"
@@ -258,19 +314,18 @@ def continue_from(trainer: Trainer, at: Moment) -> None:
 
 # Hooks, where a callback has none. Each hides a method of one object until `remove_hooks`.
 
-Event = Literal["first open", "start", "next epoch", "epoch", "step", "validation"]
+Event = Literal[
+    "fitting",
+    "first opening",  # the training loaders are new, and would get their states and be opened
+    "reading counters",  # they are open
+    "epoch start hooks",  # after every `on_train_start`
+    "batch loop",  # at whose start the loaders are opened again
+    "step",  # which begins with its fetch
+    "validation",  # which begins by opening its loaders
+]
 
 
 def call_before(trainer: Trainer, event: Event, hook: Callable[[], None], *, once: bool = False) -> None:
-    """The events, in their order:
-
-    "first open": the training loaders are new, and are about to get their states and be opened.
-    "start": they are open, and the loop is about to read its counters.
-    "next epoch": after every `on_train_start`, and before any `on_train_epoch_start`.
-    "epoch": after those, and before the loaders are opened again.
-    "step": before a batch is fetched.
-    "validation": before the validation loaders are opened.
-    """
     _Hook(*_methods(trainer)[event], before=hook, once=once)
 
 
@@ -294,10 +349,11 @@ def remove_hooks(trainer: Trainer) -> None:
 def _methods(trainer: Trainer) -> dict[Event, tuple[object, str]]:
     fit_loop = trainer.fit_loop
     return {
-        "first open": (fit_loop, "_load_combined_loader_states"),
-        "start": (fit_loop, "reset"),
-        "next epoch": (fit_loop, "on_advance_start"),
-        "epoch": (fit_loop.epoch_loop, "on_run_start"),
+        "fitting": (fit_loop, "run"),
+        "first opening": (fit_loop, "_load_combined_loader_states"),
+        "reading counters": (fit_loop, "reset"),
+        "epoch start hooks": (fit_loop, "on_advance_start"),
+        "batch loop": (fit_loop.epoch_loop, "on_run_start"),
         "step": (fit_loop.epoch_loop, "advance"),
         "validation": (fit_loop.epoch_loop.val_loop, "run"),
     }

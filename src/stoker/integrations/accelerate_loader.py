@@ -60,6 +60,7 @@ class PreparedLoader(WrapperHooks):
         self.last_event: Literal["set", "loaded", "batch", "end"] = "set"
         self._position: LoopPosition | None = None  # between passes the loader's own is right
         self._read_ahead_rng = ReadAheadRng()
+        self._passes = checkpoints.Passes()
         self._may_draw = False
         self._first_batch = 0
         self._ignores_data_seed = False  # as the run of a loaded state did
@@ -111,9 +112,7 @@ class PreparedLoader(WrapperHooks):
 
     def __iter__(self) -> Iterator[Any]:
         if self.last_event != "loaded":
-            # Accelerate counts only whole passes, so a seeded order would repeat after a break.
-            is_next = self.last_event == "batch" and self.base_dataloader.seed is not None
-            self._position = LoopPosition(self.epoch + is_next)
+            self._position = self._next_pass()
         self.last_event = "set"
         loaded, self.gradients = self.gradients, None
         if loaded and self.position.steps:
@@ -121,8 +120,15 @@ class PreparedLoader(WrapperHooks):
         if self.position.is_at_end:
             self.iteration += 1
         else:
-            yield from self._rest_of_pass(self.position)
+            with self._passes.following():
+                yield from self._rest_of_pass(self.position)
         self._position, self.last_event = None, "end"
+
+    def _next_pass(self) -> LoopPosition:
+        # Accelerate counts only whole passes, so a seeded order would repeat after a break.
+        return LoopPosition(
+            self.epoch + (self.last_event == "batch" and self.base_dataloader.seed is not None)
+        )
 
     def _rest_of_pass(self, position: LoopPosition) -> Iterator[Any]:
         self._first_batch, skipped = internals.batches_received(self.base_dataloader), position.steps
@@ -163,13 +169,18 @@ class PreparedLoader(WrapperHooks):
     def state_dict(self) -> dict[str, Any]:
         """What this rank's training loop has received."""
         position = self.position
+        if self.last_event == "batch" and self._passes.left_evaluation:
+            return self._state_after_pass(self._next_pass())
         state = self.base_dataloader.state_dict(position.lag) if self.reads else {}
         return {**state, _KEY: self._own_state(position)}
 
     def state_after(self, epoch: int) -> dict[str, Any]:
         """With nothing left of that epoch, whether or not the training loop has seen its end."""
+        return self._state_after_pass(LoopPosition(epoch, steps=1, is_at_end=True))
+
+    def _state_after_pass(self, position: LoopPosition) -> dict[str, Any]:
         state = internals.bookmark_after_pass(self.base_dataloader)() if self.reads else {}
-        return {**state, _KEY: self._own_state(LoopPosition(epoch, steps=1, is_at_end=True))}
+        return {**state, _KEY: self._own_state(position)}
 
     def _own_state(self, position: LoopPosition) -> dict[str, Any]:
         return {

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from stoker import global_rng
 from stoker.checks import warn_user
 from stoker.errors import StateMismatch
 from stoker.global_rng import RngStates
+from stoker.integrations import gradients
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader
 
@@ -48,6 +50,33 @@ class ReadAheadRng:
         self._trainers_states = {}
 
 
+class Passes:
+    """Tells a wrapper whether a pass that the loop has left is over, or is one that a resume has to finish.
+
+    A loop leaves a training pass in order to stop, and an evaluation because it has seen enough. In a run
+    that trains, a loader is for evaluation if no optimizer has ever stepped during one of its passes.
+    """
+
+    def __init__(self) -> None:
+        self._has_trained = self._was_left = False
+
+    @property
+    def left_evaluation(self) -> bool:
+        return self._was_left and not self._has_trained and gradients.steps() > 0
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Inside the generator of one pass."""
+        steps, self._was_left = gradients.steps(), False
+        try:
+            yield
+        except GeneratorExit:
+            self._was_left = True
+            raise
+        finally:
+            self._has_trained |= gradients.steps() > steps
+
+
 def merged(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One state from which each rank reads its own part. The shared part is the first rank's."""
     return dict(ChainMap(*map(dict, states)))
@@ -75,6 +104,7 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any], *, strict: bool) -> 
 
 def follow_first_rank(loader: DataLoader[Any], state: Mapping[str, Any]) -> bool:
     """For a rank that `is_absent`: go to the same batch of its own shard. False if that cannot be found."""
+    warn_user("The checkpoint was written without this rank, so its random numbers are not restored.")
     try:
         loader.load_state_dict(state)
     except StateMismatch:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +23,12 @@ from stoker.state.serialize import VERSION_KEY
 
 _KEY = "fabric"
 _WAY_OUT = "load it with strict=False"
-_SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+_NO_OPTIMIZER = (
+    "it holds accumulated gradients, which only fabric.load(path, state) restores, with the optimizer and "
+    "the loader in that state."
+)
+
+_saves = itertools.count()  # of those on several ranks, which all make them
 
 # By the loader that the user made, which on several ranks is not the one that runs.
 _wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[FabricLoader]] = weakref.WeakKeyDictionary()
@@ -46,7 +53,7 @@ def set_up(
         raise ValueError(
             f"{type(fabric.strategy).__name__} reads ahead on its own, which Stoker cannot follow"
         )
-    compat.wrap_method(fabric, "save", _save)
+    compat.wrap_method(fabric, "save", partial(_save, fabric))
     compat.wrap_method(fabric, "load", _load)
     gradients.follow_optimizers()
     prepared = FabricLoader(fabric, loaders.repaired(rebuilt, loader), moves=wrapper.device is not None)
@@ -64,7 +71,7 @@ class FabricLoader:
         self.loader = loader
         self._fabric, self._moves = fabric, moves
         self._has_begun = False  # since the latest load or set_epoch
-        self._exchange, self._saves = Exchange(), 0
+        self._passes = checkpoints.Passes()
         self._gradients: gradients.Loaded | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -82,8 +89,9 @@ class FabricLoader:
         loaded, self._gradients = self._gradients, None
         if loaded and internals.is_inside_epoch(self.loader):
             loaded.resume()
-        for batch in self.loader:
-            yield self._fabric.to_device(batch) if self._moves else batch
+        with self._passes.following():
+            for batch in self.loader:
+                yield self._fabric.to_device(batch) if self._moves else batch
 
     @property
     def epoch(self) -> int:
@@ -101,21 +109,28 @@ class FabricLoader:
             dist.all_gather_object(parts, parts[0])
         return self._joined(parts)
 
-    def state_for_save(self, parameters: list[torch.Tensor]) -> dict[str, Any]:
+    def state_for_save(self, point: str, parameters: list[torch.Tensor]) -> dict[str, Any]:
         """With the parameters' pending gradients. It is whole on the first rank, even if that saves alone."""
-        self._saves += 1
+        exchange = Exchange(self._fabric.global_rank, self._fabric.world_size, "fabric")
         is_urgent = sys.exc_info()[1] is not None
-        return self._joined(
-            self._exchange.gather(str(self._saves), self._part(parameters), is_urgent=is_urgent)
-        )
+        return self._joined(exchange.gather(point, self._part(parameters), is_urgent=is_urgent))
+
+    @property
+    def is_inside_pass(self) -> bool:
+        """One that a resume has to finish."""
+        is_over = self._has_begun and self._passes.left_evaluation
+        return not is_over and internals.is_inside_epoch(self.loader)
 
     def _part(self, parameters: list[torch.Tensor]) -> dict[str, Any]:
-        are_pending = gradients.are_pending(parameters)
-        is_sharded = any(base.__name__ in _SHARDING for base in type(self._fabric.strategy).__mro__)
+        are_pending, is_sharded = (
+            gradients.are_pending(parameters),
+            gradients.is_sharding(self._fabric.strategy),
+        )
         if are_pending and is_sharded:
             checkpoints.warn_at_saving(gradients.MISSING)
+        is_over = self._has_begun and self._passes.left_evaluation
         return {
-            "state": self.loader.state_dict(),
+            "state": internals.bookmark_after_pass(self.loader)() if is_over else self.loader.state_dict(),
             "generators": rng.capture(self._fabric.device),
             "gradients": gradients.capture(parameters) if are_pending and not is_sharded else None,
             "is_accumulating": are_pending,
@@ -136,17 +151,16 @@ class FabricLoader:
             checkpoints.refuse(checkpoints.NO_POSITION, _WAY_OUT, strict=strict)
             return
         own, rank, world = state.get(_KEY, {}), self._fabric.global_rank, self._fabric.world_size
-        by_rank = own.get("gradients") if parameters else None
-        if by_rank and None in by_rank:
-            checkpoints.refuse(gradients.MISSING, _WAY_OUT, strict=strict)
+        by_rank = own.get("gradients")
+        if by_rank and (None in by_rank or not parameters):
+            checkpoints.refuse(gradients.MISSING if parameters else _NO_OPTIMIZER, _WAY_OUT, strict=strict)
         if not checkpoints.is_absent(own.get("generators", []), rank, world):
             checkpoints.load(self.loader, state, strict=strict)
         elif not checkpoints.follow_first_rank(self.loader, state):
             checkpoints.refuse(checkpoints.UNKNOWN_ORDER, _WAY_OUT, strict=strict)
         self._has_begun = False
         if parameters and by_rank and None not in by_rank:
-            saved = checkpoints.of_rank(by_rank, rank, world) or gradients.mean(by_rank)
-            self._gradients = gradients.Loaded(parameters, saved)
+            self._gradients = gradients.Loaded(parameters, gradients.of_rank(by_rank, rank, world))
         rng.restore(checkpoints.of_rank(own.get("generators", []), rank, world) or {}, self._fabric.device)
 
     def __enter__(self) -> FabricLoader:
@@ -167,20 +181,18 @@ def _ours(state: Any) -> dict[str, FabricLoader]:
 
 
 def _parameters(state: dict[str, Any]) -> list[torch.Tensor]:
-    optimizers = [
-        state[key] for key in sorted(state, key=str) if isinstance(state[key], torch.optim.Optimizer)
-    ]
-    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+    values = (state[key] for key in sorted(state, key=str))
+    return gradients.parameters_of(each for each in values if isinstance(each, torch.optim.Optimizer))
 
 
-def _save(save: Callable[..., None], path: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+def _save(fabric: Any, save: Callable[..., None], path: Any, state: Any, *args: Any, **kwargs: Any) -> None:
     ours = _ours(state)
+    number = next(_saves) if ours and fabric.world_size > 1 else 0
     # The gradients go with a loader whose pass is under way, and so are stored once.
-    holder = next(
-        (key for key, each in ours.items() if internals.is_inside_epoch(each.loader)), next(iter(ours), None)
-    )
+    holder = max(ours, key=lambda key: ours[key].is_inside_pass, default=None)
     states = {
-        key: each.state_for_save(_parameters(state) if key == holder else []) for key, each in ours.items()
+        key: each.state_for_save(f"{number}/{key}", _parameters(state) if key == holder else [])
+        for key, each in ours.items()
     }
     save(path, {**state, **states} if ours else state, *args, **kwargs)
 

@@ -19,6 +19,8 @@ MISSING = (
     "model. Save just after an optimizer step."
 )
 
+_SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+
 # For each optimizer, the first gradient of its latest step, and that tensor's version.
 _used: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[torch.Tensor], int]] = weakref.WeakKeyDictionary()
 _steps = 0
@@ -33,6 +35,15 @@ def follow_optimizers() -> None:
 def steps() -> int:
     """Of all optimizers, since `follow_optimizers`."""
     return _steps
+
+
+def is_sharding(strategy: object) -> bool:
+    """Of a strategy of Lightning's or Fabric's: each rank has only a part of each gradient."""
+    return any(base.__name__ in _SHARDING for base in type(strategy).__mro__)
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
 
 
 def first_with_gradient(optimizer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -56,6 +67,10 @@ def are_pending(parameters: Iterable[torch.Tensor]) -> bool:
 
 def capture(parameters: Iterable[torch.Tensor]) -> Gradients:
     return [None if each.grad is None else each.grad.detach().to("cpu", copy=True) for each in parameters]
+
+
+def of_rank(by_rank: Sequence[Gradients], rank: int, world: int) -> Gradients:
+    return by_rank[rank] if len(by_rank) == world else mean(by_rank)
 
 
 def mean(by_rank: Iterable[Gradients]) -> Gradients:

@@ -61,6 +61,9 @@ class Mark(NamedTuple):
     validation: dict[int, internals.Bookmark]  # those loaders, by number
     rng_states: RngStates
     buffers: BufferCopy | None = None
+    carried: gradients.Gradients | None = (
+        None  # gradients that the module carries from one epoch into the next
+    )
     problems: tuple[str, ...] = ()  # why the resume would not be exact
 
 
@@ -85,9 +88,11 @@ class Marks:
         self._step: Mark | None = None  # before the first batch of the latest optimizer step
         self._validation: Mark | None = None  # before the validation that is under way
         self._fetch: LoaderMark | None = None  # before the fetch of the batch that Lightning holds ahead
+        self._is_stopping = False  # that validation came only for that, so an unbroken run does not have it
+        self._carried: gradients.Gradients | None = None  # into this epoch, until its first step
         self._batches_before_step: int | None = None
         self._weight: tuple[torch.Tensor, int] | None = None  # during an update: one, and its version before
-        compat.call_before(trainer, "first open", self._before_first_open)
+        compat.call_before(trainer, "first opening", self._before_first_open)
 
     def start(self) -> None:
         """At `on_train_start`, before a checkpoint is restored."""
@@ -96,7 +101,7 @@ class Marks:
             return
         if not trainer.lightning_module.automatic_optimization:
             gradients.follow_optimizers()
-        compat.call_before(trainer, "epoch", self._before_epoch)
+        compat.call_before(trainer, "batch loop", self._before_epoch)
         compat.call_before(trainer, "step", self._before_step)
         compat.call_before(trainer, "validation", self._before_validation)
 
@@ -112,7 +117,7 @@ class Marks:
         self._weight = None
 
     def validation_ends(self) -> None:
-        if self._validation:
+        if self._validation and not self._is_stopping:
             self._validation, self._validation_loaders = None, self._mark_validation_loaders()
 
     @property
@@ -127,7 +132,7 @@ class Marks:
         is_in_step = is_in_epoch and self._batches_before_step == compat.batches_done(trainer)
         if self._step and (is_in_step or self._is_accumulating()):
             mark = self._step
-        elif self._validation and is_in_epoch:
+        elif self._validation and (is_in_epoch or self._is_stopping):
             mark = self._validation
         else:
             mark = self._mark_present(compat.moment(trainer))
@@ -140,6 +145,7 @@ class Marks:
 
     def _before_epoch(self) -> None:
         trainer = self._trainer
+        self._carried = self._gradients_between_epochs()
         self._step = self._batches_before_step = self._validation = None
         self._buffers = BufferCopier(trainer.lightning_module)
         self._validation_loaders = self._mark_validation_loaders()
@@ -164,12 +170,14 @@ class Marks:
             self._fetch = self._mark_loaders(rng_states if earlier else {}, is_brief=is_brief)
         if is_first and self._fetch:
             copied = self._buffers.copy() if self._buffers else None
-            self._step = self._mark("batch", False, earlier or self._fetch, rng_states, copied)
+            self._step = self._mark("batch", False, earlier or self._fetch, rng_states, copied, self._carried)
+            self._carried = None
             self.recent.append(self._step)
         self._batches_before_step, self._weight, self._validation = compat.batches_done(trainer), None, None
 
     def _before_validation(self) -> None:
-        self._validation = self._mark_present("step")
+        self._is_stopping = compat.validates_only_to_stop(self._trainer)
+        self._validation = self._mark_present("batch" if self._is_stopping else "step")
         if not self._is_accumulating():
             self.recent.append(self._validation)
 
@@ -193,17 +201,32 @@ class Marks:
         is_over: bool,
         loaders: LoaderMark,
         rng_states: RngStates,
-        buffers: BufferCopy | None = None,
+        buffers: BufferCopy | None,
+        carried: gradients.Gradients | None,
     ) -> Mark:
         place = self._trainer.current_epoch, compat.batches_done(self._trainer), moment, is_over
-        return Mark(*place, self._updates(), loaders, self._validation_loaders, rng_states, buffers)
+        return Mark(*place, self._updates(), loaders, self._validation_loaders, rng_states, buffers, carried)
 
     def _mark_present(self, moment: compat.Moment) -> Mark:
         is_over = compat.pass_is_over(self._trainer)
         earlier = self._fetch if compat.holds_batch_ahead(self._trainer) else None
         loaders = earlier or self._mark_loaders({}, is_over=is_over)
         self._validation_loaders = self._mark_validation_loaders()
-        return self._mark(moment, is_over, loaders, self._generators.capture())
+        carried = self._gradients_between_epochs() if is_over else None
+        return self._mark(moment, is_over, loaders, self._generators.capture(), None, carried)
+
+    def _gradients_between_epochs(self) -> gradients.Gradients | None:
+        """A module that steps by hand may end an epoch with some. Those batches cannot be done again."""
+        trainer = self._trainer
+        has_stepped = self._step is not None and self._step.updates != self._updates()
+        if (
+            trainer.lightning_module.automatic_optimization
+            or has_stepped
+            or gradients.is_sharding(trainer.strategy)
+        ):
+            return None
+        parameters = gradients.parameters_of(trainer.optimizers)
+        return gradients.capture(parameters) if gradients.are_pending(parameters) else None
 
     def _mark_loaders(
         self, rng_states: RngStates, *, is_over: bool = False, is_brief: bool = False

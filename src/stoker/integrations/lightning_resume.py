@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stoker._compat import lightning as compat
 from stoker.device import rng
 from stoker.errors import StateMismatch
-from stoker.integrations import buffers, checkpoints, loaders
+from stoker.integrations import buffers, checkpoints, gradients, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
 from stoker.integrations.lightning_callback import is_pipeline
 from stoker.integrations.lightning_marks import NO_STATE, Marks
@@ -24,8 +25,12 @@ _CUT_PIPELINE = "it is from the end of an epoch that left a pipeline unfinished.
 
 # What `Saver.save` returns, for a checkpoint that lacks some or all of it.
 _NOTHING: dict[str, Any] = {
-    **dict.fromkeys(("generators", "generators_ahead", "ended", "other_states", "problems"), ()),
-    **dict.fromkeys(("reload_epoch", "validation_reload_epoch", "has_validation_workers")),
+    **dict.fromkeys(
+        ("generators", "generators_ahead", "ended", "other_states", "gradients", "metrics", "problems"), ()
+    ),
+    **dict.fromkeys(
+        ("reload_epoch", "validation_reload_epoch", "has_validation_workers", "owes_plateau_step")
+    ),
     "redone": 0,
     "buffers": {},
     "validation": {},
@@ -49,6 +54,9 @@ class Resume:
         compat.rewrite_counters(counters, saved["moment"], is_over=saved["is_over"], redone=saved["redone"])
         if self._is_foreign:
             compat.load_counters(trainer, counters)
+        else:
+            set_up = partial(compat.set_up_training_loaders, trainer, saved["reload_epoch"])
+            compat.call_before(trainer, "fitting", set_up, once=True)
 
     def restore(self, marks: Marks) -> None:
         """At `on_train_start`."""
@@ -57,16 +65,31 @@ class Resume:
             self._refuse(problem)
         self._restore_training_loaders(marks)
         if saved["validation"] or saved["has_validation_workers"]:
-            compat.set_up_validation_loaders(trainer)
+            compat.set_up_validation_loaders(trainer, saved["validation_reload_epoch"])
         for number, loader in enumerate(compat.validation_loaders(trainer)):
             if number in saved["validation"] and isinstance(loader, DataLoader):
                 loader.load_state_dict(saved["validation"][number], strict=False)
         if saved["reload_epoch"] is not None:
             compat.set_reload_epochs(trainer, saved["reload_epoch"], saved["validation_reload_epoch"])
-        buffers.restore(trainer.lightning_module, saved["buffers"])
+        self._restore_training()
         compat.continue_from(trainer, saved["moment"])
         # Only once the other on_train_start hooks have made their draws.
-        compat.call_before(trainer, "next epoch", self._restore_rng, once=True)
+        compat.call_before(trainer, "epoch start hooks", self._restore_rng, once=True)
+
+    def _restore_training(self) -> None:
+        """What Lightning leaves out of a checkpoint, besides the data."""
+        trainer, saved = self._trainer, self._saved
+        buffers.restore(trainer.lightning_module, saved["buffers"])
+        if saved["gradients"] and all(saved["gradients"]):
+            carried = gradients.of_rank(saved["gradients"], trainer.global_rank, trainer.world_size)
+            gradients.Loaded(gradients.parameters_of(trainer.optimizers), carried)
+        metrics = self._own("metrics") or next(iter(saved["metrics"]), None) or {}
+        compat.logged_metrics(trainer).update(
+            {name: value.to(trainer.strategy.root_device) for name, value in metrics.items()}
+        )
+        monitors = {each.monitor for each in trainer.lr_scheduler_configs if each.reduce_on_plateau}
+        if saved["owes_plateau_step"] and monitors <= set(metrics):
+            compat.step_plateau_schedulers(trainer)
 
     def _own(self, name: str) -> Any:
         return checkpoints.of_rank(self._saved[name], self._trainer.global_rank, self._trainer.world_size)

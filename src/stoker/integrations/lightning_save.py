@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
+import torch
+
 from stoker._compat import lightning as compat
 from stoker._compat.torch import persistent_iterator
 from stoker.integrations import checkpoints
@@ -27,7 +29,7 @@ class Saver:
 
     def __init__(self, trainer: Trainer, package: str) -> None:
         self._trainer, self.marks, self.has_started = trainer, Marks(trainer), False
-        self._exchange = Exchange()
+        self._exchange = Exchange(trainer.global_rank, trainer.world_size)
         self._last: Mark | Exception | None = None  # as training stopped; Lightning then drops its iterators
         self._put_off: Callable[[], object] | None = None  # a signal handler, until an update is over
         self._is_signalled = False
@@ -64,7 +66,8 @@ class Saver:
         for problem in mark.problems:
             checkpoints.warn_at_saving(problem)
         is_urgent = trainer.interrupted or self._is_signalled or sys.exc_info()[1] is not None
-        parts = self._exchange.gather(_point(mark), _part(mark), is_urgent=is_urgent)
+        own = _part(mark) | {"metrics": _scalars(compat.logged_metrics(trainer))}
+        parts = self._exchange.gather(_point(mark), own, is_urgent=is_urgent)
         present, ours = [part for part in parts if part], mark.loaders.ours
         states = [
             checkpoints.merged(part["states"][number] for part in present) if number in ours else state
@@ -73,13 +76,14 @@ class Saver:
         compat.set_loader_states(checkpoint, states)
         for part in present:
             part["other_states"] = {n: state for n, state in enumerate(part["states"]) if n not in ours}
-        by_rank = ("generators", "generators_ahead", "ended", "other_states")
+        by_rank = ("generators", "generators_ahead", "ended", "other_states", "gradients", "metrics")
         reload_epoch, validation_reload_epoch = compat.reload_epochs(trainer)
         return {
-            **{name: [part and part[name] for part in parts] for name in by_rank},
+            **{name: [part and part.get(name) for part in parts] for name in by_rank},
             "loaders": ours,
             "moment": mark.moment,
             "is_over": mark.is_over,
+            "owes_plateau_step": mark.moment == "epoch" and compat.owes_plateau_step(trainer),
             "redone": compat.batches_done(trainer) - mark.batches,
             "buffers": mark.buffers.state() if mark.buffers else {},
             "validation": {
@@ -115,6 +119,12 @@ def persistent_validation_loaders(trainer: Trainer) -> list[Any]:
     return [each for each in compat.validation_loaders(trainer) if getattr(each, "persistent_workers", False)]
 
 
+def _scalars(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Schedulers and callbacks read them at the epoch's end, and Lightning does not save them."""
+    tensors = {name: value for name, value in metrics.items() if type(value) is torch.Tensor}
+    return {name: value.detach().cpu() for name, value in tensors.items() if value.numel() == 1}
+
+
 def _point(mark: Mark) -> str:
     """Ranks that read streams may end an epoch after different numbers of batches."""
     return f"{mark.epoch}-{0 if mark.moment == 'epoch' else mark.batches}-{mark.moment}"
@@ -124,6 +134,7 @@ def _part(mark: Mark) -> dict[str, Any]:
     """What is this rank's own."""
     return {
         "states": [state() for state in mark.loaders.states],
+        "gradients": mark.carried,
         "ended": mark.loaders.ended,
         "generators": mark.rng_states,
         "generators_ahead": mark.loaders.rng_states,

@@ -17,25 +17,27 @@ from typing import Any
 import torch.distributed as dist
 
 from stoker._compat.torch import default_store
-from stoker.checks import group_rank
+from stoker.checks import group_rank, warn_user
 from stoker.resources import join, start_thread
 
 _PATIENCE, _URGENT_PATIENCE = 60.0, 5.0  # seconds for which the first rank waits for the others
 _ANSWER_EVERY = 0.5  # seconds
 _CHUNK = 4 << 20  # a TCPStore refuses a value of over 8 MB
 
-_exchanges = itertools.count()
+_runs = itertools.count()
 
 
 class Exchange:
-    """The parts of one run's checkpoints. All ranks make their exchanges in the same order.
+    """The parts of some checkpoints. A point is a string that names one, and is the same on all ranks.
 
-    A point is a string that names a place in the run. Only parts of the same point come together.
+    Args:
+        rank, world: The framework's. One that runs on a single rank beside a process group has no exchange.
+        name: The same on all ranks. By default, the count of the exchanges that have been made without one.
     """
 
-    def __init__(self) -> None:
-        self._prefix = f"stoker/checkpoint/{next(_exchanges)}"
-        self.rank, self.world = group_rank() or (0, 1)
+    def __init__(self, rank: int, world: int, name: str | None = None) -> None:
+        self.rank, self.world = (rank, world) if (rank, world) == group_rank() else (0, 1)
+        self._prefix = f"stoker/checkpoint/{name or (self.world > 1 and next(_runs))}"
         self._answering: threading.Thread | None = None
         self._stopped = threading.Event()
 
@@ -47,6 +49,11 @@ class Exchange:
                 self._offer(point, part)
             elif self.world > 1:
                 self._collect(point, parts, _URGENT_PATIENCE if is_urgent else _PATIENCE)
+        if not self.rank and (absent := set(range(self.world)) - set(parts)):
+            warn_user(
+                f"Rank {min(absent)} did not give its state in time, so a resume from this checkpoint will "
+                "have other random numbers there, and is refused if that rank reads a stream."
+            )
         return [parts.get(rank) for rank in range(self.world)]
 
     def start_answering(self, part_at: Callable[[str], Any]) -> None:

@@ -172,7 +172,7 @@ def test_a_scheduler_that_follows_a_metric_misses_no_step(tmp_path, frequency):
         seed_everything(100 if checkpoint else 0)
         saver, module = SaveEverywhere(folder, 0 if checkpoint else 2), Plateau()
         trainer = make_trainer(saver, EarlyStopping("flat", patience=9), max_epochs=5)
-        trainer.fit(module, case.loader(), case.loader(), ckpt_path=checkpoint)
+        trainer.fit(module, case.loader(), stoker.DataLoader(Samples(1)), ckpt_path=checkpoint)
         return Run(module.net, saver.saved)
 
     check_resumes(train, Case(size=4), tmp_path)

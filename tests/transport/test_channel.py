@@ -2,8 +2,10 @@
 
 import errno
 import gc
+import mmap
 import os
 import socket
+import struct
 import sys
 
 import numpy as np
@@ -166,13 +168,85 @@ class Unreliable(socket.socket):
         return super().sendmsg(*arguments)
 
 
-@pytest.mark.parametrize(("code", "expected"), [(errno.ETOOMANYREFS, ["once"]), (errno.EIO, [])])
+@pytest.mark.parametrize(
+    ("code", "expected"), [(errno.ETOOMANYREFS, ["once"]), (errno.EMSGSIZE, ["once"]), (errno.EIO, [])]
+)
 def test_a_socket_error_delays_a_message_or_ends_the_connection(ends, code, expected):
     writer, reader = ends
     writer.socket = Unreliable(fileno=writer.socket.detach())
     writer.socket.errors = [code]
     writer.send("once", block=True)
     assert (reader.receive(block=True), reader.ended) == (expected, not expected)
+
+
+class Noting(socket.socket):
+    """Notes the descriptors that it sends. On macOS they have to stay open until they are received."""
+
+    in_transit = ()
+
+    def sendmsg(self, buffers, rights, flags):
+        self.in_transit += tuple(struct.unpack("i", packed)[0] for _, _, packed in rights)
+        return super().sendmsg(buffers, rights, flags)
+
+
+def test_a_descriptor_stays_open_until_it_has_arrived_and_no_longer(ends):
+    writer, reader = ends
+    writer.socket = Noting(fileno=writer.socket.detach())
+    writer.send(encode(full(1), writer.arena.place), block=True)
+    (descriptor,) = writer.socket.in_transit
+    reader.send("sent before it looked", block=True)
+    writer.receive(block=True)
+    assert os.fstat(descriptor).st_size == writer.arena.segments[0].size
+    assert decode(*reader.receive(block=True)).min() == 1
+    reader.send("sent after", block=True)
+    writer.receive(block=True)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)
+
+
+@pytest.fixture(params=["macOS", "gVisor"])
+def without_holes(request, monkeypatch):
+    """A system that cannot free pages in the middle of a file: it has no such call, or refuses it."""
+    if request.param == "macOS":
+        monkeypatch.delattr(mmap, "MADV_REMOVE", raising=False)
+    else:
+        monkeypatch.setattr(mmap, "MADV_REMOVE", -1, raising=False)
+    monkeypatch.setattr(arenas, "_IDLE_BYTES", 2 * SIZE)
+    monkeypatch.setattr(arenas, "_SMALLEST_SEGMENT", 10 * capacity_for(SIZE))
+
+
+def written_bytes(ends):
+    return sum(np.count_nonzero(segment.view(0, segment.size)) for segment in ends[0].arena.segments)
+
+
+def test_without_holes_the_memory_of_a_burst_is_given_back(ends, without_holes):
+    held = [pass_on(ends, full(1)) for _ in range(60)]
+    assert written_bytes(ends) == 60 * SIZE
+    while held:  # the latest blocks come back last, which makes them the first to be used again
+        del held[0]
+    for step in range(1, 6):
+        assert (pass_on(ends, full(step)) == step).all()
+    assert written_bytes(ends) <= (arenas._IDLE_MESSAGES + 2) * SIZE
+    segments = len(ends[0].arena.segments)
+    held = [pass_on(ends, full(step)) for step in range(60)]
+    assert [(part.min(), part.max()) for part in held] == [(step, step) for step in range(60)]
+    assert len(ends[0].arena.segments) == segments
+
+
+def test_without_holes_giving_memory_back_never_changes_a_value(ends, without_holes):
+    rng, held = np.random.default_rng(0), {}
+    for step in range(250):
+        held[step] = pass_on(ends, full(step + 1, rng.choice([5000, 50_000, SIZE])))
+        for key in rng.choice(list(held), len(held) * 9 // 10 if step % 50 == 49 else 0, replace=False):
+            assert (held.pop(key) == key + 1).all()
+    assert all((part == key + 1).all() for key, part in held.items())
+
+
+def test_without_holes_closing_frees_what_a_forked_child_still_maps(ends, without_holes):
+    pass_on(ends, full(1))
+    mapped = writers_memory(ends)
+    ends[0].close()
+    assert mapped[0] == 0
 
 
 @linux_only
@@ -237,11 +311,13 @@ def test_closing_inside_a_garbage_collection_frees_no_live_batch():
     owner = Owner()
     owner.ends, owner.itself = list(map(Channel, sockets := socket.socketpair())), owner
     descriptors, held = [end.fileno() for end in sockets], pass_on(owner.ends, full(1))
+    arena = owner.ends[0].arena
     del owner
     gc.collect()
     for descriptor in descriptors:
         os.close(descriptor)
     assert held.min() == 1
+    arena.close()
 
 
 class Child:
@@ -328,16 +404,17 @@ def test_returning_an_empty_buffer_frees_no_other_block(ends):
     assert (held == 1).all()
 
 
-def test_a_send_that_is_interrupted_closes_no_descriptor_twice(ends, monkeypatch):
+def test_a_receive_that_is_interrupted_closes_no_descriptor_twice(ends, monkeypatch):
     def close_then_interrupt(descriptor):
         monkeypatch.undo()
         os.close(descriptor)
         raise KeyboardInterrupt
 
-    packed = encode(full(1), ends[0].arena.place)
+    pass_on(ends, full(1))
+    ends[1].send("the segment has arrived", block=True)
     monkeypatch.setattr(os, "close", close_then_interrupt)
     with pytest.raises(KeyboardInterrupt):
-        ends[0].send(packed, block=True)
+        ends[0].receive(block=True)
     with open(os.devnull, "rb") as unrelated:  # it takes the number that has just become free
         ends[0].close()
         assert unrelated.read() == b""

@@ -5,10 +5,14 @@
 
 A block has one user at a time, so nothing that either process writes can reach the other's values.
 Blocks are independent, so a batch that is held for ever stalls nothing.
+
+Too many idle blocks give their pages back. Where the system cannot free pages in the middle of a file, the
+arena uses its lowest blocks first, and frees the end of each segment.
 """
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
 import mmap
@@ -61,9 +65,12 @@ class Arena:
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
+        self.mapped_by_peer = 0  # this many segments
         self._lock = threading.Lock()
         self._unused: list[int] = []  # the bytes left at the end of each segment
-        self._new_descriptors: list[int] = []
+        self._descriptors: dict[int, int] = {}  # by segment, for as long as they are needed
+        self._announced = 0  # the segments that `end_message` has returned
+        self._frees_only_ends = False
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)  # by capacity, latest last
         self._emptied: defaultdict[int, list[BlockRef]] = defaultdict(list)  # free, and without pages
         self._dropped: deque[BlockRef] = deque()
@@ -143,27 +150,41 @@ class Arena:
 
     def take_back(self, refs: list[BlockRef]) -> None:
         for block in map(self._lent.pop, refs):
-            self._idle[block.capacity].append(block)
+            if self._frees_only_ends:
+                bisect.insort(self._idle[block.capacity], block, key=_highest_first)
+            else:
+                self._idle[block.capacity].append(block)
+
+    def note_mapped(self, count: int) -> None:
+        """The peer has this many segments. On macOS, a descriptor that is closed sooner may arrive closed."""
+        with self._lock:
+            for number in () if self._frees_only_ends else range(self.mapped_by_peer, count):
+                if number in self._descriptors:
+                    os.close(self._descriptors.pop(number))
+            self.mapped_by_peer = count
 
     def end_message(self, nbytes: int) -> list[int]:
-        """Free excess idle memory. Returns the new segments' descriptors, which the caller closes."""
+        """Free excess idle memory. Returns the new segments' descriptors, for the caller to send."""
         self._shelve_dropped()
         with self._lock:
             self._message_bytes = max(nbytes, 0.9 * self._message_bytes)
             if sum(map(attrgetter("size"), self.segments)) > _IDLE_BYTES:
-                self._shrink(max(_IDLE_BYTES, _IDLE_MESSAGES * self._message_bytes))
-            descriptors, self._new_descriptors = self._new_descriptors, []
-        return descriptors
+                shrink = self._shrink_ends if self._frees_only_ends else self._shrink
+                shrink(max(_IDLE_BYTES, _IDLE_MESSAGES * self._message_bytes))
+            first, self._announced = self._announced, len(self.segments)
+            return list(map(self._descriptors.__getitem__, range(first, self._announced)))
 
     def close(self) -> None:
         """Free everything. Only for when the peer is gone."""
-        while self._new_descriptors:
-            os.close(self._new_descriptors.pop())
-        if os.getpid() == self._pid:
-            for segment in self.segments:
-                segment.discard(0, segment.size)  # a forked child may still map it
+        if os.getpid() == self._pid:  # a forked child may still map them
+            for number, segment in enumerate(self.segments):
+                if not segment.discard(0, segment.size) and number in self._descriptors:
+                    segment.discard_end(self._descriptors[number], 0)
+        while self._descriptors:  # emptied as it goes, so that after a Ctrl-C none is closed twice
+            os.close(self._descriptors.popitem()[1])
         for part in (self._idle, self._emptied, self._lent, self._dropped, self.segments, self._unused):
             part.clear()
+        self._announced = self.mapped_by_peer = 0
         self._dropped = deque()  # blocks that are still about must not come back
 
     def _block(self, ref: BlockRef) -> Block:
@@ -190,6 +211,30 @@ class Arena:
                 self.segments[block.ref[0]].discard(block.ref[1], capacity)
                 self._emptied[capacity].append(block.ref)
 
+    def _shrink_ends(self, limit: float) -> None:
+        """Give back the pages of the idle blocks at the end of each segment, the last segment first."""
+        excess = sum(capacity * len(blocks) for capacity, blocks in self._idle.copy().items()) - limit
+        if excess <= 0:
+            return
+        by_end: dict[tuple[int, int], Block] = {}
+        for blocks in list(self._idle.values()):
+            with suppress(IndexError):  # one by one, since `take` holds no lock
+                while True:
+                    block = blocks.pop()
+                    by_end[block.ref[0], block.ref[1] + block.capacity] = block
+        # The peer takes a segment's size from its file, so one that is still on its way must stay whole.
+        for number in reversed(range(self.mapped_by_peer)):
+            segment = self.segments[number]
+            end = used = segment.size - self._unused[number]
+            while excess > 0 and (number, end) in by_end:
+                block = by_end.pop((number, end))
+                block.dropped, end, excess = None, block.ref[1], excess - block.capacity
+            if end < used:
+                is_whole = segment.discard_end(self._descriptors[number], end)
+                self._unused[number] = segment.size - end if is_whole else 0
+        for block in sorted(by_end.values(), key=_highest_first):
+            self._idle[block.capacity].append(block)
+
     def _carve(self, capacity: int) -> BlockRef:
         number = next((number for number, left in enumerate(self._unused) if left >= capacity), None)
         if number is None:
@@ -211,4 +256,10 @@ class Arena:
             os.close(descriptor)
             raise
         self._unused.append(self.segments[-1].size)
-        self._new_descriptors.append(descriptor)
+        self._descriptors[len(self.segments) - 1] = descriptor
+        if len(self.segments) == 1:
+            self._frees_only_ends = not self.segments[0].discard(0, mmap.PAGESIZE)
+
+
+def _highest_first(block: Block) -> tuple[int, int]:
+    return -block.ref[0], -block.ref[1]

@@ -1,7 +1,8 @@
 """Messages between two processes: a short frame on a socket, and everything bulky in shared blocks.
 
-A frame holds the blocks that are returned, the blocks that are lent, and the message's pickle. A new
-segment's descriptor travels before it, with an empty frame. A frame cut short by a death is never delivered.
+A frame holds the blocks that are returned, the blocks that are lent, the message's pickle, and how many of
+the peer's segments have arrived. A new segment's descriptor travels before it, with an empty frame. A frame
+cut short by a death is never delivered.
 
 In the trainer, `send` and `receive` call no other Python function for a usual message.
 """
@@ -9,7 +10,6 @@ In the trainer, `send` and `receive` call no other Python function for a usual m
 from __future__ import annotations
 
 import errno
-import os
 import pickle
 import socket
 import struct
@@ -32,7 +32,8 @@ _LENGTH = struct.Struct("<Q")
 _INLINE_BYTES, _INLINE_BYTES_BLOCKING = 64 << 10, 1 << 10
 _READ_BYTES = 1 << 16
 _RIGHTS_BYTES = socket.CMSG_SPACE(4)
-_SHORTAGES = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)  # they pass as the peer reads
+# They pass as the peer reads. EMSGSIZE is what macOS says when a descriptor finds no room in the socket.
+_SHORTAGES = (errno.EAGAIN, errno.EMSGSIZE, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
 _SHORTAGE_SECONDS = 0.01
 # Plain ints: arithmetic on the socket module's flags takes microseconds.
 _NO_SIGPIPE, _NO_WAIT, _CUT = map(
@@ -81,7 +82,7 @@ class Channel:
                 lent = arena.lend(blocks)
                 for descriptor in arena.end_message(sum(map(len, blocks))):
                     self._outbox.append((_LENGTH.pack(0), [descriptor]))
-            frame = pickle.dumps((returned, lent, body), 5)
+            frame = pickle.dumps((returned, lent, body, len(reader.segments)), 5)
             frame = _LENGTH.pack(len(frame)) + frame
             if not block and not self._outbox:
                 try:  # noqa: SIM105 - `suppress` is three calls
@@ -109,7 +110,6 @@ class Channel:
                 if not isinstance(error, ConnectionError):  # a frame is lost, so the connection has to end
                     with suppress(OSError):
                         self.socket.shutdown(socket.SHUT_RDWR)
-            _close_all(descriptors)
             if sent == len(data):
                 self._outbox.popleft()
             else:
@@ -152,7 +152,9 @@ class Channel:
             del inbox[:end]
             if not frame:
                 continue
-            returned, lent, body = pickle.loads(frame)
+            returned, lent, body, mapped = pickle.loads(frame)
+            if mapped > self.arena.mapped_by_peer:
+                self.arena.note_mapped(mapped)
             if returned:
                 self.arena.take_back(returned)
             buffers: list[Any] = []
@@ -168,12 +170,6 @@ class Channel:
     def close(self) -> None:
         """Call once the peer is gone. Messages that were received stay valid."""
         self.socket.close()
-        while self._outbox:
-            _close_all(self._outbox.popleft()[1])
+        self._outbox.clear()
         self.arena.close()
         self._reader.close()
-
-
-def _close_all(descriptors: list[int]) -> None:
-    while descriptors:  # emptied as it goes, so that after a Ctrl-C none is closed twice
-        os.close(descriptors.pop())

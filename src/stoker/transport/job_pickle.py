@@ -8,6 +8,7 @@ queues, shared tensors) is left out, and goes with each worker's own arguments.
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import io
 import os
@@ -31,6 +32,7 @@ class Contents(NamedTuple):
 
     extents: list[tuple[int, int]]  # offset and size: the pickle, then its buffers
     inherited: list[Any]
+    parts: list[bytearray] | None = None  # the same themselves, if `ulimit -f` allows no such file
 
 
 def pickle_job(job: object, peer: Peer) -> tuple[bytes, list[memoryview], list[Any]]:
@@ -70,13 +72,18 @@ def write(job: object) -> tuple[int, Contents]:
                 extents.append((file.tell(), data.nbytes))
                 file.write(data)
             file.seek(0)  # at its end, `inherited_files` would look for who writes to it
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError) and error.errno == errno.EFBIG:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            return descriptor, Contents([], inherited, [bytearray(body), *map(bytearray, buffers)])
         os.close(descriptor)
         raise
     return descriptor, Contents(extents, inherited)
 
 
 def read(descriptor: int, contents: Contents) -> Any:
+    if contents.parts:
+        return unpickle_job(contents.parts[0], contents.parts[1:], contents.inherited)
     segment = Segment(descriptor, private=True)
     body, *buffers = (segment.view(*extent) for extent in contents.extents)
     return unpickle_job(body, buffers, contents.inherited)

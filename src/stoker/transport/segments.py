@@ -31,13 +31,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_memfd_create = getattr(_libc, "memfd_create", None)  # conda's builds of Python lack `os.memfd_create`
+_MFD_CLOEXEC = 1
 
 
 def create_file(size: int) -> int:
     """A descriptor for sparse memory that has no name, so nothing outlives its users."""
-    try:
-        descriptor = os.memfd_create("stoker")
-    except (AttributeError, OSError):  # another system, or a sandbox that forbids it
+    descriptor: int = _memfd_create(b"stoker", _MFD_CLOEXEC) if _memfd_create else -1
+    if descriptor < 0:  # another system, or a sandbox that forbids it
         with tempfile.TemporaryFile(prefix="stoker") as file:
             descriptor = os.dup(file.fileno())
     try:
@@ -86,7 +87,20 @@ class Segment:
     def view(self, offset: int, size: int) -> Bytes:
         return np.ndarray(size, UINT8, self.memory, offset)
 
-    def discard(self, offset: int, size: int) -> None:
-        """Give whole pages back to the system, in every process that maps them."""
-        if size > 0 and hasattr(mmap, "MADV_REMOVE"):
-            _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)
+    def discard(self, offset: int, size: int) -> bool:
+        """Give whole pages back to the system, in every process that maps them.
+
+        False where the system cannot: macOS has no such call, and gVisor refuses it.
+        """
+        if size <= 0 or not hasattr(mmap, "MADV_REMOVE"):
+            return False
+        return not _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)
+
+    def discard_end(self, descriptor: int, offset: int) -> bool:
+        """Like `discard` for everything from `offset` on, by a way that every system has."""
+        try:
+            os.ftruncate(descriptor, offset)
+            os.ftruncate(descriptor, self.size)
+        except OSError:
+            return False
+        return True

@@ -5,8 +5,15 @@ Names are imported on first use, so that `import stoker` and pipelines do not im
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "Stoker does not run on Windows, since it needs Unix sockets and shared memory. "
+        "Run it under WSL 2, or use torch.utils.data.DataLoader."
+    )
 
 from stoker.call_context import context
 from stoker.errors import StateMismatch, StokerError, WorkerDied

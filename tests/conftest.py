@@ -1,4 +1,4 @@
-"""The `full` and `cuda` markers, and a check that no test leaves a process, thread or descriptor behind."""
+"""The markers, and a check that no test leaves a process, thread or descriptor behind."""
 
 import contextlib
 import gc
@@ -26,6 +26,13 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
+def pytest_configure():
+    # From Python 3.14 workers start by forkserver. Each would otherwise spend seconds on importing torch.
+    multiprocessing.set_forkserver_preload(
+        ["numpy.random", "pytest", "stoker.loader.data_loader", "stoker.pipeline.api"]
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
@@ -38,6 +45,15 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def start_method(request):
+    default = multiprocessing.get_start_method()
+    if request.node.get_closest_marker("fork"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
 
 
 @pytest.hookimpl(wrapper=True)

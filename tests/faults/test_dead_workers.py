@@ -279,7 +279,6 @@ def test_replacement_while_another_thread_holds_the_datasets_lock(tmp_path):
             holder.join()
 
 
-@pytest.mark.usefixtures("preloaded_forkserver")
 @pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.full)])
 def test_a_replacement_has_the_dataset_as_it_first_was(tmp_path, method):
     dataset = Faulty(Fault(tmp_path, "sigkill"))

@@ -6,8 +6,6 @@ from stoker.engine import supervisor
 from support import faults
 from support.matrix import sampled
 
-pytestmark = pytest.mark.usefixtures("preloaded_forkserver")
-
 
 @pytest.fixture(autouse=True)
 def short_start(request, monkeypatch):

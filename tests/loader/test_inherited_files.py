@@ -130,6 +130,7 @@ def test_the_offset_is_the_one_at_the_fork_although_the_trainer_moves_on_first(p
         assert list(batches) == [DATA[1:]]
 
 
+@pytest.mark.fork
 def test_a_pipelines_processes_have_their_own_offsets(path):
     def read(index):
         file.seek(index * SIZE)

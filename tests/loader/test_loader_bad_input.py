@@ -41,6 +41,7 @@ class FailsToLoad:
     [ValueError("bad"), KeyError("key"), FileNotFoundError(2, "gone", "a.jpg"), NeedsTwo(1, 2), HoldsALock()],
     ids=lambda error: type(error).__name__,
 )
+@pytest.mark.fork
 def test_an_exception_arrives_at_its_batch_and_the_pass_goes_on(error, workers):
     def read_sample(index):
         if index == 5:

@@ -204,6 +204,7 @@ def torch_can_send(make, number):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 6))])
+@pytest.mark.fork
 def test_random_structures(workers, seed):
     rng = random.Random(seed)
     makers = [random_structure(rng) for _ in range(150)]
@@ -213,6 +214,7 @@ def test_random_structures(workers, seed):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_every_dtype(workers):
     shapes = [(0,), (3,), (230, 220)]
     makers = grid(array, shapes, NUMPY_DTYPES, ["plain"]) + grid(tensor, shapes, TORCH_DTYPES, ["plain"])
@@ -230,6 +232,7 @@ def test_every_dtype(workers):
     ],
     ids=["default", "wrapped", "uncollated", "unbatched"],
 )
+@pytest.mark.fork
 def test_every_form(workers, options):
     shapes = [(), (2, 0), (1, 3), (3, 4, 70, 60)]
     makers = grid(array, shapes, "f", ARRAY_FORMS) + grid(tensor, shapes, [torch.float32], TENSOR_FORMS)
@@ -237,12 +240,14 @@ def test_every_form(workers, options):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_long_columns_of_numbers(workers):
     assert count_batches(compare(SCALARS, workers, batch_size=40)) >= 6
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("shape", [(3,), (230, 220)], ids=["small", "large"])
+@pytest.mark.fork
 def test_one_odd_sample_at_each_place_in_a_batch(workers, shape):
     rng = random.Random(0)
     x, y, t = array(rng, shape, "f"), array(rng, shape, "f"), tensor(rng, shape, torch.float32)
@@ -279,6 +284,7 @@ def test_reversed_arrays_load_in_any_container(workers, batch_size):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [torch.Tensor, np.ndarray, int, float, dict, Box, collections.abc.Sequence])
+@pytest.mark.fork
 def test_a_users_entry_in_the_collate_map_is_respected(workers, kind, monkeypatch):
     def handler(batch, *, collate_fn_map):
         return "handled", list(batch)
@@ -378,6 +384,7 @@ LAYOUTS = {"dict": lambda t, n: {"x": t, "n": n}, "tuple": lambda t, n: (t, n), 
 @pytest.mark.parametrize("shape", LAYOUTS)
 @pytest.mark.parametrize("width", [3, 600])
 @pytest.mark.parametrize("arange", [torch.arange, np.arange], ids=["tensors", "arrays"])
+@pytest.mark.fork
 def test_an_odd_sample_after_batches_of_one_layout(shape, width, arange):
     make, usual = LAYOUTS[shape], arange(width)
     t, x = torch.arange(width), np.arange(width)

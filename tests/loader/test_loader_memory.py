@@ -1,6 +1,5 @@
 """Batches stay valid for as long as they are held, and what is loaded ahead is bounded."""
 
-import errno
 import functools
 import multiprocessing
 import os
@@ -18,7 +17,9 @@ from loader_scripts import assert_clean, run_python
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.engine import memory
+from stoker.engine import budget
+from stoker.rank_share import RankShare
+from stoker.transport import segments
 from stoker.transport.arena import Arena
 from support.matrix import sampled
 
@@ -97,6 +98,7 @@ def test_a_batch_that_a_worker_sends_again_outlives_its_other_copies():
 
 
 @pytest.mark.parametrize("convert", [identity, torch.Tensor.numpy])
+@pytest.mark.fork
 def test_the_trainers_changes_do_not_reach_a_batch_that_a_worker_has_cached(convert):
     cached = functools.cache(lambda: convert(default_collate([torch.ones(2000)] * 2)))
     for batch in stoker.DataLoader(range(8), num_workers=1, prefetch_factor=1, collate_fn=lambda _: cached()):
@@ -215,8 +217,7 @@ class TestReadAhead:
         assert most_ahead([100] * 40, prefetch_factor=2, **options) <= 4
 
     def test_the_default_respects_the_memory_limit(self, options, monkeypatch):
-        monkeypatch.setattr(memory, "memory_limit", lambda: 48 << 20)
-        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        monkeypatch.setattr(budget, "rank_share", lambda: RankShare(cores=2, memory=24 << 20, ranks=1))
         assert most_ahead([1 << 20] * 30, identity, **options) <= 6 << 20
 
 
@@ -233,24 +234,6 @@ def test_workers_go_on_loading_while_the_trainer_is_away(rebuilt):
     iterator = iter(stoker.DataLoader(Calls(sample, 100), None, num_workers=1, **options))
     take(iterator, 4)
     assert reached.wait(60)
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000", "memory.max": "7000"}, 5000),
-        ("0::/elsewhere", {"memory.max": "7000"}, 7000),
-        ("3:cpu:/a\n2:memory:/a", {"memory/a/memory.limit_in_bytes": "6000"}, 6000),
-        ("0::/", {"memory.max": "max"}, psutil.virtual_memory().total),
-    ],
-    ids=["parent", "container", "version1", "unlimited"],
-)
-def test_the_memory_limit_is_the_tightest_cgroups(groups, files, expected, tmp_path):
-    files = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert memory.memory_limit(tmp_path) == expected
 
 
 @linux_only
@@ -285,14 +268,18 @@ def test_the_trainer_waits_for_a_batch_without_a_time_limit(monkeypatch):
     assert all(limit is None or limit > 10 for limit in limits)
 
 
+@linux_only
+@pytest.mark.fork
+def test_batches_stay_off_the_disk_in_a_python_that_was_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    (batch,) = stoker.DataLoader(Calls(filled, 2), 2, num_workers=1)
+    assert is_in_a_block(batch)
+
+
+@pytest.mark.fork
 @pytest.mark.parametrize("lack", ["missing", "refused"])
 def test_without_memfd_create_no_file_is_left(lack, monkeypatch, tmp_path):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, "not here")
-
-    monkeypatch.setattr(os, "memfd_create", refuse, raising=False)
-    if lack == "missing":
-        monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(segments, "_memfd_create", None if lack == "missing" else lambda *_: -1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     batches = list(stoker.DataLoader(Calls(filled, 20), 2, num_workers=2))
     assert [is_filled(batch, 2 * n) for n, batch in enumerate(batches)] == [True] * 10
@@ -313,8 +300,9 @@ TIGHT_LIMITS = """
         return torch.full((size,), float(index)), torch.full((size,), index).as_subclass(Tagged), index
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    workers = {"num_workers": 4, "multiprocessing_context": "fork"}
     epochs = [
-        list(stoker.DataLoader(Calls(sample, 400), 2, num_workers=4, collate_fn=collate))
+        list(stoker.DataLoader(Calls(sample, 400), 2, collate_fn=collate, **workers))
         for collate in (None, lambda samples: default_collate(samples))
     ]
     for epoch in epochs:
@@ -328,10 +316,13 @@ SMALL_FILES = """
     import resource
     import torch, stoker
 
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-    samples = [torch.full((size,), 1.0) for size in (4000, 1 << 20, 200_000) * 4]
-    assert all(map(torch.equal, list(stoker.DataLoader(samples, None, num_workers=1)), samples))
-    print("ok")
+    if __name__ == "__main__":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        samples = [torch.full((size,), 1.0) for size in (4000, 1 << 20, 200_000) * 4]
+        for method in ("fork", "forkserver"):
+            loader = stoker.DataLoader(samples, None, num_workers=1, multiprocessing_context=method)
+            assert all(map(torch.equal, list(loader), samples))
+        print("ok")
 """
 
 
@@ -341,8 +332,8 @@ def test_batches_of_any_size_arrive_under_a_limit_on_the_size_of_files(tmp_path)
 
 def test_the_default_bound_leaves_most_of_a_limited_address_space(monkeypatch):
     limit = psutil.Process().memory_info().vms + (400 << 20)
-    monkeypatch.setattr(memory.resource, "getrlimit", lambda _: (limit, limit))
-    assert 30 << 20 < memory.default_buffer_bytes() < 70 << 20
+    monkeypatch.setattr(budget.resource, "getrlimit", lambda _: (limit, limit))
+    assert 30 << 20 < budget.default_buffer_bytes() < 70 << 20
 
 
 def small_dev_shm():

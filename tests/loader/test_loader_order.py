@@ -255,6 +255,7 @@ FETCHES = {
 
 @pytest.mark.parametrize("mode", ["inline", "two"])
 @pytest.mark.parametrize("fetch", FETCHES)
+@pytest.mark.fork
 def test_ways_to_fetch(fetch, mode):
     same_as_torch(
         lambda loader_class: drain(loader_class(**{"batch_size": 3, **FETCHES[fetch](), **MODES[mode]}))
@@ -262,6 +263,7 @@ def test_ways_to_fetch(fetch, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.fork
 def test_worker_info_and_init_function(mode):
     class Marked(Noisy):
         mark = None
@@ -331,6 +333,7 @@ def test_out_of_order_gives_torchs_batches_in_some_order(dataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [Noisy(), NoisyStream(), data.TensorDataset(torch.arange(9))])
+@pytest.mark.fork
 def test_batch_transform_equals_the_end_of_a_collate_function(workers, dataset):
     def transform(batch):
         return batch, worker_id(), draws()

@@ -181,6 +181,7 @@ def blas_threads(_):
 
 
 @sampled(variable=[None, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"])
+@pytest.mark.fork
 def test_a_thread_count_that_the_user_set_is_kept(variable, monkeypatch):
     if not blas_threads(0):
         pytest.skip("numpy does not use OpenBLAS here")
@@ -231,6 +232,7 @@ def test_a_forked_worker_collects_only_its_own_garbage():
     assert gc.get_freeze_count() == frozen
 
 
+@pytest.mark.fork
 def test_a_worker_may_use_and_drop_another_loaders_iterator():
     with stoker.DataLoader(range(200), None, num_workers=1, persistent_workers=True) as other:
         holder = [iter(other)]
@@ -273,6 +275,7 @@ def test_the_trainer_may_be_a_multiprocessing_child(method, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.fork
 def test_capping_blas_starts_no_threads_in_a_forked_worker(monkeypatch):
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)

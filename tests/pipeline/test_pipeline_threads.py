@@ -42,6 +42,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("build", PLACES.values(), ids=PLACES)
+@pytest.mark.fork
 def test_each_pass_has_the_modes_of_its_caller(build):
     with build() as pipeline:
         for mode in (*MODES.values(), nullcontext):

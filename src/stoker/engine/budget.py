@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import resource
 from dataclasses import dataclass
 
-from stoker.engine.memory import default_buffer_bytes
+import psutil
+
 from stoker.engine.protocol import Result
+from stoker.rank_share import rank_share
 
 TORCH_PREFETCH_FACTOR = 2  # the default of torch's DataLoader
 _MOST_A_WORKER = 128
@@ -29,6 +32,19 @@ class Limits:
     timeout: float | None = None
     sample_timeout: float | None = None
     max_retries: int = 3
+
+
+def default_buffer_bytes() -> int:
+    """A quarter of this rank's memory.
+
+    Under `ulimit -v` it is at most an eighth of the address space that is left, since a trainer maps
+    more than it has read ahead, and may have several loaders.
+    """
+    share = rank_share().memory // 4
+    address_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_limit != resource.RLIM_INFINITY:
+        share = min(share, (address_limit - int(psutil.Process().memory_info().vms)) // 8)
+    return max(1, share)
 
 
 class Budget:

@@ -20,6 +20,7 @@ from stoker.loader import options, reshard
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.shared import LoaderState
+from stoker.rank_share import rank_share
 from stoker.resources import DROP_SECONDS, Deadline
 from stoker.sampling.samplers import SeededShuffle
 from stoker.state import loader_format
@@ -228,9 +229,18 @@ class DataLoader(torch.utils.data.DataLoader[T_co], torch_private.NoticesAcceler
         return iterator
 
     def check_worker_number_rationality(self) -> None:
-        """torch's warning about more workers than cores, which says nothing about threads or other hosts."""
-        if self.executor == "process":
-            super().check_worker_number_rationality()
+        """Warn of more worker processes than this rank has cores. It begins as torch's, for filters."""
+        if self.executor != "process" or self.num_workers <= 1:
+            return
+        share = rank_share()
+        if self.num_workers > share.whole_cores:
+            ranks = f", as one of {share.ranks} ranks on the host" if share.ranks > 1 else ""
+            warn_user(
+                f"This DataLoader will create {self.num_workers} worker processes in total. Our suggested "
+                f"max number of worker in current system is {share.whole_cores}, which is smaller than what "
+                f"this DataLoader is going to create. CPU affinity and cgroup quotas leave this process "
+                f"{share.cores:.3g} of the cores{ranks}. More workers help only if they wait on I/O."
+            )
 
     def on_accelerate_prepare(self) -> None:
         warn_user(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from stoker.cli.host import Answer, BadTarget, Host
 from stoker.cli.report.logs import BadLog
 from stoker.cli.report.summary import summarise
 from stoker.diagnostics.findings import Finding
+from stoker.rank_share import rank_share
 
 NO_BATCH = "no batch"
 _FOR_PROCESSES = ("multiprocessing_context", "sample_timeout")
@@ -130,8 +130,7 @@ class Search:
         # "dataset" and "batch", if those draw from a generator that threads share.
         self.draws: set[str] = set()
         self._deadline = time.monotonic() + budget
-        affinity = getattr(os, "sched_getaffinity", None)
-        self._cores = min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_WORKERS)
+        self._cores = min(rank_share().whole_cores, _MOST_WORKERS)
 
     def run(self) -> None:
         self._show("Timing the dataset's lines")

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.cli.report.logs import BadLog, Log, Table, read_log
 from stoker.diagnostics.findings import CPU_COLUMNS, OWN_CPU_COLUMNS, Floats, Series
+from stoker.rank_share import rank_share
 
 Mask = NDArray[np.bool_]
 
@@ -50,7 +51,7 @@ class Digest:
 
 def digest_all(logs: Sequence[Log]) -> Iterator[Digest]:
     """The digest of each log, in order. A large folder is read by several processes."""
-    readers = min(os.cpu_count() or 1, len(logs), _MAX_READERS)
+    readers = min(rank_share().whole_cores, len(logs), _MAX_READERS)
     size = sum(log.path.stat().st_size for log in logs if os.path.isfile(log.path))
     if readers < 2 or size < _PARALLEL_BYTES:
         yield from map(digest, logs)

@@ -14,7 +14,7 @@ from stoker.call_context import this_thread
 from stoker.engine.encoding import EncodingLoop
 from stoker.engine.process import thread_pools, tuning
 from stoker.engine.process.inspection import Reporter
-from stoker.engine.process.sockets import keep_private, watch_parent
+from stoker.engine.process.sockets import WorkerEnds, keep_private, watch_parent
 from stoker.engine.protocol import Job, Request, Result, StartPass, WorkerEnv
 from stoker.engine.worker import ReplyBatcher
 from stoker.interrupts import outlive_group_signals
@@ -27,32 +27,36 @@ _HOLD_SECONDS = 0.02
 
 
 def main(
-    connection: socket.socket,
+    ends: WorkerEnds,
     job: Job | job_pickle.Contents,
     pools: list[Any] | None,
+    threads: int | None,
     worker_id: int,
     num_workers: int,
 ) -> None:
-    """A forked worker inherits the job and the trainer's scan for thread `pools`. Others have neither."""
+    """A forked worker inherits the job and the trainer's scan for thread `pools`. Others have neither.
+
+    `threads` is the trainer's `lowered_count`.
+    """
     tuning.freeze_inherited_objects()
     outlive_group_signals()
     this_thread.context, this_thread.background = None, False
-    keep_private(connection).setblocking(True)
-    _, descriptors, flags, _ = socket.recv_fds(connection, 1, 4)
+    connection, parent_watch, refresh = map(keep_private, ends)
+    connection.setblocking(True)
+    _, descriptors, flags, _ = socket.recv_fds(connection, 1, 2)
     if flags & socket.MSG_CTRUNC:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if not descriptors:
         return
-    parent_watch = keep_private(socket.socket(fileno=descriptors[0]))
     watch_parent(parent_watch)
-    reporter = Reporter(descriptors[1], descriptors[2])
+    reporter = Reporter(descriptors[0], refresh.detach())
     tuning.tune_process()
     lmdb.allow_reopening()
     av.forget_scaler()
 
     def load_job() -> Job:
-        loaded: Job = job_pickle.read(descriptors[3], job) if isinstance(job, job_pickle.Contents) else job
-        thread_pools.limit_threads(thread_pools.pools_to_limit() if pools is None else pools)
+        loaded: Job = job_pickle.read(descriptors[1], job) if isinstance(job, job_pickle.Contents) else job
+        thread_pools.limit_threads(thread_pools.pools_to_limit(threads) if pools is None else pools, threads)
         return loaded
 
     channel = Channel(connection)

@@ -19,7 +19,7 @@ from stoker.engine.process.child import GAVE_UP
 from stoker.engine.process.fork_server import ForkServerLost
 from stoker.engine.process.inspection import STATUS_BYTES, Inspector, describe_exit
 from stoker.engine.process.launch import Launcher, starting
-from stoker.engine.process.sockets import arm_parent_watch, keep_private, private_pair
+from stoker.engine.process.sockets import WorkerEnds, arm_parent_watch, keep_private, private_pair
 from stoker.engine.protocol import Death, Job, Reply, Request, Result, StartPass, Watcher
 from stoker.engine.status import Activity, Phase
 from stoker.resources import Deadline
@@ -195,9 +195,8 @@ class WorkerHandle:
             status_file = ours.enter_context(keep_private(io.FileIO(create_file(STATUS_BYTES), "r+")))
             self.inspector = Inspector(status_file, partial(refresh.send, b".", _QUIETLY))
             self.channel = Channel(connection)
-            descriptors = [far_watch.fileno(), status_file.fileno(), far_refresh.fileno()]
-            socket.send_fds(connection, [b"."], descriptors + launcher.descriptors)
-            self.process = launcher.start(far_connection, worker)
+            socket.send_fds(connection, [b"."], [status_file.fileno(), *launcher.descriptors])
+            self.process = launcher.start(WorkerEnds(far_connection, far_watch, far_refresh), worker)
             arm_parent_watch(far_watch, self.process.pid)
             self._files = ours.pop_all()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -16,15 +17,15 @@ from stoker.engine.process import tuning
 from stoker.engine.process.inherited_files import own_offsets
 from stoker.engine.process.inspection import find_process, is_running
 from stoker.engine.process.processes import UNKNOWN_CODE, ChildProcess
-from stoker.engine.process.sockets import arm_parent_watch, passing_on, private_pair
+from stoker.engine.process.sockets import WorkerEnds, arm_parent_watch, passing_on, private_pair
 from stoker.interrupts import keep_exit_codes, outlive_group_signals
 
-# Each way, the number of the question and then one value. With a socket, the question is a worker to start,
+# Each way, the number of the question and then one value. With sockets, the question is a worker to start,
 # and the answer its pid or a negative errno. Without, they are a pid and its exit code.
 _MESSAGE = struct.Struct("<qq")
 _STILL_RUNNING = 1 << 32
 _LOOKS, _LOOK_SECONDS = 10, 0.5  # counted in looks, so that suspending the whole job uses up only one
-_Start = Callable[[socket.socket, int], ChildProcess]
+_Start = Callable[[WorkerEnds, int], ChildProcess]
 
 
 class ForkServerLost(Exception):
@@ -58,9 +59,9 @@ class ForkServer:
             arm_parent_watch(watch, pid)
             ours.pop_all()
 
-    def start(self, connection: socket.socket, worker: int) -> ChildProcess:
+    def start(self, ends: WorkerEnds, worker: int) -> ChildProcess:
         self._has_children = True
-        pid = self.ask(worker, [connection.fileno()])
+        pid = self.ask(worker, [end.fileno() for end in ends])
         if pid < 0:
             raise OSError(-pid, os.strerror(-pid))
         started = _Replacement(self, pid)
@@ -120,14 +121,17 @@ def _serve(connection: socket.socket, start_worker: _Start) -> None:
     connection.setblocking(True)
     children: dict[int, ChildProcess] = {}
     while True:
-        message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE.size, 1)
+        message, descriptors, flags, _ = socket.recv_fds(connection, _MESSAGE.size, len(WorkerEnds._fields))
         if not message:
             return
         question, value = _MESSAGE.unpack(message)
-        if descriptors:
+        if descriptors or flags & socket.MSG_CTRUNC:
             try:
-                with socket.socket(fileno=descriptors[0]) as workers_end:
-                    started = start_worker(workers_end, value)
+                with ExitStack() as received:
+                    ends = [received.enter_context(socket.socket(fileno=each)) for each in descriptors]
+                    if flags & socket.MSG_CTRUNC:
+                        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                    started = start_worker(WorkerEnds(*ends), value)
                 answer, children[started.pid] = started.pid, started
             except OSError as error:
                 answer = -(error.errno or 1)

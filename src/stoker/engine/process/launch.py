@@ -7,7 +7,7 @@ import gc
 import logging
 import multiprocessing
 import os
-import socket
+import pickle
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from stoker.engine.process import child, thread_pools
 from stoker.engine.process.fork_server import ForkServer, ForkServerLost
 from stoker.engine.process.inherited_files import own_offsets
 from stoker.engine.process.processes import ChildProcess, MultiprocessingChild
-from stoker.engine.process.sockets import passing_on
+from stoker.engine.process.sockets import WorkerEnds, passing_on
 from stoker.engine.protocol import Job
 from stoker.interrupts import group_signals_held
 from stoker.transport import job_pickle
@@ -41,17 +41,18 @@ class Launcher:
         self.descriptors: list[int] = []  # what each worker is sent: the pickled job, unless it is forked
         self.fork_server: ForkServer | None = None
         self._contents: job_pickle.Contents | None = None
-        self._pools = thread_pools.pools_to_limit() if self.method == "fork" else None
+        self._threads = thread_pools.lowered_count()
+        self._pools = thread_pools.pools_to_limit(self._threads) if self.method == "fork" else None
         self._needs_fork_server = self.method == "fork"
         if self.method != "fork":
             self._prepare_to_spawn(job)
 
-    def start(self, connection: socket.socket, worker: int) -> ChildProcess:
+    def start(self, ends: WorkerEnds, worker: int) -> ChildProcess:
         """After `ForkServerLost`, try again with new sockets: it may have given these to a process."""
         if self.fork_server is None:
-            return self._start_here(connection, worker)
+            return self._start_here(ends, worker)
         try:
-            return self.fork_server.start(connection, worker)
+            return self.fork_server.start(ends, worker)
         except ForkServerLost:
             logger.warning(
                 "The spare process that replaces workers (the fork server) is gone. Replacements are now "
@@ -74,12 +75,13 @@ class Launcher:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _start_here(self, connection: socket.socket, worker: int) -> ChildProcess:
-        arguments = (connection, self._contents or self._job(), self._pools, worker, self._num_workers)
+    def _start_here(self, ends: WorkerEnds, worker: int) -> ChildProcess:
+        job = self._contents or self._job()
+        arguments = (ends, job, self._pools, self._threads, worker, self._num_workers)
         name = f"StokerWorker-{worker}"
         process = self._context.Process(target=child.main, args=arguments, name=name, daemon=True)
         for_method = own_offsets() if self.method == "fork" else without_missing_script()
-        with passing_on(connection), _children_allowed(), for_method:
+        with passing_on(*ends), _children_allowed(), for_method:
             process.start()
         return MultiprocessingChild(process, is_child=self.method != "forkserver")
 
@@ -94,7 +96,8 @@ class Launcher:
         except Exception as error:
             advice = f"Workers started by {self.method} need a dataset and functions that can be pickled. "
             advice += "Open files, locks and connections inside each worker, as stoker.LazyDataset does."
-            raise type(error)(f"{error}. {advice}") if type(error) is TypeError else error from None
+            is_refusal = type(error) in (TypeError, pickle.PicklingError)
+            raise type(error)(f"{error}. {advice}") if is_refusal else error from None
         self.descriptors.append(descriptor)
 
 

@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from stoker.resources import start_thread
 
@@ -24,6 +24,18 @@ _F_SETSIG = 10
 _File = TypeVar("_File", socket.socket, io.FileIO)
 _private: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
 _passing_on = threading.local()
+
+
+class WorkerEnds(NamedTuple):
+    """A worker's ends of its sockets, which it gets as it is started.
+
+    They cannot follow on the connection: the trainer would close them before the worker has read that, and
+    on macOS they may then arrive closed.
+    """
+
+    connection: socket.socket
+    parent_watch: socket.socket
+    refresh: socket.socket  # see `Inspector`
 
 
 def keep_private(file: _File) -> _File:

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from stoker._compat import openblas
+from stoker.rank_share import allowed_cores, rank_share
 
 # Each of these libraries falls back on OMP_NUM_THREADS. The keys are threadpoolctl's.
 _OPENMP_VARIABLES = {
@@ -29,12 +32,37 @@ _OTHER_VARIABLES = (
 )
 
 
-def pools_to_limit() -> list[Any]:
+def lowered_count() -> int | None:
+    """In the trainer: what its workers get in place of OMP_NUM_THREADS, if that is too many for them.
+
+    It does not depend on their number, because a sum rounds differently on another number of threads.
+    """
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    if not value.isdecimal():
+        return None
+    share = rank_share()
+    if _is_lightnings(int(value), share.ranks):
+        return 1
+    return share.whole_cores if int(value) > share.whole_cores else None
+
+
+def _is_lightnings(count: int, ranks: int) -> bool:
+    """Where the user has set none, Lightning sets the variable to all cores that it sees for a rank."""
+    if "LT_CLI_USED" in os.environ:  # `fabric run` does so before it starts the ranks
+        return count == allowed_cores()
+    has_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
+    if has_lightning and count == max(1, allowed_cores() // ranks):
+        with suppress(psutil.Error, OSError):
+            return "OMP_NUM_THREADS" not in psutil.Process().environ()  # as the process was started
+    return False
+
+
+def pools_to_limit(lowered: int | None = None) -> list[Any]:
     """The BLAS and OpenMP pools that are loaded, and whose size the user has not chosen."""
-    if "OMP_NUM_THREADS" in os.environ:
+    if "OMP_NUM_THREADS" in os.environ and not lowered:
         return []
-    pools = _scan(len(sys.modules))
-    return [pool for pool in pools if _OPENMP_VARIABLES.get(pool.internal_api, "") not in os.environ]
+    chosen = {api for api, variable in _OPENMP_VARIABLES.items() if variable in os.environ} - {"openmp"}
+    return [pool for pool in _scan(len(sys.modules)) if pool.internal_api not in chosen]
 
 
 @functools.lru_cache(maxsize=1)
@@ -42,13 +70,18 @@ def _scan(modules_loaded: int) -> Any:
     return openblas.QuickScan().lib_controllers
 
 
-def limit_threads(pools: list[Any]) -> None:
+def limit_threads(pools: list[Any], lowered: int | None = None) -> None:
     """Limit these pools, torch and other imported libraries, and through the environment later imports."""
+    count = lowered or 1
+    if count > 1:
+        os.environ["OMP_NUM_THREADS"] = str(count)
+    elif lowered:
+        os.environ.pop("OMP_NUM_THREADS", None)  # and go on as if it had not been set
     for pool in pools:
-        if pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
+        if count == 1 and pool.internal_api == "openblas" and pool.threading_layer == "pthreads":
             openblas.use_one_thread(pool.dynlib)
-        if pool.num_threads != 1:
-            pool.set_num_threads(1)
+        if pool.num_threads > count:
+            pool.set_num_threads(count)
     for name, variables, limit in _LIBRARIES:
         if name in sys.modules and not any(variable in os.environ for variable in variables):
             with suppress(AttributeError):  # another thread was importing it at the fork
@@ -70,8 +103,7 @@ def _limit_opencv(cv2: Any) -> None:
 
 
 def _limit_arrow(pyarrow: Any) -> None:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    if pyarrow.cpu_count() in (os.cpu_count(), usable):
+    if pyarrow.cpu_count() in (os.cpu_count(), allowed_cores()):
         pyarrow.set_cpu_count(1)
 
 

@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 LIBRARIES := .venv-libraries/bin
 LIBRARIES_INSTALLED := .venv-libraries/.installed
 
-.PHONY: install demo test test-full test-oldest lint bench soak dist check-install
+.PHONY: install demo test test-full test-oldest test-newest lint bench soak dist check-install
 
 install: $(INSTALLED)
 
@@ -44,16 +44,38 @@ test: $(INSTALLED) $(LIBRARIES_INSTALLED)
 
 test-full: $(INSTALLED) $(LIBRARIES_INSTALLED)
 	$(MAKE) $(IN_PARALLEL) $(FOLDERS:%=pytest-%) ARGS='--full $(ARGS)'
+	$(MAKE) test-oldest
+	$(MAKE) test-newest
 
-OLDEST := .venv-oldest/bin
-CORE := resume faults loader combined device engine state sampling pipeline transport
+# The core on the oldest and on the newest Python and libraries. It needs none of the frameworks, nor Ray.
+CORE := resume faults loader pipeline diagnosis monitor combined device engine state sampling transport compat
+CORE_PYTEST := pytest $(foreach name,accelerate lightning ray transformers,--ignore=tests/compat/test_compat_$(name).py)
+OLDEST_VERSION := 3.10
+NEWEST_VERSION := 3.15
+OLDEST_PYTHON ?= python$(OLDEST_VERSION)
+NEWEST_PYTHON ?= python$(NEWEST_VERSION)
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
-$(OLDEST)/pytest:
-	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/python -m pip install --quiet torch==2.6.0 --editable . datasets hypothesis pillow pytest-timeout torchdata
+.venv-oldest/bin/python: END := OLDEST
+.venv-newest/bin/python: END := NEWEST
+.venv-oldest/bin/python .venv-newest/bin/python: %/bin/python:
+	@if $($(END)_PYTHON) -c '' 2>/dev/null; then \
+		$($(END)_PYTHON) -m venv $*; \
+	elif [ -n '$(CONDA)' ] && [ '$(origin $(END)_PYTHON)' = file ]; then \
+		$(CONDA) create --quiet --yes --prefix '$(CURDIR)/$*' --override-channels --channel conda-forge \
+			python=$($(END)_VERSION) pip; \
+	else \
+		echo 'Cannot run $($(END)_PYTHON). Put it on PATH, name it with $(END)_PYTHON=, or install micromamba.' >&2; \
+		exit 1; \
+	fi
 
-test-oldest: $(OLDEST)/pytest
-	$(MAKE) $(IN_PARALLEL) $(CORE:%=pytest-%) PYTEST=$(OLDEST)/pytest
+.venv-oldest/.installed .venv-newest/.installed: .venv-%/.installed: pyproject.toml constraints-%.txt | .venv-%/bin/python
+	.venv-$*/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --prefer-binary \
+		--constraint constraints-$*.txt --editable '.[dev-core]'
+	touch $@
+
+test-oldest test-newest: test-%: .venv-%/.installed
+	$(MAKE) $(IN_PARALLEL) $(CORE:%=pytest-%) PYTEST='.venv-$*/bin/$(CORE_PYTEST)'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -94,6 +94,7 @@ def test_a_poison_sample_ends_a_stream_and_is_named(tmp_path):
     assert f"index {BAD} of its stream" in str(found[-1])
 
 
+@pytest.mark.fork
 def test_death_half_way_through_a_message(tmp_path, monkeypatch):
     fault, flush = Fault(tmp_path, "sigkill", "writing", index=3), Channel.flush
     replies = iter(range(1000))
@@ -253,6 +254,7 @@ def test_workers_killed_between_epochs(seed):
     assert list(epochs(kill=True)) == list(epochs(kill=False))
 
 
+@pytest.mark.fork
 def test_replacement_while_another_thread_holds_the_datasets_lock(tmp_path):
     lock, holding, done = threading.Lock(), threading.Event(), threading.Event()
 

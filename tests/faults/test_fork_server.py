@@ -11,8 +11,11 @@ import pytest
 from stoker.engine.process import fork_server
 from stoker.engine.process.launch import Launcher
 from stoker.engine.process.processes import ChildProcess
+from stoker.engine.process.sockets import WorkerEnds
 from support import faults
 from support.faults import Fault, Faulty
+
+pytestmark = pytest.mark.fork
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
@@ -53,7 +56,7 @@ def test_a_replacement_that_the_server_forks_as_it_dies_does_no_work(tmp_path, m
 def test_a_late_answer_is_not_taken_for_the_next(monkeypatch):
     """Each child exits with its worker's number. The first is not forked before we say so."""
 
-    def start(connection, worker):
+    def start(ends, worker):
         if worker == 1:
             os.read(gate, 1)
         if (pid := os.fork()) == 0:
@@ -64,11 +67,12 @@ def test_a_late_answer_is_not_taken_for_the_next(monkeypatch):
     server = fork_server.ForkServer(start)
     try:
         with socket.socket(socket.AF_UNIX) as connection:
+            ends = WorkerEnds(connection, connection, connection)
             with monkeypatch.context() as patches, pytest.raises(fork_server.ForkServerLost):
                 patches.setattr(fork_server, "_LOOK_SECONDS", 0.001)
-                server.start(connection, 1)
+                server.start(ends, 1)
             os.write(opener, b".")
-            second = server.start(connection, 2)
+            second = server.start(ends, 2)
         assert second.wait(30)
         assert second.exit_code == 2
     finally:

@@ -47,6 +47,7 @@ def test_a_worker_that_hangs_up_and_lives_on_is_killed(tmp_path, act):
 
 
 @pytest.mark.parametrize("how", ["subprocess", "os.fork", "native fork"])
+@pytest.mark.fork
 def test_a_workers_own_child_does_not_hide_its_death(tmp_path, how):
     """The child lives until this test ends it."""
 

@@ -98,7 +98,7 @@ class Gated(Faulty):
 @pytest.fixture
 def gate():
 
-    return multiprocessing.get_context("fork").Event()
+    return multiprocessing.Event()
 
 
 @pytest.mark.parametrize("executor", ["process", "thread"])

@@ -33,6 +33,7 @@ def failing(function, code, at):
     return call
 
 
+@pytest.mark.fork
 def test_a_worker_needs_no_thread(monkeypatch):
     def start_only_in_the_trainer(thread):
         if os.getpid() != trainer:
@@ -48,6 +49,7 @@ def test_a_worker_needs_no_thread(monkeypatch):
 
 @pytest.mark.foreign_resources  # multiprocessing leaves its pipes open when a fork fails
 @pytest.mark.parametrize("at", [0, 1, 2], ids=["first worker", "second worker", "fork server"])
+@pytest.mark.fork
 def test_a_host_that_is_out_of_processes(monkeypatch, at):
     monkeypatch.setattr(os, "fork", failing(os.fork, errno.EAGAIN, at))
     with stoker.DataLoader(range(9), num_workers=2) as loader, pytest.raises(OSError, match="ulimit -u"):
@@ -55,12 +57,14 @@ def test_a_host_that_is_out_of_processes(monkeypatch, at):
 
 
 @pytest.mark.parametrize("at", range(1, 6))
+@pytest.mark.fork
 def test_a_trainer_that_is_out_of_descriptors(monkeypatch, at):
     monkeypatch.setattr(socket, "socketpair", failing(socket.socketpair, errno.EMFILE, at))
     with stoker.DataLoader(range(9), num_workers=1) as loader, pytest.raises(OSError, match="ulimit -n"):
         list(loader)
 
 
+@pytest.mark.fork
 def test_a_worker_that_the_system_does_not_let_reply_ends_the_pass_with_the_cause(monkeypatch):
     def send_only_in_the_trainer(*arguments, **options):
         if os.getpid() != trainer:
@@ -90,6 +94,7 @@ def test_a_worker_whose_dataset_takes_every_descriptor_is_still_measured_and_goe
 
 
 @pytest.mark.parametrize("at", [0, 1, 2], ids=["first worker", "second worker", "fork server"])
+@pytest.mark.fork
 def test_ctrl_c_during_a_fork_leaves_no_process(monkeypatch, at):
     def fork_then_ctrl_c():
         pid = fork()

@@ -17,12 +17,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import queue
 import signal
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # what a terminal or a scheduler sends to a whole job
@@ -32,16 +31,21 @@ class Bell:
     """Wakes the one thread that waits on it. A ring is kept until then, so check the condition in a loop."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Not a SimpleQueue: before Python 3.13, its `get` may wait for ever once a short time-out has passed.
+        self._silence = threading.Lock()
+        self._silence.acquire()
 
     def ring(self) -> None:
         """Safe from any thread, from a signal handler and from the garbage collector."""
-        if self._rings.empty():
-            self._rings.put(None)
+        if self._silence.locked():
+            try:  # noqa: SIM105 - `suppress` is three calls
+                self._silence.release()
+            except RuntimeError:  # another thread has just rung
+                pass
 
-    def wait(self, timeout: float | None = None) -> None:
-        with suppress(queue.Empty):
-            self._rings.get(timeout=None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+    def wait(self, timeout: float | None = None) -> bool:
+        """True if it rang."""
+        return self._silence.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -8,7 +8,6 @@ import logging
 import math
 import numbers
 import os
-import queue
 import random
 import threading
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 from stoker.diagnostics.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, Row, file_prefix
 from stoker.diagnostics.resources import Probe, Reading
 from stoker.diagnostics.trace import Trace
+from stoker.interrupts import Bell
 from stoker.resources import Finalizer, join, start_thread
 
 logger = logging.getLogger("stoker")
@@ -97,7 +97,7 @@ class _Watched:
 class Recording:
     """One loader's logs. Nothing here raises into training: the first failure is logged, and no other.
 
-    Only the sampling thread touches the disk. Other threads reach it through a deque and a SimpleQueue,
+    Only the sampling thread touches the disk. Other threads reach it through a deque and a Bell,
     which take no lock, so a finalizer may call any method on any thread.
     """
 
@@ -117,7 +117,7 @@ class Recording:
         self._owner = os.getpid()
         self._watched: dict[tuple[int | None, int, int | None], _Watched] = {}
         self._rows: deque[tuple[LogFile, Row]] = deque()
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake = Bell()
         self._closing = False
         self._warned = False
         self._trace: Trace | None = None
@@ -145,21 +145,21 @@ class Recording:
             with self._never_raising():
                 file = LogFile(self._path(f"worker{worker}.csv"), WORKER_COLUMNS)
                 self._watched[worker, pid, thread_id] = _Watched(file, Probe(pid, thread_id))
-                self._wake.put(None)
+                self._wake.ring()
 
     def unwatch(self, worker: int, pid: int, thread_id: int | None = None) -> None:
         """Take a last sample, just before a worker is stopped or just after it died, and start a flush."""
         if self._is_open() and (watched := self._watched.pop((worker, pid, thread_id), None)):
             with self._never_raising():
                 self._sample(watched, None, last=True)
-            self._wake.put(None)
+            self._wake.ring()
 
     def close(self, timeout: float | None = 5.0) -> bool:
         """Take last samples and write everything. True if that was done in time."""
         if os.getpid() != self._owner:
             return True
         self._closing = True
-        self._wake.put(None)
+        self._wake.ring()
         return self._thread is None or join(self._thread, timeout)
 
     def _path(self, name: str) -> Path:
@@ -172,10 +172,7 @@ class Recording:
         sample_at = time.monotonic() + self.monitor.interval
         flush_at = time.monotonic()
         while not self._closing:
-            woken = False
-            with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=min(max(min(sample_at, flush_at) - time.monotonic(), 0), 86_400))
-                woken = True
+            woken = self._wake.wait(min(max(min(sample_at, flush_at) - time.monotonic(), 0), 86_400))
             now = time.monotonic()
             self._sample_round(only_new=now < sample_at)
             if now >= sample_at:

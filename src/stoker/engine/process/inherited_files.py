@@ -150,7 +150,8 @@ def _tell(descriptor: int) -> int:
 def _reopen(file: _OpenFile) -> None:
     descriptor, flags, offset, writer = file
     status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode):
+    # A log's shared descriptor may have taken the number of a file that this child has closed.
+    if not stat.S_ISREG(status.st_mode) or descriptor in _kept_shared:
         return
     own = os.open(_path_of(descriptor), flags & ~_NOT_AGAIN)
     try:

@@ -142,6 +142,7 @@ def resumed(build, options, batches=3, **load):
 
 @setups
 @pytest.mark.parametrize("path", CURSORS)
+@pytest.mark.fork
 def test_a_resume_is_refused_and_names_the_cursor(path, options):
     loader, _ = resumed(CURSORS[path], options)
     with loader, pytest.raises(stoker.StateMismatch, match=f"takes its samples from {path},"):
@@ -191,6 +192,7 @@ def test_a_loader_goes_on_from_its_own_present_state_but_not_from_an_earlier_one
         next(iter(loader))
 
 
+@pytest.mark.fork
 def test_a_dead_worker_is_not_replaced_by_one_that_starts_again(tmp_path):
     def die_once(batch):
         if stoker.context().batch == 5 and not (tmp_path / "died").exists():

@@ -1,6 +1,7 @@
 """Generators that a dataset, a collator or a sampler keeps for itself."""
 
 import functools
+import multiprocessing
 import os
 import random
 import sys
@@ -99,6 +100,7 @@ class ByProcess:
 
 
 def from_a_cache(entropy):
+    multiprocessing.set_start_method("fork", force=True)  # it cannot be pickled; conftest.py undoes this
     made_once = functools.cache(lambda: random.Random(3))
     return Applying(lambda: draw(made_once()))
 
@@ -142,6 +144,7 @@ def test_a_resume_has_the_unbroken_runs_augmentation(place, crew, seed):
 
 
 @sampled(place=PLACES, crew=["none", "two", "persistent"])
+@pytest.mark.fork
 def test_without_seed_the_batches_are_torchs(place, crew):
     def run(loader_class):
         loader = loader_class(PLACES[place](0), 2, True, collate_fn=list, **CREWS[crew])
@@ -157,6 +160,25 @@ def test_with_seed_the_workers_do_not_show_and_no_noise_repeats(place):
     ]
     assert all(run == runs[0] for run in runs)
     assert len({*noise_of(runs[0][0]), *noise_of(runs[0][1])}) == 16
+
+
+CHANGED_BY_PICKLING = {
+    "a local class": on_a_base_class(0),
+    "random": Applying(random.random),
+    "numpy": Applying(np.random.rand),
+    "torch": Applying(Noise(torch.default_generator)),
+}
+
+
+@pytest.mark.parametrize("dataset", CHANGED_BY_PICKLING.values(), ids=CHANGED_BY_PICKLING)
+def test_with_seed_a_worker_that_unpickles_the_dataset_gives_the_same_noise(dataset):
+    pickled = loader_of(dataset, "two", seed=1, multiprocessing_context="forkserver")
+    assert list(pickled) == list(loader_of(dataset, seed=1))
+
+
+def test_without_seed_such_a_worker_has_torchs_copy_of_a_global_generator():
+    options = {"collate_fn": list, "num_workers": 2, "multiprocessing_context": "forkserver"}
+    same_as_torch(lambda loader_class: list(loader_class(Applying(random.random), 2, **options)))
 
 
 @sampled(place=["numpy", "module", "made late", "seeded late", "replaced"], seed=[None, 1])

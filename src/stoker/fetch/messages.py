@@ -61,6 +61,11 @@ class WorkerConfig:
     hints: ProbeHints
     thread_started: threading.Semaphore | None = None  # each worker thread releases it once it has started
 
+    @property
+    def names_global_generators(self) -> bool:
+        """See `job_pickle`. Without a seed a spawned worker gets copies of them, as torch's does."""
+        return self.seed is not None
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "contents": None}
 

@@ -3,6 +3,9 @@
 The pickle and its arrays go in one anonymous file, which each worker maps privately: the arrays are
 shared until written to, as after a fork. What only multiprocessing can hand to a child (locks,
 queues, shared tensors) is left out, and goes with each worker's own arguments.
+
+Pickling `random.random` or `np.random.rand` copies the global generator behind it. If a job's
+`names_global_generators` is true, they stand for the worker's own instead, as they do after a fork.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import functools
 import io
 import os
 import pickle
+import pkgutil
 import sys
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ from stoker.transport.names import Peer
 from stoker.transport.segments import LARGE_BYTES, Segment, create_file
 
 _ALIGNMENT = 64
+_GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
 _inherited: list[Any] = []  # while a job is being unpickled
 
 
@@ -47,6 +52,8 @@ def pickle_job(job: object, peer: Peer) -> tuple[bytes, list[memoryview], list[A
 
     file = io.BytesIO()
     pickler = _JobPickler(file, peer, keep_in_body)
+    if getattr(job, "names_global_generators", False):
+        pickler.by_name = {id(pkgutil.resolve_name(name)): name for name in _GLOBAL_GENERATORS}
     pickler.dump((job, pickler.by_value))  # the list fills while the job is pickled
     return file.getvalue(), buffers, pickler.inherited
 
@@ -57,7 +64,9 @@ def unpickle_job(body: Any, buffers: list[Any], inherited: list[Any]) -> Any:
         job, by_value = pickle.loads(body, buffers=buffers)
     finally:
         _inherited.clear()
-    names.trainer_ids.update(by_value)
+    for kind, identity, qualified_name in by_value:
+        names.trainer_ids[kind] = identity
+        kind.__qualname__ = qualified_name  # cloudpickle drops it, and a generator's seed depends on its path
     return job
 
 
@@ -99,7 +108,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, peer: Peer, buffer_callback: Any) -> None:
         super().__init__(file, 5, buffer_callback=buffer_callback)
         self.inherited: list[Any] = []
-        self.by_value: list[tuple[type, int]] = []
+        self.by_value: list[tuple[type, int, str]] = []
+        self.by_name: dict[int, str] = {}  # by id
         self._peer = peer
         self._tensors: Any = None
 
@@ -109,8 +119,10 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if importable and value.__module__ == "__main__":
                 return NotImplemented  # by name, as torch does, so that it sees the script's globals
             if not importable and isinstance(value, type):
-                self.by_value.append((value, id(value)))
+                self.by_value.append((value, id(value), value.__qualname__))
             return super().reducer_override(value)
+        if id(value) in self.by_name:
+            return pkgutil.resolve_name, (self.by_name[id(value)],)
         torch = sys.modules.get("torch")
         is_tensor = torch is not None and isinstance(value, torch.Tensor)
         if self._peer is Peer.SPAWNED and (_is_shared_tensor(value) if is_tensor else _is_handle(value)):

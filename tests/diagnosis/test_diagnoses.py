@@ -128,6 +128,7 @@ def test_a_module_level_generator_is_found():
     assert ".RNG," in warned(Draws())["shared-generator"]
 
 
+@pytest.mark.fork
 def test_generators_that_are_not_copies_are_fine():
     dataset = GlobalNoise()
     dataset.aliases = [np.random, np.random.random, random.random.__self__, random.SystemRandom()]
@@ -135,6 +136,7 @@ def test_generators_that_are_not_copies_are_fine():
     assert not warned(Noisy(), executor="thread")
 
 
+@pytest.mark.fork
 def test_looking_for_generators_runs_none_of_the_datasets_code():
     class Touchy:
         def __getattribute__(self, name):
@@ -178,6 +180,7 @@ def test_a_stream_that_is_sharded_by_worker_init_fn():
     assert not warned(Generated(range), worker_init_fn=shard)
 
 
+@pytest.mark.fork
 def test_a_stream_that_is_fed_by_a_queue():
     queue = multiprocessing.get_context("fork").SimpleQueue()
     for item in [*range(100), None, None] * 2:
@@ -211,6 +214,7 @@ def test_a_stream_that_is_fed_by_a_queue():
         "resampled by id",
     ],
 )
+@pytest.mark.fork
 def test_streams_that_only_look_duplicated(stream):
     assert not warned(stream)
 

@@ -13,12 +13,14 @@ import diagnosis_datasets
 import psutil
 import pytest
 import torch
+from rich.console import Console
 from typer.testing import CliRunner
 
 import stoker
 from stoker.cli.fields import fields_of
 from stoker.cli.main import app
 from stoker.cli.profile.search import Setting, Trial, recommended
+from stoker.cli.terminal import progress_bar
 from support.monitor_logs import eventually
 
 FILE = diagnosis_datasets.__file__
@@ -293,3 +295,12 @@ def test_verify_prints_the_first_difference():
 )
 def test_fields_are_equal_just_when_values_are(make):
     assert fields_of(make(1.0)) == fields_of(make(1.0)) != fields_of(make(2.0))
+
+
+@pytest.mark.parametrize("seconds", [None, 5])
+def test_a_terminal_shows_the_present_step(seconds, monkeypatch, capsys):
+    monkeypatch.setattr(Console, "is_terminal", True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_bar(seconds) as show:
+        show("Timing")
+    assert "Timing" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import shutil
 import signal
@@ -46,12 +47,20 @@ def main() -> None:
     except BadTarget as error:
         command.send(Answer(error=str(error)))
     else:
+        _prefer_fork()
         command.send(Answer())
         threads = threads if torch.get_num_threads() == 1 else torch.get_num_threads()
         with contextlib.suppress(EOFError, OSError):
             while True:
                 command.send(_run(subject, threads, *command.recv()))
     watch.join()
+
+
+def _prefer_fork() -> None:
+    """Unless the user's file has chosen. Otherwise each job would spend its time on importing torch."""
+    default = multiprocessing.get_all_start_methods()[0]
+    if default == "forkserver" and multiprocessing.get_start_method(allow_none=True) is None:
+        multiprocessing.set_start_method("fork")
 
 
 def _end_with_command(command_pipe: int, scratch: str) -> None:

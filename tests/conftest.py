@@ -26,17 +26,18 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
-def pytest_configure():
-    # From Python 3.14 workers start by forkserver. Each would otherwise spend seconds on importing torch.
-    multiprocessing.set_forkserver_preload(
-        ["numpy.random", "pytest", "stoker.loader.data_loader", "stoker.pipeline.api"]
-    )
-
-
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_collection_finish(session):
+    """From Python 3.14 workers start by forkserver. Each would spend seconds on importing its test."""
+    modules = ["numpy.random", "pytest", "stoker.loader.data_loader", "stoker.engine.process.child"]
+    if multiprocessing.get_start_method() == "forkserver":
+        modules += sorted({item.module.__name__ for item in session.items})
+    multiprocessing.set_forkserver_preload(modules)
 
 
 def pytest_runtest_setup(item):

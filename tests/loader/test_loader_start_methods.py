@@ -277,6 +277,9 @@ def test_the_trainer_may_be_a_multiprocessing_child(method, capfd):
 
 @pytest.mark.fork
 def test_capping_blas_starts_no_threads_in_a_forked_worker(monkeypatch):
+    pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+    if not all(hasattr(pool.dynlib, "blas_cpu_number") for pool in pools):
+        pytest.skip("this OpenBLAS has only the setter that starts threads")
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 

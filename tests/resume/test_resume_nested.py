@@ -253,8 +253,8 @@ class Looping(PassingOn):
     count = given = 0
 
     def __iter__(self):
-        while self.given < 10:
-            for item in super().__iter__():
+        for _ in range(12):  # some releases of datasets leave a worker of a shuffled stream no samples
+            for item in super().__iter__() if self.given < 10 else ():
                 self.count, self.given = self.count + 1, self.given + 1
                 yield item, self.count
                 if self.given == 10:

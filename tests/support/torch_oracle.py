@@ -60,7 +60,8 @@ def assert_same(ours, theirs, path="result"):
         _assert_same_tensor(ours, theirs, path)
     elif isinstance(ours, np.ndarray):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), path
-        assert ours.flags.writeable == theirs.flags.writeable, path
+        # From Python 3.14, a read-only array stays so on its way from torch's worker.
+        assert ours.flags.writeable >= theirs.flags.writeable, path
         np.testing.assert_array_equal(ours, theirs, err_msg=path)
     elif isinstance(ours, collections.abc.Mapping):
         assert list(ours) == list(theirs), path

@@ -9,6 +9,7 @@ import gc
 import itertools
 import json
 import logging
+import multiprocessing
 import random
 import sys
 import time
@@ -106,6 +107,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1000, help="stop after this many")
     parser.add_argument("--seconds", type=float, default=600, help="fail if they take longer")
     options = parser.parse_args()
+    multiprocessing.set_start_method("fork")  # or Python's own helper processes would count as left behind
     tally, started, readings = Tally(), time.monotonic(), []
     logging.getLogger("stoker").addHandler(tally)
     counts = tally.counts

@@ -322,6 +322,7 @@ def test_a_streams_generator_is_saved_and_never_seeded(crew, seed):
 
 
 @pytest.mark.parametrize("crew", ["two", "persistent"])
+@pytest.mark.fork  # without seed, a pickled `random.shuffle` has a copy of the generator
 def test_seed_does_not_undo_a_streams_worker_init_fn(crew):
     def build(seed):
         init = lambda worker: random.seed(7)  # noqa: E731

@@ -1,4 +1,4 @@
-"""The `full` and `cuda` markers, and a check that no test leaves a process, thread or descriptor behind."""
+"""The markers, and a check that no test leaves a process, thread or descriptor behind."""
 
 import contextlib
 import gc
@@ -32,12 +32,29 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
+def pytest_collection_finish(session):
+    """From Python 3.14 workers start by forkserver. Each would spend seconds on importing its test."""
+    modules = ["numpy.random", "pytest", "stoker.loader.data_loader", "stoker.engine.process.child"]
+    if multiprocessing.get_start_method() == "forkserver":
+        modules += sorted({item.module.__name__ for item in session.items})
+    multiprocessing.set_forkserver_preload(modules)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def start_method(request):
+    default = multiprocessing.get_start_method()
+    if request.node.get_closest_marker("fork"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
 
 
 @pytest.hookimpl(wrapper=True)

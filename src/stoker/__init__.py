@@ -5,6 +5,7 @@ Names are imported on first use, so that `import stoker` and pipelines do not im
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,11 @@ def _load(name: str) -> Any:
         return import_module("stoker.integrations")
     if name not in _MODULES:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    if sys.platform == "win32":  # not at import, which Lightning does for its entry points in any run
+        raise ImportError(
+            "Stoker does not run on Windows, since it needs Unix sockets and shared memory. "
+            "Run it under WSL 2, or use torch.utils.data.DataLoader."
+        )
     value = globals()[name] = getattr(import_module(f"stoker.{_MODULES[name]}"), name)
     return value
 

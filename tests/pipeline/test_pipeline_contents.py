@@ -245,6 +245,15 @@ def test_a_source_resumes_in_a_later_epoch(source, build):
     assert resumes_in_two_epochs(lambda: build(source())) == [list(plain) for _ in range(3)]
 
 
+def test_a_count_of_passes_is_put_back_if_prefetch_has_read_before_the_load():
+    with stoker.prefetch(Counted()) as unbroken:
+        items, states = run_with_states(unbroken)
+    with stoker.prefetch(Counted()) as pipeline:
+        next(pipeline)
+        pipeline.load_state_dict(states[1])
+        assert list(pipeline) == items[1:]
+
+
 @pytest.mark.foreign_resources
 def test_a_torch_loader_with_persistent_workers():
     pipeline = Pipeline(torchs(num_workers=1, persistent_workers=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from stoker.diagnostics.counters import LONG_SECONDS, LongSamples
 from stoker.diagnostics.findings import QUEUEING, SATURATED, WAITING, Finding, format_seconds
@@ -24,6 +25,7 @@ class Circumstances:
     is_persistent: bool = False
     is_stream: bool = False
     is_bound: bool = False  # each batch has to go to one particular worker
+    cores: float = math.inf  # that the workers share, if they are on this host
 
 
 def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
@@ -143,6 +145,8 @@ def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
         remedy = 'make it cheaper, or use executor="process" if it holds the GIL'
     elif stats.queued_fraction > QUEUEING:
         remedy = "make it cheaper or find more cores, since they already queue for one"
+    elif sum(busy) * (1 - stats.blocked_fraction) > loader.cores - 0.5:
+        remedy = f"make it cheaper or find more cores, since they already use this rank's {loader.cores:.3g}"
     else:
         remedy = "add workers or make it cheaper"
     return f"because the workers spend {steps[step] / (total or 1):.0%} of their time on {step}: {remedy}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any
 
@@ -25,6 +26,7 @@ from stoker.fetch.messages import WHOLE_BATCH, ProbeHints
 from stoker.fetch.probe import TIMED_SECONDS
 from stoker.loader.config import Config
 from stoker.loader.runs import EpochRun
+from stoker.rank_share import rank_share
 
 _ENOUGH_MEASURED_SECONDS = 0.01
 _COMPARED_PASSES = 4  # two are enough, but frameworks open some that they do not read
@@ -58,6 +60,7 @@ class StatsCollector(ConsumerCounters):
             is_persistent=config.persistent,
             is_stream=config.is_stream,
             is_bound=config.pins_batches,
+            cores=rank_share().cores if config.executor == "process" and config.workers else math.inf,
         )
         self._comparison = self._comparison.for_next_pass(config.workers)
 

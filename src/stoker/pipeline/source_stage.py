@@ -85,6 +85,9 @@ class SourceStage:
         if not start.count and not source.is_stokers:
             loaded = snapshot.state or (source.loaded and source.loaded.given)
             reader.maybe_exhausted = (loaded,) if isinstance(loaded, Serialized) else ()
+        if is_resumed and not start.previous_pass and not snapshot.inner and not source.is_one_shot:
+            # A count of passes is left out while it is as it first was, but `prefetch` may have moved it.
+            source.state.restore({}, is_between_passes=not snapshot.count)
         reader.start_digest(start.digest)
         reader.first = start.first
         if start.opening:

@@ -69,14 +69,27 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 		exit 1; \
 	fi
 
-.venv-oldest/.installed: EXTRAS := ,lightning,ray,transformers
+.venv-oldest/.installed: EXTRAS := ,accelerate,lightning,ray
 .venv-oldest/.installed .venv-newest/.installed: .venv-%/.installed: pyproject.toml constraints-%.txt | .venv-%/bin/python
 	.venv-$*/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --prefer-binary \
 		--constraint constraints-$*.txt --editable '.[dev-core$(EXTRAS)]'
 	touch $@
 
-test-oldest: .venv-oldest/.installed
-	$(MAKE) $(IN_PARALLEL) pytest-remote pytest-integrations $(CORE:%=pytest-%) PYTEST=.venv-oldest/bin/pytest
+# The oldest transformers needs Python 3.11 and Accelerate 1.3, so the tests that import it run in .venv,
+# with the oldest frameworks in front of those that are installed there.
+OLDEST_FRAMEWORKS := .venv-oldest/frameworks
+WITHOUT_TRANSFORMERS := --ignore-glob='*transformers*' --ignore-glob='*/test_framework*'
+
+$(OLDEST_FRAMEWORKS)/.installed: constraints-oldest.txt | $(INSTALLED) .venv-oldest/.installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) accelerate==1.3.0 \
+		$(shell grep -oE '^(lightning|pytorch-lightning|transformers)==[0-9.]+' $<)
+	touch $@
+
+test-oldest: .venv-oldest/.installed $(OLDEST_FRAMEWORKS)/.installed
+	$(MAKE) $(IN_PARALLEL) pytest-remote pytest-integrations $(CORE:%=pytest-%) \
+		PYTEST=".venv-oldest/bin/pytest $(WITHOUT_TRANSFORMERS)"
+	PYTHONPATH='$(CURDIR)/$(OLDEST_FRAMEWORKS)' $(MAKE) $(IN_PARALLEL) pytest-integrations pytest-compat
 
 test-newest: .venv-newest/.installed
 	$(MAKE) $(IN_PARALLEL) $(CORE:%=pytest-%) PYTEST='.venv-newest/bin/pytest $(WITHOUT_EXTRAS)'

@@ -8,7 +8,9 @@ from support.manual import ROOT
 
 
 def versions(pattern, text):
-    return {name: Version(number) for name, number in re.findall(pattern, text, re.MULTILINE)}
+    """The lowest of each name."""
+    found = [(name, Version(number)) for name, number in re.findall(pattern, text, re.MULTILINE)]
+    return dict(sorted(found, reverse=True))
 
 
 def test_the_oldest_environment_pins_the_declared_bounds():

@@ -389,6 +389,8 @@ class _Hook:
 
 
 class _Preparation(_Hook):
+    """Stands in for the method with which Lightning prepares a loader, and hands the call to a hook."""
+
     def __init__(self, connector: object, hook: Callable[[Any, Callable[[], Any], Any], Any]) -> None:
         vars(connector).pop("_prepare_dataloader", None)  # of a run that Ctrl-C or an error cut short
         super().__init__(connector, "_prepare_dataloader")

@@ -33,6 +33,8 @@ standalone_fabric = partial(fabric_callbacks, "lightning_fabric")
 @cache
 def _callback_class(name: str) -> type[CallbackBase]:
     class StokerCallback(CallbackBase, import_module(name).Callback):  # type: ignore[misc]
+        """The callback that Lightning adds by itself, for the package of that name."""
+
         package, is_automatic = name, True
 
         def __reduce__(self) -> tuple[Any, ...]:

@@ -48,9 +48,11 @@ class Marking(Module):
 
 
 def save_once(path, hook, batch):
+    waiting = [path]  # not whether it exists: the first rank may write it before another has looked
+
     def save(trainer, *args):
-        if trainer.fit_loop.epoch_loop.batch_progress.total.ready == batch and not path.exists():
-            trainer.save_checkpoint(path)
+        if trainer.fit_loop.epoch_loop.batch_progress.total.ready == batch and waiting:
+            trainer.save_checkpoint(waiting.pop())
 
     return lightning.pytorch.callbacks.LambdaCallback(**{hook: save})
 

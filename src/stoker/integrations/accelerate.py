@@ -9,6 +9,7 @@ require("accelerate", extra="accelerate")
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import (
@@ -134,6 +135,8 @@ def _save_hook(accelerator: Accelerator, models: list[torch.nn.Module], weights:
 
 
 def _load_hook(accelerator: Accelerator, models: list[torch.nn.Module], folder: str) -> None:
+    # Accelerate allows this class only from numpy 1.25, and without it skips the RNG state in silence.
+    torch.serialization.add_safe_globals([type(np.dtype(np.uint32))])
     found, first = _prepared_loaders(accelerator), None
     for number, loader in enumerate(found):
         state = files.read_state(folder, number, accelerator.process_index)

@@ -31,6 +31,14 @@ def check_callable(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, got {value!r:.80}")
 
 
+def length_of(value: Any) -> int | None:
+    """That of a dataset or loader, or None if it has none."""
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def warn_user(message: str) -> None:
     """Warn at the nearest line outside Stoker."""
     frame, level = inspect.currentframe(), 1

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from stoker._compat import datasets as hugging_face
 from stoker._compat import torch as torch_private
+from stoker.checks import length_of
 from stoker.engine.failure import Failure
 from stoker.engine.ray import built
 from stoker.engine.ray.actor import SerializedJob
@@ -148,13 +149,9 @@ def _dismiss_unclaimed(handle: ActorHandle) -> None:
 def _describe(factory: SerializedJob) -> _DatasetInfo:
     token = uuid.uuid4().hex
     dataset = built.prepare(token, factory.load)
-    try:
-        length = len(dataset)
-    except (TypeError, NotImplementedError):
-        length = None
     return _DatasetInfo(
         token,
-        length,
+        length_of(dataset),
         isinstance(dataset, IterableDataset),
         is_stateful(dataset),
         callable(getattr(dataset, "set_epoch", None)),

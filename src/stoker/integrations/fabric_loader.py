@@ -118,8 +118,11 @@ class FabricLoader:
     @property
     def is_inside_pass(self) -> bool:
         """One that a resume has to finish."""
-        is_over = self._has_begun and self._passes.left_evaluation
-        return not is_over and internals.is_inside_epoch(self.loader)
+        return not self._left_evaluation and internals.is_inside_epoch(self.loader)
+
+    @property
+    def _left_evaluation(self) -> bool:
+        return self._has_begun and self._passes.left_evaluation
 
     def _part(self, parameters: list[torch.Tensor]) -> dict[str, Any]:
         are_pending, is_sharded = (
@@ -128,9 +131,11 @@ class FabricLoader:
         )
         if are_pending and is_sharded:
             checkpoints.warn_at_saving(gradients.MISSING)
-        is_over = self._has_begun and self._passes.left_evaluation
+        state = (
+            internals.bookmark_after_pass(self.loader) if self._left_evaluation else self.loader.state_dict
+        )
         return {
-            "state": internals.bookmark_after_pass(self.loader)() if is_over else self.loader.state_dict(),
+            "state": state(),
             "generators": rng.capture(self._fabric.device),
             "gradients": gradients.capture(parameters) if are_pending and not is_sharded else None,
             "is_accumulating": are_pending,

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stoker._compat import lightning as compat
+from stoker.checks import length_of
 from stoker.device import rng
 from stoker.errors import StateMismatch
 from stoker.integrations import buffers, checkpoints, gradients, loaders
@@ -198,7 +199,4 @@ class Resume:
 
 
 def _length(loader: Any, default: int) -> int:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return default
+    return default if (length := length_of(loader)) is None else length

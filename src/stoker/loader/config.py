@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from stoker._compat import datasets as hugging_face
 from stoker._compat import torch as torch_private
-from stoker.checks import group_rank
+from stoker.checks import group_rank, length_of
 from stoker.engine.backend import executor_kind
 from stoker.engine.budget import TORCH_PREFETCH_FACTOR, Limits
 from stoker.engine.protocol import Runner, WorkerEnv
@@ -231,11 +231,7 @@ class Config:
         }
         if self.is_stream:
             return common
-        try:
-            length = len(self.dataset)
-        except (TypeError, NotImplementedError):
-            length = None
-        return {**common, "dataset length": length, **self.source.identity()}
+        return {**common, "dataset length": length_of(self.dataset), **self.source.identity()}
 
     def batching(self) -> dict[str, Any]:
         source = self.source

@@ -58,8 +58,7 @@ class EpochCounter:
         return self.of_dataset(dataset) if is_followed or self.asked is not None else None
 
     def set(self, epoch: int, source: IndexSource, dataset: Any) -> None:
-        for holder in source.epoch_holders:
-            holder.set_epoch(epoch)
+        source.set_epoch(epoch)
         if takes_epoch(dataset):
             dataset.set_epoch(epoch)
         self.following = self.asked = epoch

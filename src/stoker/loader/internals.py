@@ -141,7 +141,7 @@ def seek(loader: DataLoader[Any], epoch: int, batches: int, *, was_torchs: bool)
         torch_seed = source.iterable.torch_seed + epoch
     if batches and not source.is_indexed and not _is_repeatable(source, epoch):
         return False
-    _set_epoch(source, epoch)
+    source.set_epoch(epoch)
     epochs = EpochState(epoch, epoch, None, None, None, shuffle_is_set=True)
     saved = Checkpoint(
         **config.checkpoint_fields(),
@@ -167,14 +167,9 @@ def _is_repeatable(source: IndexSource, epoch: int) -> bool:
     """Whether the samplers' order depends on the epoch alone, judged by reading its start twice."""
 
     def start() -> str:
-        _set_epoch(source, epoch)
+        source.set_epoch(epoch)
         return repr(list(islice(source.iterable, _COMPARED)))
 
     with global_rng.preserved():
         before = global_rng.marks()
         return start() == start() and global_rng.marks() == before
-
-
-def _set_epoch(source: IndexSource, epoch: int) -> None:
-    for holder in source.epoch_holders:
-        holder.set_epoch(epoch)

@@ -212,8 +212,7 @@ class Position:
         self.inner(config).restore(saved.inner or {}, is_between_passes=not saved.is_open)
         # If the trainer had set the next epoch before the load, it has to take effect again.
         if saved.generators and (epoch := self.epochs.of_samplers(source)) == epochs.epoch + 1:
-            for holder in source.epoch_holders:
-                holder.set_epoch(epoch)
+            source.set_epoch(epoch)
         was = epochs.asked if epochs.of_dataset is None else epochs.of_dataset
         if (
             saved.inner

@@ -17,6 +17,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from stoker._compat import monai
+from stoker.checks import length_of
 from stoker.state.code_variables import attributes_of
 
 Landmarks = dict[str, list[int]]  # by the path of a list, checksums of the names at a few places in it
@@ -49,7 +50,7 @@ def _lists(dataset: Any, path: str, depth: int) -> dict[str, Sequence[Any]]:
     for name, value in list(attributes.items()):
         if type(value) in (list, tuple) and len(value) > 1 and not found:
             is_listing = name == "indices" if isinstance(dataset, Subset) else _name(value[0]) is not None
-            if is_listing and (isinstance(dataset, Subset) or _has_length(dataset, len(value))):
+            if is_listing and (isinstance(dataset, Subset) or length_of(dataset) == len(value)):
                 found[f"{path}.{name}"] = value
     if order := monai.smart_cache_order(dataset):
         found[f"the cache of {path}"] = order
@@ -59,13 +60,6 @@ def _lists(dataset: Any, path: str, depth: int) -> dict[str, Sequence[Any]]:
     for name, part in inner.items() if depth else ():
         found |= _lists(part, f"{path}.{name}", depth - 1)
     return found
-
-
-def _has_length(dataset: Any, length: int) -> bool:
-    try:
-        return len(dataset) == length
-    except (TypeError, NotImplementedError):
-        return False
 
 
 def _at_places(records: Sequence[Any]) -> list[int]:

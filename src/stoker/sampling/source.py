@@ -92,6 +92,10 @@ class IndexSource:
                         return int(cast(int, epoch))
         return None
 
+    def set_epoch(self, epoch: int) -> None:
+        for holder in self.epoch_holders:
+            holder.set_epoch(epoch)
+
     @property
     def seeded_shuffles(self) -> list[SeededShuffle]:
         return [link for link in self.chain if isinstance(link, SeededShuffle)]

@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampler, default_collate
 
 from bench.measure import Budget, Run, steady_run
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import CORES, WORKLOADS, Workload
 
 PEERS = ("torch", "torchdata", "SPDL", "Grain")
 
@@ -215,17 +215,22 @@ def run_loader(library: str, workload: str, settings: dict, budget: Budget, size
 
 def settings_for_computing(workload: Workload) -> dict[str, list[dict]]:
     """What the peers try where the cores are the limit."""
-    counts = [n for n in workload.workers if n]
+    processes = sorted({max(2, CORES // 2), CORES})
+    threads = sorted({2, *processes})  # where they queue for the GIL, few are best on any machine
     return {
         "torch": [{"num_workers": n} for n in workload.workers],
         "torchdata": [
-            *({"num_workers": n} for n in (0, 2)),
-            *({"nodes": method, "num_workers": 2} for method in ("thread", "process")),
+            *({"num_workers": n} for n in (0, *processes)),
+            *({"nodes": "thread", "num_workers": n} for n in threads),
+            *({"nodes": "process", "num_workers": n} for n in processes),
         ],
-        "SPDL": [*({"threads": n} for n in counts), {"processes": 2}],
+        "SPDL": [
+            *({"threads": n} for n in sorted({1, *threads, max(workload.workers)})),
+            *({"processes": n} for n in processes),
+        ],
         "Grain": [
-            *({"threads": n, "collate": collate} for n in (0, 2) for collate in ("numpy", "torch")),
-            {"processes": 2},
+            *({"threads": n, "collate": collate} for n in (0, *threads) for collate in ("numpy", "torch")),
+            *({"processes": n} for n in processes),
         ],
     }
 

@@ -11,13 +11,14 @@ from pathlib import Path
 from statistics import median
 
 from bench.contenders import PEERS, import_library, run_loader, settings_for_computing, settings_for_waiting
-from bench.harness import Options, Table, in_fresh_process, interleave, progress, times, with_spread
+from bench.harness import Options, Table, cell, in_fresh_process, interleave, progress, times, with_spread
 from bench.measure import QUICK, Budget, Run, consume
-from bench.workloads import WORKLOADS
+from bench.workloads import CORES, WORKLOADS
 
 TITLE = "Samples a second"
 PEER_SETTINGS = Path(__file__).parent.parent / "peer_settings.json"
 CLOSE_BEHIND = 0.8  # whatever is slower than this share of the fastest is not measured again
+WORKERS_A_TRIAL = 8  # more of them take longer to start, so their trial is longer in proportion
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Case:
     stoker: dict
     reads: int = 0  # for samples that wait: how many may be read at once
     variant: str = ""
+    size: int | None = None  # in samples, if not the workload's default
 
     @property
     def name(self) -> str:
@@ -49,12 +51,17 @@ class Case:
         return settings_for_computing(workload)
 
 
+def on_every_core(workload: str, samples_a_core: int) -> Case:
+    """The epoch grows with the workers, or its start and end would be most of it."""
+    return Case(workload, {"num_workers": CORES}, size=samples_a_core * CORES)
+
+
 STRAGGLERS = Case("stragglers", {"num_workers": 8, "seed": 0}, reads=8, variant="in order")
 CASES = [
-    Case("photos", {"num_workers": 2}),
-    Case("clips", {"num_workers": 2}),
-    Case("rows", {"num_workers": 2}),
-    Case("tokens", {"num_workers": 2}),
+    on_every_core("photos", 512),
+    on_every_core("clips", 128),
+    on_every_core("rows", 100_000),
+    on_every_core("tokens", 8_000),
     Case("tensors", {"num_workers": 0}),
     STRAGGLERS,
     Case("stragglers", {"num_workers": 8, "in_order": False}, reads=8, variant="any order"),
@@ -75,10 +82,19 @@ def trial_rate(loader: Iterable, seconds: float) -> float:
     return max(best, samples / elapsed)
 
 
+def start_allowance(settings: dict) -> float:
+    return max(1, settings.get("num_workers", settings.get("processes", 0)) / WORKERS_A_TRIAL)
+
+
+def described(settings: dict) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
 def search(library: str, case: Case, seconds: float) -> dict:
     """The library's best settings: short trials where the cores are the limit, and a longer one to decide."""
     workload = WORKLOADS[case.workload]
-    dataset, open_loader = workload.build(), import_library(library)
+    dataset = workload.build(case.size) if case.size else workload.build()
+    open_loader = import_library(library)
 
     def rate(settings: dict, seconds: float) -> float:
         gc.collect()  # stops the workers of the trial before
@@ -88,7 +104,9 @@ def search(library: str, case: Case, seconds: float) -> dict:
     candidates = case.peer_settings()[library]
     if not case.reads:
         rate(candidates[0], seconds / 4)  # so that the first trial does not pay for a cold process
-        rates = [rate(settings, seconds) for settings in candidates]
+        rates = [rate(settings, seconds * start_allowance(settings)) for settings in candidates]
+        for settings, found in zip(candidates, rates, strict=True):
+            progress(f"  {library} {described(settings)}: {cell(found)}")
         second, first = sorted(range(len(rates)), key=rates.__getitem__)[-2:]
         if rates[second] < CLOSE_BEHIND * rates[first]:
             return candidates[first]
@@ -97,21 +115,25 @@ def search(library: str, case: Case, seconds: float) -> dict:
 
 
 def best_settings(case: Case, options: Options) -> dict[str, dict]:
-    """As the latest search stored them. On another kind of machine, search again."""
-    known = json.loads(PEER_SETTINGS.read_text())
+    """As the latest search on as many cores stored them. On another kind of machine, search again."""
+    by_cores = json.loads(PEER_SETTINGS.read_text())
+    known = by_cores.setdefault(f"{CORES} cores", {})
     if options.search or case.name not in known:
         progress(f"{case.name}: searching for the peers' best settings")
         seconds = 0.2 if options.quick else 0.7
         known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
         if not options.quick:
-            PEER_SETTINGS.write_text(json.dumps(known, indent=1) + "\n")
+            PEER_SETTINGS.write_text(json.dumps(by_cores, indent=1) + "\n")
     return known[case.name]
 
 
 def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, list[Run]]:
     progress(f"{case.name}: measuring")
     budget = case.budget(options)
-    calls = {name: (run_loader, name, case.workload, chosen, budget) for name, chosen in settings.items()}
+    calls = {
+        name: (run_loader, name, case.workload, chosen, budget, case.size)
+        for name, chosen in settings.items()
+    }
     runs = interleave(calls, 1)
     fastest = max((runs[peer][0].rate for peer in PEERS if peer in runs), default=0)
     # Waiting hardly depends on the machine's speed, so fewer runs settle it.
@@ -135,7 +157,7 @@ def summary_row(case: Case, runs: dict[str, list[Run]]) -> dict:
 def detail_row(label: str, settings: dict, runs: list[Run]) -> dict:
     return {
         "workload: loader": label,
-        "settings": " ".join(f"{name}={value}" for name, value in settings.items()),
+        "settings": described(settings),
         "first batch, ms": median(run.first_batch for run in runs) * 1e3,
         "peak memory, MB": median(run.megabytes for run in runs),
     }

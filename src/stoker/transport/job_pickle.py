@@ -2,7 +2,8 @@
 
 The pickle and its arrays go in one anonymous file, which each worker maps privately: the arrays are
 shared until written to, as after a fork. What only multiprocessing can hand to a child (locks,
-queues, shared tensors) is left out, and goes with each worker's own arguments.
+queues, shared tensors) is left out, and goes with each worker's own arguments. A class whose pickle
+depends on where the worker runs has a method `reduce_for(peer)`, which takes the place of `__reduce__`.
 
 Pickling `random.random` or `np.random.rand` copies the global generator behind it. If a job's
 `names_global_generators` is true, they stand for the worker's own instead, as they do after a fork.
@@ -123,6 +124,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(value)
         if id(value) in self.by_name:
             return pkgutil.resolve_name, (self.by_name[id(value)],)
+        if reduce_for := getattr(type(value), "reduce_for", None):
+            return reduce_for(value, self._peer)
         torch = sys.modules.get("torch")
         is_tensor = torch is not None and isinstance(value, torch.Tensor)
         if self._peer is Peer.SPAWNED and (_is_shared_tensor(value) if is_tensor else _is_handle(value)):

@@ -165,8 +165,8 @@ def copy_on_write(workers: Sequence[Series]) -> Finding | None:
         "Memory grows through copy-on-write",
         f"In {_listed([name for _, name in copied])}, up to {format_bytes(max(copied)[0])} that was shared "
         "with the trainer became a private copy.",
-        "Reading a Python object writes its reference count, which copies its page. Keep large lists and "
-        "dicts of the dataset in numpy arrays, tensors or Arrow tables.",
+        "Reading a Python object writes its reference count, which copies its page. Keep the dataset's "
+        "large lists in a stoker.SharedList, and its numbers in numpy arrays or tensors.",
     )
 
 

@@ -17,12 +17,14 @@ from typing import Any
 from torch.utils.data import Subset
 
 from stoker._compat import monai
+from stoker.cache.shared_list import SharedList
 from stoker.checks import length_of
 from stoker.state.code_variables import attributes_of
 
 Landmarks = dict[str, list[int]]  # by the path of a list, checksums of the names at a few places in it
 
 _PLACES, _DEEPEST, _MOST_PARTS = 8, 4, 8
+_LISTS = (list, tuple, SharedList)
 
 
 def landmarks(dataset: Any) -> Landmarks:
@@ -43,12 +45,13 @@ def reordered(dataset: Any, saved: Landmarks) -> str | None:
 
 def _lists(dataset: Any, path: str, depth: int) -> dict[str, Sequence[Any]]:
     """A subset's indices, or else the first list of names, of the dataset and of those that it wraps."""
-    if type(dataset) in (list, tuple):
+    dataset = _unwrapped(dataset)
+    if type(dataset) in _LISTS:
         return {path: dataset} if dataset and _name(dataset[0]) is not None else {}
     attributes = attributes_of(dataset)
     found: dict[str, Sequence[Any]] = {}
     for name, value in list(attributes.items()):
-        if type(value) in (list, tuple) and len(value) > 1 and not found:
+        if type(value) in _LISTS and len(value) > 1 and not found:
             is_listing = name == "indices" if isinstance(dataset, Subset) else _name(value[0]) is not None
             if is_listing and (isinstance(dataset, Subset) or length_of(dataset) == len(value)):
                 found[f"{path}.{name}"] = value
@@ -60,6 +63,13 @@ def _lists(dataset: Any, path: str, depth: int) -> dict[str, Sequence[Any]]:
     for name, part in inner.items() if depth else ():
         found |= _lists(part, f"{path}.{name}", depth - 1)
     return found
+
+
+def _unwrapped(dataset: Any) -> Any:
+    """`cache.dataset(...)` adds nothing to a path, so a state still fits once a cache is added or removed."""
+    for _ in range(_DEEPEST):
+        dataset = attributes_of(dataset).get("__wrapped__", dataset)
+    return dataset
 
 
 def _at_places(records: Sequence[Any]) -> list[int]:

@@ -2,8 +2,8 @@
 
 The pickle and its arrays go in one anonymous file, which each worker maps privately: the arrays are
 shared until written to, as after a fork. What only multiprocessing can hand to a child (locks,
-queues, shared tensors) is left out, and goes with each worker's own arguments. A class whose pickle
-depends on where the worker runs has a method `reduce_for(peer)`, which takes the place of `__reduce__`.
+queues, shared tensors, `SharedBytes`) is left out, and goes with each worker's own arguments. A class whose
+pickle depends on where the worker runs has a method `reduce_for(peer)`, used in place of `__reduce__`.
 
 Pickling `random.random` or `np.random.rand` copies the global generator behind it. If a job's
 `names_global_generators` is true, they stand for the worker's own instead, as they do after a fork.
@@ -27,6 +27,7 @@ import cloudpickle
 from stoker.transport import names
 from stoker.transport.names import Peer
 from stoker.transport.segments import LARGE_BYTES, Segment, create_file
+from stoker.transport.shared_bytes import SharedBytes
 
 _ALIGNMENT = 64
 _GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
@@ -148,6 +149,8 @@ def _is_handle(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (ctypes.Array, ctypes.Structure)) or isinstance(kind, type(ctypes.c_int)):
         return hasattr(value, "_wrapper")  # made by multiprocessing.sharedctypes
+    if kind is SharedBytes:
+        return value.file is not None
     return _is_handle_class(kind)  # type: ignore[arg-type,unused-ignore]
 
 

@@ -9,11 +9,14 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stoker import job as job  # now, so that it sees each fork
 from stoker.call_context import context
 from stoker.errors import StateMismatch, StokerError, WorkerDied
 
 if TYPE_CHECKING:
     from stoker import integrations as integrations
+    from stoker.cache.api import Cache
+    from stoker.cache.shared_list import SharedList
     from stoker.diagnostics.monitor import Monitor
     from stoker.fetch.lazy import LazyDataset
     from stoker.fetch.ray_cluster import RayCluster
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Cache",
     "ConcatIndices",
     "DataLoader",
     "DistributedSampler",
@@ -32,6 +36,7 @@ __all__ = [
     "Monitor",
     "Pipeline",
     "RayCluster",
+    "SharedList",
     "StateMismatch",
     "StokerError",
     "WorkerDied",
@@ -40,6 +45,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Cache": "cache.api",
     "ConcatIndices": "sampling.mixture",
     "DataLoader": "loader.data_loader",
     "DistributedSampler": "sampling.samplers",
@@ -48,6 +54,7 @@ _MODULES = {
     "Monitor": "diagnostics.monitor",
     "Pipeline": "pipeline.api",
     "RayCluster": "fetch.ray_cluster",
+    "SharedList": "cache.shared_list",
     "prefetch": "pipeline.api",
 }
 

@@ -61,6 +61,14 @@ def canonical_batches(indices: list[Any] | np.ndarray[Any, Any], size: int) -> l
     return [head + packed[begin : begin + step] for begin in range(0, len(packed) - step + 1, step)]
 
 
+class CacheUse:
+    """One reader's use of any `Cache` in one pass."""
+
+    def __init__(self) -> None:
+        self.hits = self.misses = 0  # that have not been reported yet
+        self.served: dict[bytes, tuple[object, int]] = {}  # by function: see `cache.memo`
+
+
 class Context:
     """The position of one call into user code, and random generators keyed to it."""
 
@@ -68,6 +76,7 @@ class Context:
     slot: Callable[..., int] = int  # asked only when `rng` is used, so that cheap samples pay nothing for it
     device: Any = "cpu"
     has_drawn = False  # user code has asked for one of the generators
+    cache_use: CacheUse | None = None
     _digest: bytes | None = None
     _rng: np.random.Generator | None = None
     _rng_place: tuple[str, int] | None = None
@@ -126,6 +135,7 @@ class _ThreadState(threading.local):
     context: Context | None = None
     # True on Stoker's own threads, which must leave the global generators to the trainer.
     background: bool = False
+    context_calls: int = 0
 
 
 this_thread = _ThreadState()
@@ -141,4 +151,5 @@ def context() -> Context:
         >>> def __getitem__(self, index):
         ...     flip = stoker.context().rng.random() < 0.5  # the same on any worker, and after a resume
     """
+    this_thread.context_calls += 1
     return this_thread.context or Context((os.urandom(16),), 0, 0)

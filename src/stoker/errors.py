@@ -36,6 +36,10 @@ class StateMismatch(StokerError, ValueError):
     """
 
 
+class NotCacheable(StokerError, ValueError):
+    """What was given to a `Cache` cannot be cached. It is no fault of a sample, so `on_error` raises it."""
+
+
 def mismatch(what: str, saved: object, present: object, advice: str = "") -> StateMismatch:
     """The error for a value that differs between the checkpoint and the present run."""
     return StateMismatch(

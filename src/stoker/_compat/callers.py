@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from types import FrameType
 
 
 def is_deterministic_engine_calling() -> bool:
@@ -13,6 +14,18 @@ def is_deterministic_engine_calling() -> bool:
     return opens is not None and any(
         frame.f_code is opens for frame, _ in traceback.walk_stack(sys._getframe())
     )
+
+
+def torch_fetcher() -> object | None:
+    """The object by which torch's own loader is reading a dataset, if it is. Each pass has a new one."""
+    scope = getattr(sys.modules.get("torch.utils.data._utils.fetch"), "__dict__", None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and scope:
+        if frame.f_globals is scope and frame.f_code.co_name == "fetch":
+            fetcher: object = frame.f_locals["self"]
+            return fetcher
+        frame = frame.f_back
+    return None
 
 
 def is_accelerate_copying() -> bool:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing import current_process
 from multiprocessing.process import ORIGINAL_DIR  # type: ignore[attr-defined,unused-ignore]
 from multiprocessing.util import Finalize, get_temp_dir
 from typing import Any
@@ -14,6 +15,11 @@ from typing import Any
 def at_process_exit(callback: Callable[[], None]) -> None:
     """Unlike `atexit`, this also runs in a multiprocessing child, and before daemon children are killed."""
     Finalize(None, callback, exitpriority=20)
+
+
+def pass_to_children(name: str, value: object) -> None:
+    """Each process that multiprocessing starts from now on gets the value: pickled, unless it is forked."""
+    current_process()._config[name] = value  # type: ignore[attr-defined]
 
 
 def socket_folder() -> str:

@@ -27,7 +27,10 @@ def bit_generator_of(legacy: np.random.RandomState) -> Any:
 
 def numpy_words() -> bytes | None:
     """The state of numpy's global generator less a cached Gaussian; None if it is not the usual kind."""
-    bits = numpy_bits()
+    return twister_words(numpy_bits())
+
+
+def twister_words(bits: Any) -> bytes | None:
     return (
         ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
         if type(bits) is np.random.MT19937

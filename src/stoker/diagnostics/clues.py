@@ -27,6 +27,8 @@ class ProbeReadings(NamedTuple):
     measured_seconds: float = 0.0
     blocked_seconds: float = 0.0  # the part of those in which it did not want a core
     queued_seconds: float = 0.0  # and the part in which it wanted one and had none
+    cache_hits: int = 0
+    cache_misses: int = 0
 
 
 class Origin(NamedTuple):

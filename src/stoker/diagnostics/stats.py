@@ -51,6 +51,9 @@ class Stats:
     device_wait_seconds: float = 0.0
     blocked_fraction: float = 0.0
     queued_fraction: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_hit_rate: float = 0.0
     worker_busy: tuple[float, ...] = ()
     stages: tuple[StageStats, ...] = ()
     slowest: tuple[Slow, ...] = ()
@@ -85,6 +88,7 @@ class Stats:
         unit, whole = ("items", "items") if self.stages else ("samples", "batches")
         amount = f"{self.batches:,} {whole} in {format_seconds(self.loop_seconds)}"
         stalled = share(self.device_wait_seconds, self.loop_seconds)
+        calls = self.cache_hits + self.cache_misses
         rows = [
             ("throughput", f"{self.samples_per_second:,.1f} {unit}/s; {amount}"),
             ("waiting", f"{self.wait_fraction:.0%} of the loop; {_times(percentiles)}"),
@@ -92,6 +96,7 @@ class Stats:
             ("time in", _times(steps)),
             ("workers busy", " ".join(f"{busy:.0%}" for busy in self.worker_busy)),
             ("stages busy", ", ".join(f"{stage.name} {stage.busy:.0%}" for stage in self.stages)),
+            ("cache", f"{self.cache_hit_rate:.0%} hit rate; {calls:,} calls" if calls else ""),
             ("buffered", format_bytes(self.buffered_bytes)),
             ("faults", f"{self.restarts:,} restarts, {self.errors:,} errors"),
             *(("" if place else "slowest", str(slow)) for place, slow in enumerate(self.slowest[:_SHOWN])),

@@ -13,7 +13,7 @@ from stoker import global_rng
 from stoker.call_context import canonical, this_thread
 from stoker.engine.failure import Failure, attributes_of, text_of, with_message
 from stoker.engine.status import Phase
-from stoker.errors import WorkerDied
+from stoker.errors import NotCacheable, WorkerDied
 from stoker.fetch.messages import BadSample, IndexPayload
 from stoker.fetch.runner import LoaderRunner
 from stoker.interrupts import is_interrupt
@@ -92,6 +92,8 @@ class Batch:
         return dataset.__getitems__([index]) if self.is_whole else dataset[index]
 
     def is_sample_error(self, error: BaseException) -> bool:
+        if isinstance(error, NotCacheable):
+            return False
         return isinstance(error, Exception) and (self.runner.env.own_process or not is_for_trainer(error))
 
     def instead_of(self, slot: int, error: BaseException) -> tuple[Any, Any]:

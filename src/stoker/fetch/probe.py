@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stoker.call_context import CacheUse
 from stoker.diagnostics.clues import ProbeReadings
 from stoker.diagnostics.counters import LONG_SECONDS, SLOWEST
 from stoker.engine.protocol import WorkerEnv
@@ -35,6 +36,7 @@ class WorkerProbe:
         self._config = config
         self.measure_at = _next_tick()
         self._readings: dict[str, Any] = {}
+        self.cache_use = CacheUse()
         self._batches, self._has_peers = 0, False
         self._private_generators: Callable[[], Mapping[str, Any]] = dict
         self._watch: GeneratorWatch | None = None
@@ -104,6 +106,10 @@ class WorkerProbe:
         if self.tally:
             with contextlib.suppress(Exception):
                 self._report_stream(self.tally)
+        if (use := self.cache_use).served:
+            self._readings.update(cache_hits=use.hits, cache_misses=use.misses)
+            use.hits -= self._readings["cache_hits"]  # other threads may be counting
+            use.misses -= self._readings["cache_misses"]
         if not (self._slow or self._readings):
             return (), None
         slow, self._slow, readings, self._readings = self._slow, [], self._readings, {}

@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from stoker import global_rng
 from stoker._compat import torch as torch_private
-from stoker.call_context import Context, this_thread
+from stoker.call_context import CacheUse, Context, this_thread
 from stoker.collate.collator import Collator
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.ray import built
@@ -87,7 +87,7 @@ class LoaderRunner(ABC):
         was_new = self._is_new
         if config.rewind_to and not (was_new or config.rewind_to.ended):
             self._rewind(config.rewind_to)
-        self.epoch = config
+        self.epoch, self.probe.cache_use = config, CacheUse()
         if was_new:
             try:
                 self._start()
@@ -136,7 +136,9 @@ class LoaderRunner(ABC):
 
     def context(self, batch: int, *key: object) -> Context:
         epoch, env = self.epoch.epoch, self.env
-        return Context((self.epoch.root, epoch, batch, *key), epoch, batch, env.worker_id, env.num_workers)
+        context = Context((self.epoch.root, epoch, batch, *key), epoch, batch, env.worker_id, env.num_workers)
+        context.cache_use = self.probe.cache_use
+        return context
 
     def call(self, context: Context, function: Callable[[Any], Any], argument: Any) -> Any:
         """Run user code in a context."""

@@ -42,6 +42,7 @@ class StatsCollector(ConsumerCounters):
         self.has_unsaved_state = False  # a worker's dataset has one, which the trainer could not know
         self._fetch = self._collate = self._transform = self._worked = 0.0
         self._measured = self._blocked = self._queued = 0.0
+        self._cache_hits = self._cache_misses = 0
         self._slowest = Slowest()
         self._circumstances = Circumstances()
         self._findings: dict[str, Finding] = {}
@@ -91,6 +92,8 @@ class StatsCollector(ConsumerCounters):
                 self._measured += readings.measured_seconds
                 self._blocked += readings.blocked_seconds
                 self._queued += readings.queued_seconds
+                self._cache_hits += readings.cache_hits
+                self._cache_misses += readings.cache_misses
                 if readings.marks or readings.beginning or readings.whole or readings.only_core:
                     self._compare(result, run, readings)
         if waiting_since is not None:
@@ -129,6 +132,9 @@ class StatsCollector(ConsumerCounters):
             device_wait_seconds=self.device.wait_seconds,
             blocked_fraction=share(self._blocked, measured),
             queued_fraction=share(self._queued, measured),
+            cache_hits=self._cache_hits,
+            cache_misses=self._cache_misses,
+            cache_hit_rate=share(self._cache_hits, self._cache_hits + self._cache_misses),
             worker_busy=tuple(share(busy.get(n, 0.0), self.loop_seconds) for n in range(self._num_workers)),
             slowest=self._slowest.entries,
             findings=tuple(self._findings.values()),

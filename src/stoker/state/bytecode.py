@@ -35,7 +35,7 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 @_remembered
 def global_names(code: CodeType) -> tuple[str, ...]:
     kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
-    return tuple(dict.fromkeys(value for name, value in _steps(code) if name in kinds))
+    return tuple(dict.fromkeys(value for name, value in steps_of(code) if name in kinds))
 
 
 @_remembered
@@ -48,7 +48,7 @@ def shuffled_in(code: CodeType) -> frozenset[str]:
 def shuffles_parts(code: CodeType) -> bool:
     """Whether it shuffles something that is neither an attribute nor a new list."""
     arguments = [steps for steps in _shuffled(code) if steps and not _is_attribute(steps)]
-    pairs = pairwise(_steps(code) if arguments else ())
+    pairs = pairwise(steps_of(code) if arguments else ())
     made = {value for (before, _), (name, value) in pairs if name == "STORE_FAST" and "CALL" in before}
     return any(len(steps) > 1 or steps[0][1] not in made for steps in arguments)
 
@@ -56,7 +56,7 @@ def shuffles_parts(code: CodeType) -> bool:
 @_remembered
 def ignores_argument(code: CodeType) -> bool:
     """Whether a method has one argument besides `self`, and never uses it."""
-    return code.co_argcount == 2 and ("LOAD_FAST", code.co_varnames[1]) not in _steps(code)
+    return code.co_argcount == 2 and ("LOAD_FAST", code.co_varnames[1]) not in steps_of(code)
 
 
 @_remembered
@@ -90,7 +90,7 @@ def assigned_by(method: Any) -> str | None:
 
 @_remembered
 def _assigned_in(code: CodeType) -> str | None:
-    steps, (owner, argument) = _steps(code), code.co_varnames[:2]
+    steps, (owner, argument) = steps_of(code), code.co_varnames[:2]
     for first, second, (name, attribute) in zip(steps, steps[1:], steps[2:], strict=False):
         if name == "STORE_ATTR" and [first, second] == [("LOAD_FAST", argument), ("LOAD_FAST", owner)]:
             return str(attribute)
@@ -99,7 +99,7 @@ def _assigned_in(code: CodeType) -> str | None:
 
 def _shuffled(code: CodeType) -> Iterator[list[Step]]:
     """For each call of a `shuffle`, the steps that give its argument."""
-    steps = _steps(code) if "shuffle" in names_in(code) else []
+    steps = steps_of(code) if "shuffle" in names_in(code) else []
     for place, (name, value) in enumerate(steps):
         if name in _LOADS and value == "shuffle":
             argument = list(takewhile(lambda step: "CALL" not in step[0], steps[place + 1 :]))
@@ -110,7 +110,7 @@ def _shuffled(code: CodeType) -> Iterator[list[Step]]:
 def _statements(code: CodeType) -> Iterator[list[Step]]:
     """Roughly: each ends where a value is stored, dropped, tested or returned."""
     steps: list[Step] = []
-    for step in _steps(code):
+    for step in steps_of(code):
         if step[0] not in ("COPY", "DUP_TOP"):  # of `self`, in `self.count += 1`
             steps.append(step)
         if step[0].startswith(("STORE_", "DELETE_", "POP_", "RETURN_", "JUMP_")):
@@ -122,7 +122,7 @@ def _is_attribute(steps: list[Step]) -> bool:
     return len(steps) == 2 and steps[1][0] == "LOAD_ATTR"
 
 
-def _steps(code: CodeType) -> list[Step]:
+def steps_of(code: CodeType) -> list[Step]:
     """With those of inner functions, and with one name for the ways in which versions load a local."""
     steps: list[Step] = []
     for each in dis.get_instructions(code):
@@ -134,4 +134,4 @@ def _steps(code: CodeType) -> list[Step]:
             steps += zip(kinds, each.argval, strict=True)
         elif each.opname != "PUSH_NULL":
             steps.append((each.opname, each.argval))
-    return steps + [step for each in code.co_consts if type(each) is CodeType for step in _steps(each)]
+    return steps + [step for each in code.co_consts if type(each) is CodeType for step in steps_of(each)]

@@ -131,7 +131,7 @@ def methods_reached(kind: type, start: str) -> list[CodeType]:
 def _of_class(kind: type) -> Iterator[Variable]:
     if package_of(kind) in _NOT_READ and package_of(kind) not in _MADE_BY_CALL:
         return
-    prefix, attributes = f"{_module_name(kind.__module__)}.{kind.__qualname__}", vars(kind)
+    prefix, attributes = f"{module_name(kind.__module__)}.{kind.__qualname__}", vars(kind)
     for name, value in list(attributes.items()):
         if type(value) in _WRAPPED:
             yield Variable(f"{prefix}.{name}", (_unwrapped(value),), 0)
@@ -143,7 +143,7 @@ def _of_class(kind: type) -> Iterator[Variable]:
 
 
 def _of_function(function: FunctionType) -> Iterator[Variable]:
-    scope, prefix = function.__globals__, f"{_module_name(function.__module__)}.{function.__qualname__}"
+    scope, prefix = function.__globals__, f"{module_name(function.__module__)}.{function.__qualname__}"
     if "__wrapped__" in vars(function):
         yield Variable(prefix, vars(function), "__wrapped__")
     if str(scope.get("__name__")).partition(".")[0] in _NOT_READ:
@@ -179,7 +179,7 @@ def _of_module(
     scope: dict[str, Any], own: tuple[str, ...], names: tuple[str, ...], done: set[int]
 ) -> Iterator[Variable]:
     """Those in `own`. Also `utils.rng`, where `own` has the first word and `names` the second."""
-    module = _module_name(scope.get("__name__"))
+    module = module_name(scope.get("__name__"))
     if id(scope) in done or module.partition(".")[0] in _NOT_READ:
         return
     done.add(id(scope))
@@ -196,6 +196,6 @@ def _unwrapped(method: Any) -> Any:
     return getattr(method, _WRAPPED[type(method)]) if type(method) in _WRAPPED else method
 
 
-def _module_name(name: object) -> str:
+def module_name(name: object) -> str:
     """A spawned process has the main script under another name."""
     return "__main__" if name == "__mp_main__" else str(name)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stoker import global_rng
-from stoker._compat.rng import bit_generator_of, python_words
+from stoker._compat.rng import bit_generator_of, python_words, twister_words
 from stoker.state.serialize import Serialized, deserialize, serialize
 
 _TWISTER = struct.Struct("=625I")  # 624 words and the position among them
@@ -63,6 +63,15 @@ def save(generator: Any) -> Serialized:
     return serialize([_kind(generator), state])
 
 
+def mark(generator: Any) -> object:
+    """A value that changes with each draw, and is far quicker to get than the state."""
+    if isinstance(generator, random.Random):
+        return python_words(generator), vars(generator).get("gauss_next")
+    if isinstance(generator, _KINDS) and (words := twister_words(_bits(generator))):
+        return words  # less a cached Gaussian
+    return pickle.dumps(get_state(generator))
+
+
 class Saver:
     """Gives `save(generator)`, and quickly while the generator has not moved."""
 
@@ -72,14 +81,11 @@ class Saver:
 
     def __call__(self) -> Serialized:
         generator, latest = self._generator, self._latest
-        if isinstance(generator, np.random.RandomState):  # asking it is most of the work
+        if isinstance(generator, np.random.RandomState):  # its mark misses a cached Gaussian
             return save(generator)
-        if isinstance(generator, random.Random):
-            mark: object = python_words(generator), vars(generator).get("gauss_next")
-        else:
-            mark = pickle.dumps(get_state(generator))
-        if latest is None or latest[0] != mark:
-            latest = self._latest = mark, save(generator)
+        now = mark(generator)
+        if latest is None or latest[0] != now:
+            latest = self._latest = now, save(generator)
         return latest[1]
 
 

@@ -38,17 +38,18 @@ class TrainingLoop:
             self._verdicts[kind] = self._by_class(kind)
         if (verdict := self._verdicts[kind]) is not None:
             return verdict
-        return any(map(self._is_part_class, set(map(type, list(attributes_of(value).values())))))
+        return any(map(self.is_part, set(map(type, list(attributes_of(value).values())))))
 
     def _by_class(self, kind: type) -> bool | None:
         """None if it depends on what the object holds."""
-        if self._is_part_class(kind):
+        if self.is_part(kind):
             return True
         if is_dataset(kind) or issubclass(kind, (type, ModuleType)):
             return False
         return None if _FRAMEWORKS.isdisjoint(map(package_of, kind.__mro__)) else True
 
-    def _is_part_class(self, kind: type) -> bool:
+    def is_part(self, kind: type) -> bool:
+        """A loader, an optimizer or the like, as opposed to an object that holds one."""
         if kind not in self._is_part:
             named = [base for base in kind.__mro__ if base.__name__ in _PARTS]
             self._is_part[kind] = any(package_of(base) == _PARTS[base.__name__] for base in named)

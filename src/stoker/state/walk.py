@@ -116,6 +116,8 @@ class Walk:
             return self._visit_method(value, place)
         if kind is _CACHED_FUNCTION:
             return self._visit_cache(value, place)
+        if package_of(kind) == "stoker" and "__wrapped__" in attributes_of(value):
+            return self._visit_cached(value, place)
         if issubclass(kind, functools.partial):
             return self._visit_attributes(value, place, Attributes(value), ("func", "args", "keywords"))
         if issubclass(kind, ModuleType) or package_of(kind) in _CLOSED or private_rng.is_generator(value):
@@ -154,6 +156,14 @@ class Walk:
             for item in (part.values() if type(part) is dict else [part])
         ]
         return self._visit_items(list(filter(private_rng.is_generator, held)), place)
+
+    def _visit_cached(self, wrapper: Any, place: Place) -> bool:
+        """What a `Cache` wraps keeps its path, so that adding the cache changes no seed and no state."""
+        attributes = attributes_of(wrapper)
+        is_of_interest = self._visit(attributes["__wrapped__"], place)
+        return self._visit_attributes(wrapper, place, attributes, attributes.keys() & {"transform"}) or (
+            is_of_interest
+        )
 
     def _visit_method(self, method: Any, place: Place) -> bool:
         owner, function = method.__self__, getattr(method, "__func__", None)

@@ -34,7 +34,12 @@ class Packed(NamedTuple):
     nbytes: int
 
 
-def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> Packed:
+def encode(
+    value: object,
+    place: Place = np.copy,
+    peer: Peer = Peer.FORKED,
+    make_pickler: Callable[..., Pickler] | None = None,
+) -> Packed:
     """Pickle a value; `place` gives each large buffer a lasting home, which later changes do not reach."""
     forms: list[Form | None] = []
     buffers: list[Any] = []
@@ -58,7 +63,7 @@ def encode(value: object, place: Place = np.copy, peer: Peer = Peer.FORKED) -> P
         return False
 
     file = io.BytesIO()
-    pickler = _Pickler(file, 5, buffer_callback=keep_in_body)
+    pickler = (make_pickler or Pickler)(file, 5, buffer_callback=keep_in_body)
     pickler.peer = peer
     pickler.dump(value)
     body = file.getvalue()
@@ -89,7 +94,7 @@ def decode(packed: Packed) -> Any:
     return pickle.loads(body, buffers=parts)
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     """A pickler for batches: it also takes local classes and lambdas, and sends tensors as raw buffers."""
 
     peer = Peer.FORKED

@@ -32,12 +32,13 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _memfd_create = getattr(_libc, "memfd_create", None)  # conda's builds of Python lack `os.memfd_create`
-_MFD_CLOEXEC = 1
+_fallocate = getattr(_libc, "fallocate", None)
+_MFD_CLOEXEC, _PUNCH_HOLE = 1, 3
 
 
-def create_file(size: int) -> int:
+def create_file(size: int, label: str = "stoker") -> int:
     """A descriptor for sparse memory that has no name, so nothing outlives its users."""
-    descriptor: int = _memfd_create(b"stoker", _MFD_CLOEXEC) if _memfd_create else -1
+    descriptor: int = _memfd_create(label.encode(), _MFD_CLOEXEC) if _memfd_create else -1
     if descriptor < 0:  # another system, or a sandbox that forbids it
         with tempfile.TemporaryFile(prefix="stoker") as file:
             descriptor = os.dup(file.fileno())
@@ -47,6 +48,12 @@ def create_file(size: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def discard_range(descriptor: int, offset: int, size: int) -> None:
+    """Give a part of such a file back to the system, where the system can."""
+    if _fallocate:
+        _fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 class TensorBytes(np.ndarray):  # type: ignore[type-arg,unused-ignore]
@@ -69,10 +76,10 @@ def bytes_at(address: int, size: int, owner: object) -> TensorBytes:
 
 
 class Segment:
-    """One mapping of a whole file, unmapped when the last view of it dies."""
+    """One mapping of a whole file or of its first `size` bytes, unmapped when the last view of it dies."""
 
-    def __init__(self, descriptor: int, *, private: bool = False) -> None:
-        self.size = os.fstat(descriptor).st_size
+    def __init__(self, descriptor: int, *, private: bool = False, size: int | None = None) -> None:
+        self.size = size or os.fstat(descriptor).st_size
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
         self.address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if self.address == _MAP_FAILED:

@@ -27,6 +27,7 @@ from stoker.engine.ray.agent import REFRESH_PIPE, STATUS_FILE
 from stoker.engine.ray.pool import Pool
 from stoker.engine.status import Phase
 from stoker.engine.worker import ReplyBatcher
+from stoker.job import adopt as adopt_job_name
 from stoker.resources import Finalizer
 from stoker.transport.arena import Arena
 from stoker.transport.job_pickle import pickle_job, unpickle_job
@@ -88,7 +89,8 @@ class SerializedJob(NamedTuple):
 class StokerWorker:
     """The actor. It runs one job after another. Ray makes its calls in order, on the main thread."""
 
-    def __init__(self, trainers_path: list[str]) -> None:
+    def __init__(self, trainers_path: list[str], job_name: str) -> None:
+        adopt_job_name(job_name, is_in_ray=True)
         # Where the file system is shared, the trainer's modules are found without further ado.
         sys.path += [entry for entry in trainers_path if entry not in sys.path and os.path.isdir(entry)]
         self._folder = folder = Path(tempfile.mkdtemp(prefix="stoker-"))  # the agent removes it once it comes

@@ -15,6 +15,7 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
+from stoker import job
 from stoker._compat.ray import node_affinity
 from stoker.engine.process.inspection import describe_exit
 from stoker.engine.protocol import Death, Result
@@ -57,7 +58,7 @@ class ActorHandle:
         self._allowed = _ENVIRONMENT_SECONDS if environment else START_SECONDS
         self.due = time.monotonic() + self._allowed  # when it must have started; inf once it has
         path = [os.path.abspath(entry) for entry in sys.path]
-        self._actor = connection.remote(StokerWorker).options(**placement.options).remote(path)
+        self._actor = connection.remote(StokerWorker).options(**placement.options).remote(path, job.name())
         connection.actors.add(self)
         connection.when_done(self._actor.locate.remote(), self._located)
 

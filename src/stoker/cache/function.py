@@ -1,0 +1,103 @@
+"""What `cache.function` returns, and what the trainer does for its caches before it starts a worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from stoker import job
+from stoker._compat.multiprocessing import pass_to_children
+from stoker.cache.memo import Memo
+from stoker.cache.storage import Storage, open_all
+from stoker.transport import names
+from stoker.transport.names import Peer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_alive: weakref.WeakSet[CachedFunction[..., Any]] = weakref.WeakSet()
+
+
+class CachedFunction(Generic[P, R]):
+    """A function whose results are cached. In a class it is a method, with a `Memo` for each instance."""
+
+    __wrapped__: Callable[P, R]
+    __qualname__: str
+
+    def __init__(self, storage: Storage, function: Callable[P, R], memo: Memo | None = None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._storage, self._memo = storage, memo or Memo(storage)
+        self._memos: dict[int, Memo] = {}  # by the id of an instance
+        self._is_method = False
+        _alive.add(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._is_method and args:
+            return self._call_method(*args, **kwargs)
+        result: R = self._memo.call(self.__wrapped__, args, kwargs)
+        return result
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = hasattr(type(self.__wrapped__), "__get__")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return MethodType(self, instance) if instance is not None and self._is_method else self
+
+    def __repr__(self) -> str:
+        return f"<cached {self.__wrapped__!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.reduce_for(Peer.FORKED)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        CachedFunction.__init__(self, *state)
+
+    def reduce_for(self, peer: Peer) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, under which pickle would not find the plain one."""
+        if hasattr(self, "__qualname__") and names.can_import(self, peer):
+            return self.__qualname__
+        # As a state, since the function may refer back to this through its owner.
+        return object.__new__, (CachedFunction,), (self._storage, self.__wrapped__, self._memo)
+
+    def cache_identity(self) -> object:
+        return self.__wrapped__, self._storage.version
+
+    def look_before_pass(self) -> None:
+        if not (self._is_method or self._storage.is_closed):
+            self._memo.look_before_pass(self.__wrapped__)
+
+    def _call_method(self, instance: Any, /, *args: Any, **kwargs: Any) -> R:
+        if (memo := self._memos.get(id(instance))) is None:
+            memo = Memo(self._storage)
+            if hasattr(instance, "__weakref__"):
+                self._memos[id(instance)] = memo
+                weakref.finalize(instance, self._memos.pop, id(instance), None).atexit = False
+        result: R = memo.call(MethodType(self.__wrapped__, instance), args, kwargs)
+        return result
+
+
+def _before_worker_starts() -> None:
+    """The trainer holds the memory, which has to outlive workers, and knows what has changed in a dataset."""
+    if not job.is_worker():
+        open_all()
+        for function in list(_alive):
+            function.look_before_pass()
+
+
+class _JobName:
+    """Gives a spawned process the job's name. Its pickling is the one sign that such a process starts."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _before_worker_starts()
+        return job.adopt, (job.adopted(),)
+
+
+def watch_for_workers() -> None:
+    pass_to_children("stoker", _JobName())
+
+
+os.register_at_fork(before=_before_worker_starts)

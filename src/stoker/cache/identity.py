@@ -1,0 +1,81 @@
+"""The identity of a cached function, which follows the changes that are made to it from outside.
+
+    a variable or an attribute is assigned, a small list or dict changes    seen at the next call
+    an array or a long container changes in place                           seen by `look`, before a pass
+    anything else, such as a file or a value shared between processes       left to the checks of `memo`
+
+What the function changes itself, such as a count of calls or a file that it opens on first use, keeps the
+description that it first had. Otherwise no two calls would have one identity.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stoker.cache.fingerprint import Fingerprint, digest_of
+from stoker.state.links import Links
+
+_MOST_WATCHED = 256  # places, at about 40 ns a call each
+_CHEAP_SECONDS, _LOOKS_SHARE = 0.005, 0.1
+
+
+class Identity:
+    """One function's identity. Each method takes the function, so that this keeps no dataset alive."""
+
+    def __init__(self) -> None:
+        self.digest = b""  # until the first look
+        self.opaque: dict[str, str] = {}  # the parts that no other run or rank can know to be the same
+        self.has_changed: Callable[[], bool] = lambda: True  # in a way that can be seen at each call
+        self._token = os.urandom(16)
+        self._parts: dict[str, bytes] = {}
+        self._own: tuple[str, ...] = ()
+        self._large: dict[int, Any] = {}
+        self._next_look = 0.0
+
+    @property
+    def is_look_due(self) -> bool:
+        """Reading a large dataset's lists takes long, so it is not done again for each worker that starts."""
+        return time.monotonic() >= self._next_look
+
+    def look(self, function: Any, *, is_whole: bool, is_own: bool = False) -> list[str]:
+        """Describe the function anew, and return the paths that have changed.
+
+        Args:
+            function: The function.
+            is_whole: Read arrays and long containers again too.
+            is_own: The function itself has made the changes.
+        """
+        started = time.monotonic()
+        now = Fingerprint(self._token, self._own, None if is_whole else self._large)
+        now.add_call(function)
+        before, parts = self._parts, now.parts
+        changed = [path for path in before.keys() | parts if before.get(path) != parts.get(path)]
+        changed = sorted(path for path in changed if not path.startswith(self._own))
+        if changed and not (is_own and self.digest):
+            own = {path: part for path, part in before.items() if path.startswith(self._own)}
+            self._parts, self.opaque = parts | own, now.opaque
+            self.digest = digest_of(self._parts)
+        elif changed:
+            self._own += tuple(changed)
+        self._own += tuple(now.shared)
+        places = sorted(now.places, key=lambda place: place[0].count("/"))
+        places = [place for place in places if not place[0].startswith(self._own)][:_MOST_WATCHED]
+        sized = list({id(each): each for each in now.sized}.values())[:_MOST_WATCHED]
+        self.has_changed = Links(sized, [place[1:] for place in places], {}).have_changed
+        self._large = now.large
+        if is_whole:
+            seconds = time.monotonic() - started
+            self._next_look = started + (seconds / _LOOKS_SHARE if seconds > _CHEAP_SECONDS else 0.0)
+        return changed
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy looks for itself, since a spawned worker's global variables are its own."""
+        own = {path: part for path, part in self._parts.items() if path.startswith(self._own)}
+        return self._token, self._own, own
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Identity.__init__(self)
+        self._token, self._own, self._parts = state

@@ -1,0 +1,78 @@
+"""The key of a call's arguments, and whether two results are the same."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from stoker.cache.data_digests import file_stamp
+from stoker.cache.fingerprint import SCALARS, Fingerprint
+from stoker.errors import NotCacheable
+from stoker.state import private_rng
+
+_classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+
+
+class _Value(Fingerprint):
+    """Of a result. It does not depend on which of its strings are one object, as a pickle does."""
+
+    is_of_data = True
+
+    def _is_one_part(self, container: Any) -> bool:
+        return type(container) is not dict and SCALARS.issuperset(map(type, container))
+
+    def _add_class(self, kind: type, path: str) -> None:
+        if kind not in _classes:
+            whole = Fingerprint()
+            whole.add(kind, "")
+            _classes[kind] = whole.digest()
+        self.parts[path] = _classes[kind]
+
+
+class _Arguments(_Value):
+    """Of a call's arguments, with the files that any of their strings name."""
+
+    def _is_one_part(self, container: Any) -> bool:
+        return super()._is_one_part(container) and str not in set(map(type, container))
+
+    def _of_scalar(self, value: Any) -> bytes:
+        stamp = file_stamp(value) if type(value) is str else ()
+        return super()._of_scalar(value) + ascii(stamp).encode()
+
+    def _add_new(self, value: Any, path: str) -> None:
+        if private_rng.is_generator(value):
+            self.generators.append(value)
+        if hasattr(type(value), "__fspath__"):
+            self.add((type(value), value.__fspath__()), f"{path}path/")
+        else:
+            super()._add_new(value, path)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: list[Any] = []
+
+
+def key_of(identity: bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, list[Any]]:
+    """The key of a call, and the generators among its arguments."""
+    if len(args) == 1 and not kwargs and (kind := type(only := args[0])) in (int, str):
+        data = b"%x" % only if kind is int else pickle.dumps((only, file_stamp(only)), 4)
+        return xxh3_128_digest(identity + data), []
+    arguments = _Arguments()
+    arguments.add((args, dict(sorted(kwargs.items()))), "")
+    for kind_name in arguments.opaque.values():
+        raise NotCacheable(
+            f"An argument holds a {kind_name}, which cannot be part of a key, since it cannot be pickled. "
+            "Pass what identifies the sample, such as its path or its index."
+        )
+    return xxh3_128_digest(identity + arguments.digest()), arguments.generators
+
+
+def are_same(first: Any, second: Any) -> bool:
+    """Bit for bit, and in their types. So NaN is the same as NaN."""
+    one, other = _Value(), _Value()
+    one.add(first, "")
+    other.add(second, "")
+    return one.parts == other.parts

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import pickle
 import threading
 from collections import OrderedDict, namedtuple
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from cached_things import stored_hit
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
@@ -46,7 +47,7 @@ TENSORS = {
     "empty": lambda: torch.empty(0, 4),
     "bfloat16": lambda: ramp(5000).bfloat16(),
     "bool": lambda: ramp(5000) > 9,
-    "complex": lambda: (ramp(5000) * 1j).conj(),
+    "complex": lambda: torch.conj(ramp(5000) * 1j),
     "nan": lambda: torch.full((2000,), torch.nan),
     "sparse": lambda: torch.eye(50).to_sparse(),
     "parameter": lambda: torch.nn.Parameter(ramp(2000)),
@@ -84,6 +85,7 @@ def test_other_values(cache, name):
 )
 def test_arrays(array, transposed):
     array = array.T if transposed else array
+    assume(pickle.loads(pickle.dumps(array.copy(), 5)).dtype == array.dtype)  # not big-endian dates
     with stoker.Cache() as cache:
         hit = stored_hit(cache, cache.function(lambda: array))
     assert (type(hit), hit.dtype, hit.shape, hit.tobytes()) == (

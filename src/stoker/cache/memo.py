@@ -22,7 +22,7 @@ from stoker.cache.identity import Identity
 from stoker.cache.keys import are_same, key_of
 from stoker.cache.storage import Storage
 from stoker.cache.store import Store
-from stoker.cache.table import MOST_BYTES, Entry, Header, Table
+from stoker.cache.table import MOST_BYTES, Entry
 from stoker.call_context import CacheUse, this_thread
 from stoker.checks import warn_user
 from stoker.errors import NotCacheable
@@ -34,7 +34,6 @@ _FIRST_CHECKS, _CHECK_EVERY = 4, 100
 _MOST_WARNINGS = 3
 # The code that writes and reads entries. It is part of a table's name, so another release's are never read.
 _FORMAT = ("cache/table.py", "cache/values.py", "transport/codec.py", "transport/tensors.py")
-_ABSENT = object()
 _torch_uses: weakref.WeakKeyDictionary[Any, CacheUse] = weakref.WeakKeyDictionary()
 
 
@@ -49,8 +48,6 @@ class Memo:
         self._storage, self._identity, self._guard = storage, identity or Identity(), DrawGuard()
         self._id = os.urandom(8)
         self._name = b""  # of its table
-        self._table: tuple[Store | None, Table | None] = (None, None)
-        self._distrusted = b""  # the generation of a table that was found wrong, in case it cannot be dropped
         self._changes = self._warnings = 0
         self._start_process()
 
@@ -72,16 +69,15 @@ class Memo:
             self._look(function, is_whole=False)
         name = self._name
         key, generators = key_of(name, args, kwargs)
-        header, stored = self._read(store, name, key)
-        if header and stored is not _ABSENT and not self._is_check_due(use, header):
+        generation, stored = _read(store, name, key)
+        if generation and not self._is_check_due(use, generation):
             return self._counted(use, stored, is_hit=True)
         value = self._compute(function, partial(function, *args, **kwargs), generators)
-        if header and stored is not _ABSENT:
+        if generation:
             if are_same(stored, value):
                 return self._counted(use, stored, is_hit=True)
-            self._distrusted = header.generation
-            self._drop(name, function, "one of them now comes out differently", header.generation)
-        self._write(store, name, key, value)
+            self._drop(name, function, "one of them now comes out differently", generation)
+        _write(store, name, key, value)
         return self._counted(use, value, is_hit=False)
 
     def look_before_pass(self, function: Any) -> None:
@@ -119,25 +115,10 @@ class Memo:
                 "or leave it out in __getstate__."
             )
 
-    def _read(self, store: Store, name: bytes, key: bytes) -> tuple[Header | None, Any]:
-        try:
-            owner, table = self._table
-            header = table.header() if table and owner is store and table.name == name else None
-            if header is None:
-                self._table = (store, table := store.find(name))
-                header = table.header() if table else None
-            if table and header and header.generation != self._distrusted:
-                data = table.get(header, key)
-                return header, _ABSENT if data is None else values.decode(data)
-        except Exception as error:  # the disk, or a pickle that names what is no longer there
-            if is_interrupt(error):
-                raise
-        return None, _ABSENT
-
-    def _is_check_due(self, use: CacheUse, header: Header) -> bool:
+    def _is_check_due(self, use: CacheUse, generation: bytes) -> bool:
         earlier, count = use.served[self._id]
         context = this_thread.context  # a pipeline shows its passes only by their epochs
-        present = (header.generation, self._changes, context and context.epoch)
+        present = (generation, self._changes, context and context.epoch)
         count = count + 1 if earlier == present else 1
         use.served[self._id] = (present, count)
         return count <= _FIRST_CHECKS or (count - _FIRST_CHECKS) % _CHECK_EVERY == 0
@@ -157,15 +138,6 @@ class Memo:
             finally:
                 self._computing.pop()
 
-    def _write(self, store: Store, name: bytes, key: bytes, value: Any) -> None:
-        with suppress(OSError):
-            owner, table = self._table
-            table = table if table and owner is store and table.name == name else None
-            if table and (header := table.header()) and header.generation == self._distrusted:
-                store.drop(name, header.generation)
-            if not store.is_full() and (entry := Entry(key, _encoded(value, name))).size <= MOST_BYTES:
-                self._table = (store, store.put(name, table, key, entry))
-
     def _drop(self, name: bytes, function: Any, reason: str = "", generation: bytes | None = None) -> None:
         with suppress(OSError):
             store = self._storage.store()
@@ -180,6 +152,23 @@ class Memo:
         use.misses += not is_hit
         self._storage.count(is_hit=is_hit)
         return value
+
+
+def _read(store: Store, name: bytes, key: bytes) -> tuple[bytes, Any]:
+    """The table's generation and the value. On a miss the first is empty."""
+    try:
+        if found := store.get(name, key):
+            return found[0], values.decode(found[1])
+    except Exception as error:  # the disk, or a pickle that names what is no longer there
+        if is_interrupt(error):
+            raise
+    return b"", None
+
+
+def _write(store: Store, name: bytes, key: bytes, value: Any) -> None:
+    with suppress(OSError):
+        if not store.is_full() and (entry := Entry(key, _encoded(value, name))).size <= MOST_BYTES:
+            store.put(name, key, entry)
 
 
 @cache

@@ -8,6 +8,7 @@ import shutil
 import stat
 import struct
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from stoker.cache.table import EMPTY_BYTES, Entry, Header, Table
 from stoker.transport.segments import discard_range
 
 _TOTAL = struct.Struct("<q")  # followed by its checksum
-_NAME_BYTES = 16
+_NAME_BYTES, _MOST_OPEN = 16, 64
 _REGION_BYTES = 1 << 42
 _TABLE_FILE = re.compile(r"([0-9a-f]{32})\.stoker-cache")
 _LOCK_FILE = "lock.stoker-cache"
@@ -34,6 +35,8 @@ class Store(ABC):
 
     def __init__(self) -> None:
         self._lock = WriterLock()
+        self._tables: dict[bytes, Table] = {}  # those that are open
+        self._distrusted: deque[bytes] = deque(maxlen=_MOST_OPEN)  # generations that were found wrong
         self._full_at: tuple[int, int] | None = None  # the total and the limit when an entry last did not fit
 
     @property
@@ -59,8 +62,16 @@ class Store(ABC):
     @abstractmethod
     def _size(self, table: Table, header: Header | None) -> int: ...
 
-    def _is_listed(self, table: Table) -> bool:
+    def _is_whole(self, table: Table, header: Header) -> bool:
         return True
+
+    def get(self, name: bytes, key: bytes) -> tuple[bytes, memoryview] | None:
+        """The generation of the table, and the data of its entry."""
+        table, header = self._open(name)
+        if table and header and header.generation not in self._distrusted:
+            data = table.get(header, key)
+            return None if data is None else (header.generation, data)
+        return None
 
     def sizes(self) -> tuple[int, int]:
         """The entries and the bytes of all tables."""
@@ -75,31 +86,42 @@ class Store(ABC):
         """An entry did not fit, and nothing has changed since. So another is not worth encoding."""
         return self._full_at is not None and self._full_at == (self._stored_total(), self.limit)
 
-    def put(self, name: bytes, table: Table | None, key: bytes, entry: Entry) -> Table | None:
-        """Add an entry if it fits. `table` is what `find` last gave, and the result takes its place."""
+    def put(self, name: bytes, key: bytes, entry: Entry) -> None:
+        """Add an entry if it fits."""
         with self._lock.on(self._control()):
-            header = table.header() if table and self._is_listed(table) else None
-            if header is None and (table := self.find(name)) and (header := table.header()) is None:
+            table, header = self._open(name)
+            if table and header and not self._is_whole(table, header):
+                self._tables.pop(name, None)  # another may have taken its place
+                table, header = self._open(name)
+            if table and not (
+                header and self._is_whole(table, header) and header.generation not in self._distrusted
+            ):
                 self._remove(table)
                 self._count()
+                header = None
             total = self._stored_total()
             total, limit = self._count() if total is None else total, self.limit
             if total + entry.size + (0 if header else EMPTY_BYTES) > limit:
                 self._full_at = (total, limit) if limit - total < limit // 64 else None
-                return table
+                return
             if table is None or header is None:
                 table = self._add(name)
                 header, total = table.create(), total + EMPTY_BYTES
+            self._store_total(total + entry.size)  # first, so that a killed writer never leaves it too low
+            grown = 0
             try:
-                total += table.put(header, key, entry, limit - total)
+                grown = table.put(header, key, entry, limit - total)
             finally:
-                self._store_total(total)
-            return table
+                if grown != entry.size:
+                    self._store_total(total + grown)
 
     def drop(self, name: bytes, generation: bytes | None = None) -> int:
         """Remove a table, unless it has been made anew since that `generation`. Returns its entries."""
+        if generation:
+            self._distrusted.append(generation)  # in case the lock cannot be had
         with self._lock.on(self._control()):
             header = (table := self.find(name)) and table.header()
+            self._tables.pop(name, None)
             if not table or (header and generation not in (None, header.generation)):
                 return 0
             self._remove(table)
@@ -111,6 +133,17 @@ class Store(ABC):
             for table in filter(None, map(self.find, self._names())):
                 self._remove(table)
             self._count()
+
+    def _open(self, name: bytes) -> tuple[Table | None, Header | None]:
+        if (table := self._tables.get(name)) and (header := table.header()):
+            return table, header
+        if len(self._tables) >= _MOST_OPEN:  # each may hold a descriptor
+            self._tables = {}
+        if (table := self.find(name)) is None:
+            self._tables.pop(name, None)
+            return None, None
+        self._tables[name] = table
+        return table, table.header()
 
     def _stored_total(self) -> int | None:
         raw = os.pread(self._control().fd, _TOTAL.size + 8, 0)
@@ -204,15 +237,15 @@ class FolderStore(Store):
             return Table(name, _open_own(self._path(name), 0))
         return None
 
-    def put(self, name: bytes, table: Table | None, key: bytes, entry: Entry) -> Table | None:
+    def put(self, name: bytes, key: bytes, entry: Entry) -> None:
         if self._lock_file and not os.fstat(self._lock_file.fd).st_nlink:  # the folder was emptied
             self._lock_file = None
-        return super().put(name, table, key, entry)
+        super().put(name, key, entry)
 
     def _control(self) -> File:
         if (file := self._lock_file) is None:
             make_private_folder(self._folder)
-            file = self._lock_file = _open_own(self._folder / _LOCK_FILE, os.O_CREAT)
+            file = self._lock_file = _open_or_replace(self._folder / _LOCK_FILE)
         return file
 
     def _names(self) -> list[bytes]:
@@ -220,8 +253,7 @@ class FolderStore(Store):
         return [bytes.fromhex(match[1]) for match in map(_TABLE_FILE.fullmatch, files) if match]
 
     def _add(self, name: bytes) -> Table:
-        self._path(name).unlink(missing_ok=True)  # one that `find` does not trust
-        return Table(name, _open_own(self._path(name), os.O_CREAT | os.O_EXCL))
+        return Table(name, _open_or_replace(self._path(name)))
 
     def _remove(self, table: Table) -> None:
         os.ftruncate(table.file.fd, 0)  # for the processes that have it open
@@ -230,8 +262,9 @@ class FolderStore(Store):
     def _size(self, table: Table, header: Header | None) -> int:
         return header.end if header else os.fstat(table.file.fd).st_size
 
-    def _is_listed(self, table: Table) -> bool:
-        return os.fstat(table.file.fd).st_nlink > 0
+    def _is_whole(self, table: Table, header: Header) -> bool:
+        status = os.fstat(table.file.fd)
+        return status.st_nlink > 0 and status.st_size >= header.end
 
     def _path(self, name: bytes) -> Path:
         return self._folder / f"{name.hex()}.stoker-cache"
@@ -239,6 +272,8 @@ class FolderStore(Store):
 
 def make_private_folder(folder: Path) -> None:
     """Make it if need be. Refuse one that someone else could put a pickle in."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"The cache's folder {folder} is not a folder.")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not _is_own(status := folder.stat()):
         is_foreign = status.st_uid != os.geteuid()
@@ -248,6 +283,13 @@ def make_private_folder(folder: Path) -> None:
             f"The cache's folder {folder} {cause}, who could make your job run their code, "
             f"since entries hold pickles. {remedy}"
         )
+
+
+def _open_or_replace(path: Path) -> File:
+    with suppress(PermissionError):
+        return _open_own(path, os.O_CREAT)
+    path.unlink()
+    return _open_own(path, os.O_CREAT)
 
 
 def _open_own(path: Path, flags: int) -> File:

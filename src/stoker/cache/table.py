@@ -122,6 +122,7 @@ class Table:
                 return header
             segments = (*header.segments[:segment], header.end, *header.segments[segment + 1 :])
             grown = grown._replace(end=header.end + new * _BUCKET_BYTES, segments=segments)
+            self._write(grown.end - 1, [b"\0"])  # so a file that is shorter than its header says was cut
         halves = {old: b"", new: b""}
         for tag, place in _SLOT.iter_unpack(self._slots(header, old)):
             if (number := grown.bucket_of(tag)) in halves:  # or else a killed writer left it behind
@@ -146,11 +147,17 @@ class Table:
         return data if len(data) == length and xxh3_64_intdigest(data, seed) == checksum else None
 
     def _slots(self, header: Header, number: int) -> bytes:
-        """A damaged bucket counts as empty."""
+        """Of a damaged bucket, those that may be right."""
         bucket = os.pread(self.file.fd, _BUCKET_BYTES, self.base + header.offset_of(number))
-        checksum, length = _SLOT.unpack_from(bucket.ljust(_SLOT.size))
-        slots = bucket[_SLOT.size :][:length]
-        return slots if xxh3_64_intdigest(slots) == checksum else b""
+        bucket = bucket.ljust(_BUCKET_BYTES, b"\0")
+        (checksum, length), slots = _SLOT.unpack_from(bucket), bucket[_SLOT.size :]
+        if xxh3_64_intdigest(slots[:length]) == checksum:
+            return slots[:length]
+        return b"".join(
+            _SLOT.pack(tag, place)
+            for tag, place in _SLOT.iter_unpack(slots)
+            if header.bucket_of(tag) == number and 0 < (place >> _SIZE_BITS) * _OFFSET_UNIT < header.end
+        )
 
     def _write_bucket(self, header: Header, number: int, slots: bytes) -> None:
         bucket = _SLOT.pack(xxh3_64_intdigest(slots), len(slots)) + slots
@@ -177,5 +184,5 @@ class Entry:
         checksum, length = xxh3_64(seed=_SLOT.unpack(key)[1]), sum(map(len, parts))
         for part in parts:
             checksum.update(part)
-        self.parts = [_ENTRY.pack(checksum.intdigest(), length), *parts]
+        self.parts = [_ENTRY.pack(checksum.intdigest(), length), *parts, bytes(-length % _OFFSET_UNIT)]
         self.size = _ENTRY.size + length + -length % _OFFSET_UNIT

@@ -19,7 +19,7 @@ import torch
 from shared_list_datasets import Whereabouts, echo, file_behind
 
 import stoker
-from stoker.cache.shared_list import SharedList
+from stoker import SharedList
 from stoker.loader import records
 from stoker.state.contents import Contents
 from stoker.transport import job_pickle, shared_bytes

@@ -22,7 +22,7 @@ def profile(
     build_timeout: Annotated[float, seconds_option("Seconds to import the file and call the factory.")] = 60,
     as_json: AsJson = False,
 ) -> None:
-    """Find the fastest settings for a dataset, and the lines where its time goes."""
+    """Find the fastest settings for a dataset, the lines where its time goes, and what a cache would gain."""
     try:
         with Host(target, builds=True) as host:
             with progress_bar() as show:
@@ -42,6 +42,7 @@ def profile(
             call=best and search.call(best.setting),
             lines=search.lines,
             findings=search.findings,
+            cache=search.cache and search.cache.as_dict(),
         )
     elif best or all(trial.problem.startswith(NO_BATCH) for trial in search.trials):
         _print(search, best)
@@ -76,7 +77,7 @@ def _print(search: Search, best: Trial | None) -> None:
         if (rest := 1 - sum(line["share"] for line in search.lines)) >= 0.05:
             lines.add_row(f"{rest:.0%}", "", plain("other lines, collation and the loader itself", "dim"))
         console.print(lines, "")
-    for finding in search.findings:
+    for finding in [*search.findings, *([search.cache.as_finding()] if search.cache else [])]:
         terminal.print_finding(console, finding.title, [finding.evidence], finding.remedy)
     if best:
         console.print(plain("Use", "bold"))

@@ -6,33 +6,31 @@ import contextlib
 import inspect
 import itertools
 import linecache
-import site
 import sys
-import sysconfig
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data import Dataset
 
 from stoker import global_rng
 from stoker.cli.host import BadTarget
+from stoker.cli.profile import cache_trial
+from stoker.cli.profile.own_code import OwnCode
 from stoker.cli.profile.search import FOR_WORKERS, Facts, Setting
 from stoker.cli.subject import Emit, Subject, user_objects
 from stoker.diagnostics.monitor import Monitor
+from stoker.engine.process import tuning
 from stoker.fetch.generator_watch import checksum_of
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import keeps_state
 from stoker.pipeline.api import Pipeline
 from stoker.resources import start_thread
 from stoker.state.contents import Contents
-from stoker.state.walk import Place, Walk
 
 _EMIT_SECONDS = 0.05
 _SAMPLES_OF_RESOURCES = 24
@@ -41,13 +39,6 @@ _NOT_LOADING = ("device", "device_transform", "device_prefetch", "pin_memory", "
 _WATCHED_BATCHES = 16
 _SHOWN = 8
 _LEAST_SHARE = 0.01
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(Path(__file__).parents[2]) + "/",
-    "<",
-)
 Line = tuple[str, int]
 
 
@@ -116,14 +107,7 @@ class LineTimer:
     """
 
     def __init__(self, dataset: Any) -> None:
-        # A dataset from a library, such as torchvision's, is traced too.
-        datasets = [kind for kind in _types_in(dataset) if issubclass(kind, Dataset) or kind is type(dataset)]
-        methods = [getattr(kind, name, None) for kind in datasets for name in ("__getitem__", "__iter__")]
-        self._is_traced = {
-            method.__code__.co_filename: True
-            for method in methods
-            if inspect.isfunction(method) and not method.__module__.startswith(("torch.", "stoker."))
-        }
+        self._is_traced = OwnCode(dataset).includes
         self._seconds: defaultdict[Line | None, float] = defaultdict(float)
         self._callers: list[Line | None] = []
         self._line: Line | None = None
@@ -150,10 +134,7 @@ class LineTimer:
         ]
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        file = frame.f_code.co_filename
-        if file not in self._is_traced:
-            self._is_traced[file] = not file.startswith(_LIBRARIES)
-        if not self._is_traced[file]:
+        if not self._is_traced(frame.f_code.co_filename):
             return None
         self._callers.append(self._line)
         return self._on_line
@@ -199,15 +180,15 @@ def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: s
         emit((loader.stats().findings, epoch_samples))
 
 
-def _types_in(dataset: Any) -> set[type]:
-    kinds: set[type] = set()
-
-    def notice(value: Any, place: Place) -> bool:
-        kinds.add(type(value))
-        return False
-
-    Walk({"dataset": dataset}, notice)
-    return kinds
+def cache(subject: Subject, emit: Emit, batch_size: int, enough_seconds: float) -> None:
+    """Emits a `CacheAdvice`, or None. After `enough_seconds` it does not improve on one."""
+    torch.set_num_threads(1)  # these two as in a worker
+    tuning.tune_process()
+    started = time.perf_counter()
+    for advice in cache_trial.estimates(_loader(subject, batch_size, Setting(0))):
+        emit(advice)
+        if time.perf_counter() - started > enough_seconds:
+            return
 
 
 def _spelled(name: str, value: Any) -> str:

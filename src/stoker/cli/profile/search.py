@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.cli.host import Answer, BadTarget, Host
+from stoker.cli.profile.cache_advice import CacheAdvice
 from stoker.cli.report.logs import BadLog
 from stoker.cli.report.summary import summarise
 from stoker.diagnostics.findings import Finding
@@ -21,6 +22,7 @@ _FOR_PROCESSES = ("multiprocessing_context", "sample_timeout")
 FOR_WORKERS = (*_FOR_PROCESSES, "prefetch_factor", "timeout")  # arguments that a loader without any refuses
 _FROM_LOGS = ("copy-on-write", "memory-leak", "restarts", "errors")
 _LINES_SHARE, _WATCH_SHARE, _LEAST_TRIALS_SHARE = 0.1, 0.2, 0.5  # of the budget
+_CACHE_SHARE, _SLOW_CACHE_SHARE = 0.04, 0.2  # the second is for samples too slow for an answer in the first
 _SHORTEST_TRIAL = 0.4
 _BATCHES_A_TRIAL = 3
 _MARGIN = 1.1  # a more demanding setting has to win by this much
@@ -126,6 +128,7 @@ class Search:
         self.trials: list[Trial] = []
         self.lines: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
+        self.cache: CacheAdvice | None = None
         self.untried = 0
         # "dataset" and "batch", if those draw from a generator that threads share.
         self.draws: set[str] = set()
@@ -139,6 +142,8 @@ class Search:
             self.draws = self._run("draws", _LINES_SHARE * self._budget).value or set()
         self._diagnose()  # which may overrun on a busy machine
         self._deadline = max(self._deadline, time.monotonic() + _LEAST_TRIALS_SHARE * self._budget)
+        if self.facts.is_plain:
+            self._try_a_cache()
         least = _SHORTEST_TRIAL
         while waiting := self._waiting():
             if self._left() < min(least, _SHORTEST_TRIAL) and self.trials:
@@ -217,6 +222,12 @@ class Search:
         if self.facts.is_stream and samples and not self._found("unsharded-stream"):
             finding = self._host.run("duplicates.find", seconds, self._batch_size).value
             self.findings += [finding] if finding else []
+
+    def _try_a_cache(self) -> None:
+        self._show("Looking for work that every epoch repeats")
+        answer = self._run("cache", _SLOW_CACHE_SHARE * self._budget, _CACHE_SHARE * self._budget)
+        if answer.value and answer.value.is_worthwhile and not answer.error:
+            self.cache = answer.value
 
     def _found(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)

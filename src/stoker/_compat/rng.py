@@ -55,12 +55,17 @@ def _place_of(generator: random.Random) -> tuple[int, int]:
 
 def generator_memory() -> dict[str, Any]:
     """A live view of each generator whose memory is known, less the Gaussians of `random` and numpy."""
+    return _memory(numpy_bits(), sys.modules.get("torch"))
+
+
+@functools.lru_cache(maxsize=1)
+def _memory(bits: Any, torch: Any) -> dict[str, Any]:
     places = {}
     if sys.implementation.name == "cpython":
         places["python"] = _place_of(_PYTHON_RANDOM)
-    if type(bits := numpy_bits()) is np.random.MT19937:
+    if type(bits) is np.random.MT19937:
         places["numpy"] = (bits.ctypes.state_address, _TWISTER_BYTES)
-    if (torch := sys.modules.get("torch")) and _torch_layout_is_known(torch):
+    if torch and _torch_layout_is_known(torch):
         places["torch"] = (torch.default_generator._cdata, _TORCH_BYTES)
     return {name: (ctypes.c_char * size).from_address(start) for name, (start, size) in places.items()}
 

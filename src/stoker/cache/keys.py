@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import pickle
 import weakref
+from pathlib import PosixPath
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128_digest
 
 from stoker.cache.data_digests import file_stamp
@@ -13,6 +15,7 @@ from stoker.cache.fingerprint import SCALARS, Fingerprint
 from stoker.errors import NotCacheable
 from stoker.state import private_rng
 
+_QUICK = {int, np.int64, str, PosixPath}  # the usual arguments, which need no `Fingerprint`
 _classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 
 
@@ -57,9 +60,8 @@ class _Arguments(_Value):
 
 def key_of(identity: bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, list[Any]]:
     """The key of a call, and the generators among its arguments."""
-    if len(args) == 1 and not kwargs and (kind := type(only := args[0])) in (int, str):
-        data = b"%x" % only if kind is int else pickle.dumps((only, file_stamp(only)), 4)
-        return xxh3_128_digest(identity + data), []
+    if not kwargs and _QUICK.issuperset(map(type, args)):
+        return xxh3_128_digest(identity + b"".join(map(_quick_part, args))), []
     arguments = _Arguments()
     arguments.add((args, dict(sorted(kwargs.items()))), "")
     for kind_name in arguments.opaque.values():
@@ -68,6 +70,12 @@ def key_of(identity: bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
             "Pass what identifies the sample, such as its path or its index."
         )
     return xxh3_128_digest(identity + arguments.digest()), arguments.generators
+
+
+def _quick_part(argument: Any) -> bytes:
+    if (kind := type(argument)) in (int, np.int64):
+        return b"%c%x," % (kind is int, argument)
+    return pickle.dumps((kind is str, str(argument), file_stamp(argument)), 4)
 
 
 def are_same(first: Any, second: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import random
 import time
 
@@ -128,6 +129,16 @@ def augmented():
 
 def cached():
     return stoker.Cache().dataset(Decoded())
+
+
+def logged(index):
+    with open(os.environ["DECODED_LOG"], "a") as file:
+        print(index, file=file)
+    return decode(index)
+
+
+def cached_and_logged():
+    return stoker.DataLoader(stoker.Cache().dataset(Decoded(read=logged)), 4)
 
 
 def cached_decoding():

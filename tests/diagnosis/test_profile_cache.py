@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import stoker
 from stoker.call_context import this_thread
+from stoker.cli.host import Host
 from stoker.cli.main import app
 from stoker.cli.profile.cache_advice import CacheAdvice
 from stoker.cli.profile.cache_trial import estimates
@@ -109,3 +110,13 @@ def test_both_commands_take_a_cached_dataset(factory):
     found = json.loads(run("profile", factory, "--budget", "3", "--json"))
     assert (found["cache"], bool(found["best"])) == (None, True)
     assert json.loads(run("verify", factory, "--batches", "12", "--json"))["ok"]
+
+
+def test_no_trial_gets_hits_from_an_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("DECODED_LOG", str(log := tmp_path / "log"))
+    with Host(f"{cache_datasets.__file__}:cached_and_logged", builds=True) as host:
+        host.wait_until_ready(60, "")
+        for _ in range(2):
+            log.write_text("")
+            assert not host.run("profile.jobs.draws", 60, 4).error
+            assert len(set(log.read_text().split())) == 32  # two of each batch

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import linecache
+import os
 import sys
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker import global_rng
+from stoker import global_rng, job
 from stoker.cli.host import BadTarget
 from stoker.cli.profile import cache_trial
 from stoker.cli.profile.own_code import OwnCode
@@ -202,6 +203,7 @@ def _spelled(name: str, value: Any) -> str:
 
 
 def _loader(subject: Subject, batch_size: int, setting: Setting, **more: Any) -> Any:
+    job.adopt(os.urandom(16).hex())  # so each `Cache` in memory is empty, or later trials would win by hits
     left_out = {*_TRIED, *_NOT_LOADING, *(() if setting.workers else FOR_WORKERS)}
     given = {name: value for name, value in subject.arguments(batch_size).items() if name not in left_out}
     given |= setting.arguments() | more

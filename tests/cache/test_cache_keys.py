@@ -78,6 +78,10 @@ def reading(values):
     return lambda x: x * int(values[777])
 
 
+def calling(records):
+    return lambda x: int(records[777](x))
+
+
 def padded(n):
     return [0] * 777 + [n] + [0] * 9000
 
@@ -109,7 +113,7 @@ FAMILIES = {
     "array": lambda n: reading(np.array(padded(n))),
     "tensor": lambda n: reading(torch.tensor(padded(n))),
     "SharedList": lambda n: reading(stoker.SharedList(padded(n))),
-    "records": lambda n: (lambda records: lambda x: records[777](x))([Scale(each) for each in padded(n)]),
+    "records": lambda n: calling([Scale(each) for each in padded(n)]),
 }
 
 
@@ -221,6 +225,31 @@ def test_what_the_function_changes_itself_is_no_part_of_its_identity(cache, work
     for _ in range(3):
         list(loader)
     assert (cache.stats().misses, cache.stats().entries) == (40, 40)
+
+
+def test_a_tokenizer_is_followed_although_each_call_sets_its_padding(cache, unchecked):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "-": 1, "old": 2}, unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="-")
+    texts = ["old", "new"]
+    dataset = Through(lambda index: tokenizer(texts[index], padding="max_length", max_length=2), 2)
+    loader = stoker.DataLoader(cache.dataset(dataset), collate_fn=lambda samples: samples[0].input_ids)
+    assert list(loader) == list(loader) == [[2, 1], [0, 1]]
+    assert cache.stats().hits == 2
+    tokenizer.add_tokens(["new"])
+    assert list(loader) == [[2, 1], [3, 1]]
+
+
+def test_the_order_of_a_dict_counts_unless_it_names_a_librarys_methods(cache, unchecked):
+    def hits(table):
+        for each in (table, dict(reversed(table.items()))):
+            before = cache.stats().hits
+            cache.function(functools.partial(len, each))()
+        return cache.stats().hits - before
+
+    own, library = Scale(2), argparse.Namespace()
+    assert hits({"a": 1, "b": 2}) == hits({"a": own.times, "b": own.__call__}) == 0
+    assert hits({"a": library.__eq__, "b": library.__contains__}) == 1
 
 
 def test_an_assignment_is_followed_at_once(cache, unchecked, caplog):

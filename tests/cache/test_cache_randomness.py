@@ -1,5 +1,6 @@
 """The cached part must not draw random numbers."""
 
+import pickle
 import random
 import threading
 
@@ -41,6 +42,43 @@ def test_a_private_generator_is_refused(cache, name, as_argument):
     rng = make()
     with pytest.raises(ValueError, match="draws from the generator"):
         cache.function(draw)(rng) if as_argument else cache.function(lambda: draw(rng))()
+
+
+class Sometimes:
+    """Applies a step with a probability, as albumentations does with every step."""
+
+    def __init__(self, use):
+        self.rng, self.use = random.Random(0), use
+
+    def __call__(self, index):
+        return index, self.use(self.rng.random())
+
+
+@pytest.mark.parametrize("use", [lambda u: u < 1.0, lambda u: u < 0, lambda u: u > 1, lambda u: u <= 1])
+def test_a_draw_whose_outcome_is_certain_is_no_randomness(cache, use):
+    step = Sometimes(use)
+    function = cache.function(step)
+    assert [function(3), function(3)] == [Sometimes(use)(3)] * 2
+    assert cache.stats().hits == 1
+    assert pickle.loads(pickle.dumps(step.rng)).random() == step.rng.random() == random.Random(0).random()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda u: u < 0.999999,
+        lambda u: u > 0,
+        lambda u: u < 1 and u * 90,
+        lambda u: u < 1 and u,
+        lambda u: u < 1 and f"{u}",
+        lambda u: np.full(2, u),
+        lambda u: None,
+    ],
+)
+def test_any_other_use_of_a_draw_is_refused(cache, use):
+    with pytest.raises(ValueError, match="random"):
+        cache.function(Sometimes(use))(3)
+    assert cache.stats().entries == 0
 
 
 def test_a_generator_that_is_made_on_first_use_is_refused(cache):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import stat
 import sys
@@ -66,6 +67,18 @@ def tensor_digest(tensor: Any, *, may_be_mapped: bool) -> bytes:
         array = np.from_dlpack(tensor.view(integers)) if tensor.numel() else np.empty(tensor.shape)
         digest.update(array_digest(array, may_be_mapped=may_be_mapped))
     return digest.digest()
+
+
+def json_fields(state: Any) -> dict[str, bytes] | None:
+    """A digest of each field, if an object's state is JSON, as a tokenizer's is.
+
+    A call changes a tokenizer's padding. As one part, its vocabulary would then no longer be watched.
+    """
+    if type(state) is bytes and state.startswith(b"{"):
+        with suppress(ValueError):
+            fields = json.loads(state).items()
+            return {name: xxh3_128(json.dumps(field).encode()).digest() for name, field in fields}
+    return None
 
 
 def opened_file(value: Any) -> tuple[Any, ...] | None:

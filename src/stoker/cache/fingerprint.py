@@ -11,9 +11,7 @@ import copyreg
 import ctypes
 import functools
 import inspect
-import logging
 import pickle
-import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -25,23 +23,19 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from stoker.cache import data_digests
+from stoker.cache import data_digests, kinds
 from stoker.cache.definitions import code_digest, name_of, release_of
 from stoker.cache.shared_list import SharedList
 from stoker.cache.uses import uses_in
 from stoker.interrupts import is_interrupt
-from stoker.state import private_rng
 from stoker.state.bytecode import names_in
-from stoker.state.code_variables import Attributes, attributes_of, package_of
+from stoker.state.code_variables import Attributes, attributes_of
 from stoker.state.training_loop import TrainingLoop
 
 SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _MOST_ITEMS, _MOST_PARTS, _CHUNK = 32, 20_000, 4096  # past either of the first two, a container is one part
-_STANDS_FOR_NOTHING = {"_thread", "threading", "multiprocessing.synchronize", "_abc", "_weakrefset"}
 _ONLY_TAKES = {".append", ".appendleft", ".add", ".extend"}
-_METHODS = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
-_METHODS[functools.cached_property] = "func"
 _CTYPES = ctypes.c_int.__mro__[-2]
 _ABSENT = object()
 
@@ -139,11 +133,11 @@ class Fingerprint:
             self._add_large(value, path, _of_buffer)
         elif isinstance(value, PurePath):
             self.add(str(value), f"{path}path/")
-        elif _stands_for_nothing(value):
+        elif kinds.stands_for_nothing(value):
             self._note(path, kind.__name__)
         elif (file := data_digests.opened_file(value)) is not None and not self.is_of_data:
             self._note(path, file)
-        elif _is_left_out(value, self._loop):
+        elif kinds.is_left_out(value, self._loop):
             self._add_opaque(value, path)
         else:
             self._add_object(value, path)
@@ -175,9 +169,10 @@ class Fingerprint:
             self._add_large(container, path, self._of_container)
             return
         self._note(path, kind.__name__, len(container))
-        for number, (key, item) in enumerate(
-            list(container.items() if kind is dict else enumerate(container))
-        ):
+        items = list(container.items() if kind is dict else enumerate(container))
+        if kind is dict and kinds.is_librarys_dispatch_table(container):
+            items.sort(key=lambda item: item[0])
+        for number, (key, item) in enumerate(items):
             if kind is dict:
                 self.add(key, f"{path}key {number}/")
             if kind is tuple:
@@ -234,6 +229,7 @@ class Fingerprint:
         if type(value) is BuiltinFunctionType:  # a method, as in `self.table.get`
             make = None
         self.add((make, arguments, list(items or ()), list(pairs or ())), f"{path}made by/")
+        state = data_digests.json_fields(state) or state
         if type(state) is dict and all(type(name) is str for name in state):
             for name in sorted(state):
                 self.add(state[name], f"{path}{name}/")
@@ -245,7 +241,7 @@ class Fingerprint:
         if release is None:
             self.add(kind.__bases__, f"{path}bases/")
             for name, member in sorted(vars(kind).items()):
-                function = _function_of(member)
+                function = kinds.function_of(member)
                 if function and not name.startswith("__annotate"):
                     self.add(function, f"{path}{name}/")
                 elif not (name.startswith("__") or inspect.isdatadescriptor(member)):
@@ -274,7 +270,12 @@ class Fingerprint:
         self._seen[key] = ((owner, function), path)
         self.add(function, f"{path}{getattr(function, '__qualname__', '')}()/")
         code = getattr(function, "__code__", None)
-        if code is None or not code.co_argcount or "super" in names_in(code) or not _is_transparent(owner):
+        if (
+            code is None
+            or not code.co_argcount
+            or "super" in names_in(code)
+            or not kinds.is_transparent(owner)
+        ):
             self.add(owner, path)
             return
         for variable, is_global, chain in uses_in(code):
@@ -303,12 +304,14 @@ class Fingerprint:
             holder = value if kind is dict and name in value else None
         elif isinstance(value, ModuleType):
             holder = vars(value) if name in vars(value) and release_of(value.__name__) is None else None
-        elif _is_transparent(value):
+        elif kinds.is_transparent(value):
             attributes = attributes_of(value)
             defined: Any = next((vars(base) for base in kind.__mro__ if name in vars(base)), {})
             member = defined.get(name, _ABSENT)
             self.sized.append(attributes)
-            if (function := _function_of(member)) and (name not in attributes or type(member) is property):
+            if (function := kinds.function_of(member)) and (
+                name not in attributes or type(member) is property
+            ):
                 if type(member) in (staticmethod, classmethod):
                     self.add(function if type(member) is staticmethod else kind, f"{path}{name}/")
                 else:
@@ -341,7 +344,7 @@ class _ChunkPickler(pickle.Pickler):
             torch = sys.modules.get("torch")
             special = (type, FunctionType, MethodType, np.memmap, *([torch.Tensor] if torch else []))
             is_special = issubclass(kind, special) or hasattr(kind, "cache_identity")
-            self._is_plain[kind] = not (is_special or _stands_for_nothing(value))
+            self._is_plain[kind] = not (is_special or kinds.stands_for_nothing(value))
         if value is bytes or self._is_plain[kind]:
             return NotImplemented
         return bytes, (self._describe(value),)
@@ -354,37 +357,3 @@ def digest_of(parts: dict[str, bytes]) -> bytes:
 def _of_buffer(value: Any, *, may_be_mapped: bool) -> bytes:
     array = np.asarray(value) if isinstance(value, np.memmap) else np.frombuffer(value, np.uint8)
     return data_digests.array_digest(array, may_be_mapped=may_be_mapped)
-
-
-def _function_of(member: Any) -> Any:
-    """The function behind a member of a class, if there is one."""
-    if type(member) in _METHODS:
-        member = getattr(member, _METHODS[type(member)])
-    if type(member) is not FunctionType and hasattr(type(member), "__get__"):
-        member = attributes_of(member).get("__wrapped__")  # as `lru_cache` and `Cache.function` leave it
-    return member if type(member) is FunctionType else None
-
-
-def _stands_for_nothing(value: Any) -> bool:
-    """Locks and loggers decide no result. Nor does a generator's state, since a draw is refused."""
-    kind = type(value)
-    is_generator = private_rng.is_generator(value) or issubclass(kind, (random.Random, np.random.RandomState))
-    return is_generator or kind.__module__ in _STANDS_FOR_NOTHING or issubclass(kind, logging.Logger)
-
-
-def _is_left_out(value: Any, loop: TrainingLoop) -> bool:
-    """A trainer changes at each step, and a manager's proxy would be asked."""
-    kind = type(value)
-    is_module = any(base.__name__ == "Module" and package_of(base) == "torch" for base in kind.__mro__)
-    is_part = not is_module and loop.is_part(kind)
-    return is_part or any(base.__module__ == "multiprocessing.managers" for base in kind.__mro__)
-
-
-def _is_transparent(value: Any) -> bool:
-    """Its attributes are what they seem, and it does not say for itself what there is to save of it."""
-    kind: Any = type(value)
-    if isinstance(value, type) or not kind.__dictoffset__ or hasattr(kind, "cache_identity"):
-        return False
-    own = ("__getstate__", "__reduce__", "__reduce_ex__", "__getattribute__")
-    bases = [base for base in kind.__mro__ if base not in (object, SimpleNamespace)]
-    return not any(name in vars(base) for base in bases for name in own)

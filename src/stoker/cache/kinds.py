@@ -1,0 +1,62 @@
+"""The kinds of value that a fingerprint does not simply describe as pickle would."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import random
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from stoker.cache.definitions import release_of
+from stoker.state import private_rng
+from stoker.state.code_variables import attributes_of, package_of
+from stoker.state.training_loop import TrainingLoop
+
+_STANDS_FOR_NOTHING = {"_thread", "threading", "multiprocessing.synchronize", "_abc", "_weakrefset"}
+_METHODS = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
+_METHODS[functools.cached_property] = "func"
+
+
+def function_of(member: Any) -> Any:
+    """The function behind a member of a class, if there is one."""
+    if type(member) in _METHODS:
+        member = getattr(member, _METHODS[type(member)])
+    if type(member) is not FunctionType and hasattr(type(member), "__get__"):
+        member = attributes_of(member).get("__wrapped__")  # as `lru_cache` and `Cache.function` leave it
+    return member if type(member) is FunctionType else None
+
+
+def is_librarys_dispatch_table(table: dict[Any, Any]) -> bool:
+    """Names for a library's methods. Their order may be that of a set, which differs between processes."""
+    return all(
+        type(name) is str and type(method) is MethodType and release_of(type(method.__self__).__module__)
+        for name, method in table.items()
+    )
+
+
+def stands_for_nothing(value: Any) -> bool:
+    """Locks and loggers decide no result. Nor does a generator's state, since a draw is refused."""
+    kind = type(value)
+    is_generator = private_rng.is_generator(value) or issubclass(kind, (random.Random, np.random.RandomState))
+    return is_generator or kind.__module__ in _STANDS_FOR_NOTHING or issubclass(kind, logging.Logger)
+
+
+def is_left_out(value: Any, loop: TrainingLoop) -> bool:
+    """A trainer changes at each step, and a manager's proxy would be asked."""
+    kind = type(value)
+    is_module = any(base.__name__ == "Module" and package_of(base) == "torch" for base in kind.__mro__)
+    is_part = not is_module and loop.is_part(kind)
+    return is_part or any(base.__module__ == "multiprocessing.managers" for base in kind.__mro__)
+
+
+def is_transparent(value: Any) -> bool:
+    """Its attributes are what they seem, and it does not say for itself what there is to save of it."""
+    kind: Any = type(value)
+    if isinstance(value, type) or not kind.__dictoffset__ or hasattr(kind, "cache_identity"):
+        return False
+    own = ("__getstate__", "__reduce__", "__reduce_ex__", "__getattribute__")
+    bases = [base for base in kind.__mro__ if base not in (object, SimpleNamespace)]
+    return not any(name in vars(base) for base in bases for name in own)

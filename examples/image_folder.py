@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
-SIDE = 128
+SHRUNK, SIDE = 160, 128  # in pixels: a photograph's shorter side, and a crop's
 EXTENSIONS = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 PHOTOGRAPHS = (
     "astronaut.png",
@@ -26,13 +27,31 @@ class FolderError(Exception):
     """The folder cannot be trained on. The message says why, in one line."""
 
 
+def read_and_shrink(path: Path) -> Image.Image:
+    """The part of the work that is the same in every epoch."""
+    with Image.open(path) as image:
+        photo = ImageOps.exif_transpose(image).convert("RGB")
+    if min(photo.size) > SHRUNK:
+        photo = ImageOps.cover(photo, (SHRUNK, SHRUNK), Image.Resampling.BILINEAR)
+    return photo
+
+
+def augment(photo: Image.Image) -> torch.Tensor:
+    """The part that is random: a crop and a flip."""
+    photo = photo.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box=random_square(photo, random))
+    pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1).contiguous()
+    if random.random() < 0.5:
+        pixels = pixels.flip(2)
+    return pixels.float().div_(255)
+
+
 class ImageFolder(Dataset):
     """Random crops with their class numbers. A damaged file raises when it is read."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, read: Callable[[Path], Image.Image] = read_and_shrink) -> None:
         if not root.is_dir():
             raise FolderError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}")
-        self.root = root
+        self.root, self.read = root, read
         self.classes: list[str] = []
         self.files: list[tuple[Path, int]] = []
         for folder in sorted(root.iterdir()):
@@ -49,13 +68,7 @@ class ImageFolder(Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         path, label = self.files[index]
-        with Image.open(path) as image:
-            photo = ImageOps.exif_transpose(image).convert("RGB")
-        photo = photo.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box=random_square(photo, random))
-        pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1).contiguous()
-        if random.random() < 0.5:
-            pixels = pixels.flip(2)
-        return pixels.float().div_(255), label
+        return augment(self.read(path)), label
 
 
 def image_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Train a small network on a folder of images, once with torch's loader and once with Stoker's.
 
-The losses are equal, bit for bit. Files that cannot be read are left out and listed.
+Both run the same dataset code, but Stoker's cache decodes each photograph only once. The crops and flips are
+new in every epoch, and the losses are equal, bit for bit. Files that cannot be read are left out and listed.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from torch import nn
 from torch.utils.data import Dataset, default_collate
 
 import stoker
-from image_folder import FolderError, ImageFolder, write_sample_folder
+from image_folder import FolderError, ImageFolder, read_and_shrink, write_sample_folder
 
 console = Console(markup=False, emoji=False, highlight=False)  # file names are shown as they are
 
@@ -50,9 +51,11 @@ def collate_readable(samples: list):
 @dataclass
 class Run:
     losses: list[float] = field(default_factory=list)
-    images: int = 0
-    seconds: float = 0.0
-    waiting: float = 0.0  # seconds of those in which the trainer had no batch
+    images: list[int] = field(default_factory=list)  # for each epoch
+    seconds: list[float] = field(default_factory=list)
+
+    def rate(self, epochs: slice) -> float:
+        return sum(self.images[epochs]) / sum(self.seconds[epochs])
 
 
 def network(classes: int) -> nn.Module:
@@ -74,20 +77,19 @@ def train(name: str, loader: torch.utils.data.DataLoader, classes: int, epochs: 
     run = Run()
     with Progress(console=console, auto_refresh=False) as progress:  # no thread of its own to be forked
         bar = progress.add_task(f"{name:6}", total=epochs * len(loader))
-        start = step_end = time.perf_counter()
         for epoch in range(1, epochs + 1):
+            start, count = time.perf_counter(), 0
             for images, labels in filter(None, loader):
-                run.waiting += time.perf_counter() - step_end
                 loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
                 run.losses.append(loss.item())
-                run.images += len(labels)
+                count += len(labels)
                 progress.update(bar, advance=1, refresh=len(run.losses) % 8 == 0)
-                step_end = time.perf_counter()
+            run.images.append(count)
+            run.seconds.append(time.perf_counter() - start)
             progress.update(bar, completed=epoch * len(loader))
-        run.seconds = time.perf_counter() - start
     return run
 
 
@@ -96,16 +98,17 @@ def warm_up(classes: int) -> None:
     network(classes)(torch.zeros(2, 3, 32, 32)).sum().backward()
 
 
-def report(runs: dict[str, Run]) -> None:
-    table = Table("loader", "images a second", "waiting for data", "first loss", "last loss")
-    for name, run in runs.items():
-        table.add_row(
-            name,
-            f"{run.images / run.seconds:,.0f}",
-            f"{run.waiting:.1f} s of {run.seconds:.1f} s",
-            f"{run.losses[0]:.6f}",
-            f"{run.losses[-1]:.6f}",
-        )
+def report(theirs: Run, ours: Run) -> None:
+    spans = {"images a second, first epoch": slice(1)}
+    if len(ours.seconds) > 1:
+        spans |= {"from the second epoch on": slice(1, None), "overall": slice(None)}
+    table = Table("", "torch", "Stoker with its cache", "gain")
+    for name, epochs in spans.items():
+        before, after = theirs.rate(epochs), ours.rate(epochs)
+        table.add_row(name, f"{before:,.0f}", f"{after:,.0f}", f"{after / before:.1f}x")
+    table.add_section()
+    for name, step in (("first loss", 0), ("last loss", -1)):
+        table.add_row(name, f"{theirs.losses[step]:.6f}", f"{ours.losses[step]:.6f}")
     console.print(table)
 
 
@@ -119,10 +122,14 @@ def compare(folder: Path, epochs: int, batch_size: int, workers: int) -> bool:
     classes = len(dataset.classes)
     say(f"{len(dataset):,} image files in {classes} classes")
     warm_up(classes)
-    options = {"batch_size": batch_size, "shuffle": True, "num_workers": workers}
+    options = {"batch_size": batch_size, "shuffle": True, "num_workers": workers, "persistent_workers": True}
 
     loader = torch.utils.data.DataLoader(NoneIfUnreadable(dataset), collate_fn=collate_readable, **options)
     theirs = train("torch", loader, classes, epochs)
+    del loader  # which ends its workers
+
+    cache = stoker.Cache()
+    dataset = ImageFolder(folder, read=cache.function(read_and_shrink))  # decode once, augment each time
     with stoker.DataLoader(dataset, on_error="skip", max_errors=None, **options) as loader:
         ours = train("Stoker", loader, classes, epochs)
         skipped = sorted(loader.errors, key=lambda bad: bad.index)
@@ -133,7 +140,8 @@ def compare(folder: Path, epochs: int, batch_size: int, workers: int) -> bool:
         say(f"Skipped {len(skipped)} of {len(dataset):,} files:")
     for bad in skipped:
         say(f"  {dataset.files[bad.index][0].relative_to(folder)}: {reason(bad.error)}")
-    report({"torch": theirs, "Stoker": ours})
+    report(theirs, ours)
+    say(f"Cache: {cache.stats()}")
     equal = ours.losses == theirs.losses
     say(f"All {len(ours.losses)} losses are equal." if equal else "The losses differ.")
     return equal
@@ -153,13 +161,14 @@ def positive(text: str) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="one subfolder a class (default: a sample)")
-    parser.add_argument("--epochs", type=positive, default=4)
+    parser.add_argument("--epochs", type=positive, default=10)
     parser.add_argument("--batch-size", type=positive, default=32)
     parser.add_argument("--workers", type=positive, default=2)
     args = parser.parse_args(argv)
 
     with tempfile.TemporaryDirectory() as sample:
         if args.folder is None:
+            say("Writing a folder of sample photographs...")
             write_sample_folder(Path(sample))
         try:
             return (

@@ -58,9 +58,11 @@ def test_the_default_run_learns_and_gives_equal_losses(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "All 62 losses are equal." in done.stdout
     assert skipped_names(done.stdout) == ["retina/cut short.jpg", "retina/empty.jpg", "retina/not found.jpg"]
-    torch_first, torch_last, first, last = map(float, re.findall(r"\d\.\d{6}", done.stdout))
+    torch_first, first, torch_last, last = map(float, re.findall(r"\d\.\d{6}", done.stdout))
     assert (first, last) == (torch_first, torch_last)
     assert last < first
+    assert re.search(r"second epoch on .* \d+\.\dx .*\n.*overall .* \d+\.\dx", done.stdout)
+    assert "50% hit rate (962 hits, 962 misses)" in done.stdout
 
 
 @pytest.mark.parametrize(("batch_size", "steps"), [(1, 2 * len(GOOD)), (64, 2)])
@@ -70,6 +72,14 @@ def test_a_messy_folder_trains_and_lists_what_was_skipped(example, messy, capsys
     assert "11 image files in 2 classes" in output
     assert skipped_names(output) == BAD
     assert f"All {steps} losses are equal." in output
+    assert f"({len(GOOD)} hits, {len(GOOD)} misses)" in output
+
+
+def test_one_epoch_shows_no_gain_for_later_ones(example, messy, capsys):
+    assert example.main([str(messy), "--epochs", "1"]) == 0
+    output = capsys.readouterr().out
+    assert "first epoch" in output
+    assert "second epoch" not in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

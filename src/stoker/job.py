@@ -10,12 +10,15 @@ import hashlib
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 
 from stoker.checks import group_rank
 
 _state = SimpleNamespace(adopted=None, is_in_ray=False, has_joined=False, has_parents_group=False)
+# Each is called in the trainer before Stoker starts worker processes: once, and not for each worker.
+before_workers: list[Callable[[], None]] = []
 
 
 def name(otherwise: str | None = None) -> str:

@@ -47,6 +47,14 @@ def test_actors_on_another_node_share_one_that_outlives_their_epochs(warm, monke
         assert cache.stats().entries == 0
 
 
+def test_a_change_frees_the_room_of_the_old_entries(warm):
+    with stoker.Cache() as cache:
+        dataset = cache.dataset(Squares())
+        read_epochs(dataset, warm)
+        dataset.numbers = stoker.SharedList(reversed(range(24)))
+        assert (read_epochs(dataset, warm), cache.stats().entries) == ((48, 24), 24)
+
+
 SCRIPT = """
 import sys, stoker
 cache = stoker.Cache()

@@ -18,12 +18,21 @@ def is_deterministic_engine_calling() -> bool:
 
 def torch_fetcher() -> object | None:
     """The object by which torch's own loader is reading a dataset, if it is. Each pass has a new one."""
-    scope = getattr(sys.modules.get("torch.utils.data._utils.fetch"), "__dict__", None)
-    frame: FrameType | None = sys._getframe(1)
+    return _calling_object("torch.utils.data._utils.fetch", "fetch")
+
+
+def torch_iterator_starting() -> object | None:
+    """The iterator of torch's own loader that is starting its workers, if one is."""
+    return _calling_object("torch.utils.data.dataloader", "__init__")
+
+
+def _calling_object(module: str, method: str) -> object | None:
+    scope = getattr(sys.modules.get(module), "__dict__", None)
+    frame: FrameType | None = sys._getframe(2)
     while frame and scope:
-        if frame.f_globals is scope and frame.f_code.co_name == "fetch":
-            fetcher: object = frame.f_locals["self"]
-            return fetcher
+        if frame.f_globals is scope and frame.f_code.co_name == method:
+            found: object = frame.f_locals.get("self")
+            return found
         frame = frame.f_back
     return None
 

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from stoker import job
+from stoker._compat.callers import torch_iterator_starting
 from stoker._compat.multiprocessing import pass_to_children
 from stoker.cache.memo import Memo
 from stoker.cache.storage import Storage, open_all
@@ -20,6 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _alive: weakref.WeakSet[CachedFunction[..., Any]] = weakref.WeakSet()
+_torch_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class CachedFunction(Generic[P, R]):
@@ -80,24 +82,34 @@ class CachedFunction(Generic[P, R]):
         return result
 
 
-def _before_worker_starts() -> None:
-    """The trainer holds the memory, which has to outlive workers, and knows what has changed in a dataset."""
+def _look_at_all() -> None:
+    for function in list(_alive):
+        function.look_before_pass()
+
+
+def _before_any_process() -> None:
+    """The trainer holds the memory, which has to outlive its workers."""
     if not job.is_worker():
         open_all()
-        for function in list(_alive):
-            function.look_before_pass()
+        if (iterator := torch_iterator_starting()) is not None and iterator not in _torch_iterators:
+            _torch_iterators.add(iterator)
+            _look_at_all()
 
 
 class _JobName:
     """Gives a spawned process the job's name. Its pickling is the one sign that such a process starts."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _before_worker_starts()
-        return job.adopt, (job.adopted(),)
+        _before_any_process()
+        return _JobName, (), {"adopted": job.adopted()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        job.adopt(state["adopted"])
 
 
 def watch_for_workers() -> None:
     pass_to_children("stoker", _JobName())
 
 
-os.register_at_fork(before=_before_worker_starts)
+job.before_workers.append(_look_at_all)
+os.register_at_fork(before=_before_any_process)

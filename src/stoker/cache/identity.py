@@ -11,7 +11,6 @@ description that it first had. Otherwise no two calls would have one identity.
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from stoker.cache.fingerprint import Fingerprint, digest_of
 from stoker.state.links import Links
 
 _MOST_WATCHED = 256  # places, at about 40 ns a call each
-_CHEAP_SECONDS, _LOOKS_SHARE = 0.005, 0.1
 
 
 class Identity:
@@ -33,12 +31,6 @@ class Identity:
         self._parts: dict[str, bytes] = {}
         self._own: tuple[str, ...] = ()
         self._large: dict[int, Any] = {}
-        self._next_look = 0.0
-
-    @property
-    def is_look_due(self) -> bool:
-        """Reading a large dataset's lists takes long, so it is not done again for each worker that starts."""
-        return time.monotonic() >= self._next_look
 
     def look(self, function: Any, *, is_whole: bool, is_own: bool = False) -> list[str]:
         """Describe the function anew, and return the paths that have changed.
@@ -48,7 +40,6 @@ class Identity:
             is_whole: Read arrays and long containers again too.
             is_own: The function itself has made the changes.
         """
-        started = time.monotonic()
         now = Fingerprint(self._token, self._own, None if is_whole else self._large)
         now.add_call(function)
         before, parts = self._parts, now.parts
@@ -66,9 +57,6 @@ class Identity:
         sized = list({id(each): each for each in now.sized}.values())[:_MOST_WATCHED]
         self.has_changed = Links(sized, [place[1:] for place in places], {}).have_changed
         self._large = now.large
-        if is_whole:
-            seconds = time.monotonic() - started
-            self._next_look = started + (seconds / _LOOKS_SHARE if seconds > _CHEAP_SECONDS else 0.0)
         return changed
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from xxhash import xxh3_128_digest
 from stoker import job
 from stoker._compat.callers import torch_fetcher
 from stoker.cache import values
+from stoker.cache.addresses import forget_addresses
 from stoker.cache.draws import DrawGuard
 from stoker.cache.files import process_lock
 from stoker.cache.identity import Identity
@@ -44,9 +45,9 @@ class Memo:
     and one in a hundred after those.
     """
 
-    def __init__(self, storage: Storage, identity: Identity | None = None) -> None:
+    def __init__(self, storage: Storage, identity: Identity | None = None, original: bytes = b"") -> None:
         self._storage, self._identity, self._guard = storage, identity or Identity(), DrawGuard()
-        self._id = os.urandom(8)
+        self._id, self._original = os.urandom(8), original  # the id of the one that this is a copy of
         self._name = b""  # of its table
         self._changes = self._warnings = 0
         self._start_process()
@@ -83,12 +84,10 @@ class Memo:
     def look_before_pass(self, function: Any) -> None:
         """A worker leaves this to the trainer, since reading long lists would copy their pages."""
         if not job.is_worker():
-            with process_lock.held:
-                if self._identity.is_look_due:
-                    self._look(function, is_whole=True)
+            self._look(function, is_whole=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, (self._storage, self._identity)
+        return Memo, (self._storage, self._identity, self._id)
 
     def _use(self) -> CacheUse:
         if (context := this_thread.context) and context.cache_use:
@@ -105,6 +104,9 @@ class Memo:
             self._changes += bool(changed)
             release = (_format(), sys.version_info[:2])
             self._name = xxh3_128_digest(identity.digest + ascii((release, storage.version)).encode())
+        if not before and job.is_in_ray():  # a trainer cannot drop what is on other nodes
+            before, changed = storage.latest_tables.get(self._original, b""), ["it"]
+            storage.latest_tables[self._original or self._id] = self._name
         if before not in (b"", self._name):
             self._drop(before, function, f"{_spelled(changed[0])} has changed")
         elif not before and identity.opaque and storage.folder and not job.is_worker():
@@ -126,7 +128,8 @@ class Memo:
     def _compute(self, function: Any, call: Any, generators: list[Any]) -> Any:
         self._computing.append(None)
         try:
-            return self._guard.call(function, call, generators)
+            forget_addresses(value := self._guard.call(function, call, generators))
+            return value
         except NotCacheable:
             self._drop(self._name, function)  # it may have drawn before without showing
             raise

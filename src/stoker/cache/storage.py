@@ -37,6 +37,7 @@ class Storage:
         self.label, self.folder, self.max_bytes, self.version = label, folder, max_bytes, version
         self.is_closed = False
         self.memory: HostMemory | None = None  # with a folder, it holds only the counts
+        self.latest_tables: dict[bytes, bytes] = {}  # in a Ray actor, by the id of the trainer's `Memo`
         self._senders_job: str | None = None  # if it was unpickled
         self._store: Store | None = None
         self._opened_for: tuple[Any, ...] = ()

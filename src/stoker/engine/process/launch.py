@@ -22,6 +22,7 @@ from stoker.engine.process.processes import ChildProcess, MultiprocessingChild
 from stoker.engine.process.sockets import WorkerEnds, passing_on
 from stoker.engine.protocol import Job
 from stoker.interrupts import group_signals_held
+from stoker.job import before_workers
 from stoker.transport import job_pickle
 
 logger = logging.getLogger("stoker")
@@ -36,6 +37,8 @@ class Launcher:
     """Starts the workers of one job, each with the job as it first was. It holds the job weakly."""
 
     def __init__(self, context: Any, job: Job, num_workers: int) -> None:
+        for prepare in before_workers:
+            prepare()
         self._context, self._job, self._num_workers = context, weakref.ref(job), num_workers
         self.method: str = context.get_start_method()
         self.descriptors: list[int] = []  # what each worker is sent: the pickled job, unless it is forked

@@ -1,6 +1,7 @@
 """Kill workers at random, amid checkpoints and resumes, and compare every batch with an unbroken run.
 
-The seed fixes the cases, the workers' lifetimes and the steps of checkpoints; the machine adds the timing.
+Then kill and stop a cache's writers, fill its disk and damage its files, under two runs that share it.
+The seed fixes the cases, the faults and the steps of checkpoints; the machine adds the timing.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import cache_faults
 from soak_cases import KINDS, WORKERS, Case, Reaper, fingerprint
 
 EPOCHS = 2
@@ -101,10 +103,34 @@ def check(condition, problem):
         sys.exit(f"FAILED: {problem}")
 
 
+def soak_cache(options, deadline, held_before):
+    wanted = options.kills if options.cache_faults is None else options.cache_faults
+    if not wanted or sys.platform != "linux":
+        return "Cache: not run."
+    counts, started = Counter(), time.monotonic()
+    for number, kind in enumerate(itertools.cycle(cache_faults.KINDS)):
+        faults = sum(counts[name] for name in cache_faults.FAULTS)
+        if number >= len(cache_faults.KINDS) and faults >= wanted:
+            break
+        check(time.monotonic() < deadline, f"out of time after {faults} faults of the cache")
+        try:
+            counts += cache_faults.run_cache_round(kind, random.Random(f"{options.seed} cache {number}"))
+        except cache_faults.Failure as failure:
+            sys.exit(f"FAILED: the cache's round {number}, {kind}: {failure}")
+        check((left := held()[1]) == held_before, f"{kind} left {left}, after {held_before}")
+    listed = ", ".join(f"{counts[name]} {name}" for name in cache_faults.FAULTS)
+    return (
+        f"Cache: {faults} faults ({listed}), {counts['shared folders']} shared folders, "
+        f"{counts['batches']} batches, {counts['hits']} hits and {counts['misses']} misses "
+        f"in {number} rounds and {time.monotonic() - started:.0f} s."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=1000, help="stop after this many")
+    parser.add_argument("--cache-faults", type=int, help="stop after this many (default: as --kills)")
     parser.add_argument("--seconds", type=float, default=600, help="fail if they take longer")
     options = parser.parse_args()
     multiprocessing.set_start_method("fork")  # or Python's own helper processes would count as left behind
@@ -122,10 +148,12 @@ def main():
         check(readings[-1][1] == readings[0][1], f"{kind} left {readings[-1][1]}, after {readings[0][1]}")
     warm, last = readings[len(KINDS) - 1][0], readings[-1][0]
     check(last - warm < MOST_GROWTH_MIB, f"memory grew from {warm:.0f} to {last:.0f} MiB")
+    seconds = time.monotonic() - started
+    cache_summary = soak_cache(options, started + options.seconds, readings[0][1])
     print(
         f"Passed: {counts['kills']} kills, {counts['checkpoints']} checkpoints, {counts['resumes']} resumes "
-        f"and {counts['batches']} batches in {number} rounds and {time.monotonic() - started:.0f} s "
-        f"(seed {options.seed}).\n"
+        f"and {counts['batches']} batches in {number} rounds and {seconds:.0f} s (seed {options.seed}).\n"
+        f"{cache_summary}\n"
         f"Memory: {warm:.1f} MiB after one round of each kind, {last:.1f} MiB at the end. "
         f"After every round: {readings[-1][1]}."
     )

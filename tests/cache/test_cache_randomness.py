@@ -1,8 +1,11 @@
 """The cached part must not draw random numbers."""
 
+import functools
 import pickle
 import random
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -44,23 +47,29 @@ def test_a_private_generator_is_refused(cache, name, as_argument):
         cache.function(draw)(rng) if as_argument else cache.function(lambda: draw(rng))()
 
 
-class Sometimes:
-    """Applies a step with a probability, as albumentations does with every step."""
-
-    def __init__(self, use):
-        self.rng, self.use = random.Random(0), use
-
-    def __call__(self, index):
-        return index, self.use(self.rng.random())
+@pytest.fixture
+def sometimes(monkeypatch):
+    """Makes an installed library's step that draws in every call, as albumentations' pipelines do."""
+    library = types.ModuleType("sometimes_library")
+    library.__file__ = "/site-packages/sometimes_library.py"
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    exec("def step(rng, use, index): return index, use(rng.random())", vars(library))
+    return lambda use: functools.partial(library.step, random.Random(0), use)
 
 
 @pytest.mark.parametrize("use", [lambda u: u < 1.0, lambda u: u < 0, lambda u: u > 1, lambda u: u <= 1])
-def test_a_draw_whose_outcome_is_certain_is_no_randomness(cache, use):
-    step = Sometimes(use)
-    function = cache.function(step)
-    assert [function(3), function(3)] == [Sometimes(use)(3)] * 2
+def test_a_draw_whose_outcome_is_certain_is_no_randomness(cache, sometimes, use):
+    step = sometimes(use)
+    function, rng = cache.function(step), step.args[0]
+    assert [function(3), function(3)] == [sometimes(use)(3)] * 2
     assert cache.stats().hits == 1
-    assert pickle.loads(pickle.dumps(step.rng)).random() == step.rng.random() == random.Random(0).random()
+    assert pickle.loads(pickle.dumps(rng)).random() == rng.random() == random.Random(0).random()
+
+
+def test_in_the_users_own_code_it_is_refused(cache):
+    rng = random.Random(0)
+    with pytest.raises(ValueError, match="draws from the generator"):
+        cache.function(lambda: rng.random() < 1)()
 
 
 @pytest.mark.parametrize(
@@ -75,9 +84,9 @@ def test_a_draw_whose_outcome_is_certain_is_no_randomness(cache, use):
         lambda u: None,
     ],
 )
-def test_any_other_use_of_a_draw_is_refused(cache, use):
+def test_any_other_use_of_a_draw_is_refused(cache, sometimes, use):
     with pytest.raises(ValueError, match="random"):
-        cache.function(Sometimes(use))(3)
+        cache.function(sometimes(use))(3)
     assert cache.stats().entries == 0
 
 

@@ -3,6 +3,9 @@
 albumentations asks that of a private `random.Random` in every call, also where it only resizes. So inside a
 cached call such a generator does not move. It gives a stand-in, which can only be compared with a bound that
 every draw is on the same side of. Any other use of it counts as a draw.
+
+Only a library's code gets one. A user's generator usually serves the augmentation too, whose numbers a draw
+that is left out would change.
 """
 
 from __future__ import annotations
@@ -10,10 +13,13 @@ from __future__ import annotations
 import functools
 import numbers
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
+
+from stoker.cache.definitions import release_of
 
 
 class _Calls(threading.local):
@@ -77,7 +83,8 @@ def standing_in(generators: dict[str, Any]) -> Iterator[list[UnknownDraw]]:
 
 
 def _draw(generator: random.Random, name: str) -> Any:
-    if _calls.draws is None:
+    caller = sys._getframe(1).f_globals.get("__name__")  # noqa: SLF001 (documented)
+    if _calls.draws is None or release_of(caller) is None:
         return random.Random.random(generator)
     _calls.draws.append(draw := UnknownDraw(name))
     return draw

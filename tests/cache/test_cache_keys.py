@@ -252,6 +252,17 @@ def test_the_order_of_a_dict_counts_unless_it_names_a_librarys_methods(cache, un
     assert hits({"a": library.__eq__, "b": library.__contains__}) == 1
 
 
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_the_order_of_a_set_inside_many_records_does_not_count(cache, unchecked, kind):
+    def reading_tags(tags):
+        records = [{"tags": kind(tags)} for _ in range(100)]
+        return cache.function(lambda index: sorted(records[index]["tags"]))
+
+    assert list(kind([0, 8])) != list(kind([8, 0]))
+    assert [reading_tags(tags)(5) for tags in ([0, 8], [8, 0], [0, 9])] == [[0, 8], [0, 8], [0, 9]]
+    assert cache.stats().hits == 1
+
+
 def test_an_assignment_is_followed_at_once(cache, unchecked, caplog):
     module = module_with("f = lambda x: scale(x) + sizes[0] + N", N=0, scale=Scale(1), sizes=[0])
     function = cache.function(module.f)

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from stoker.cache import data_digests, kinds
 from stoker.cache.definitions import code_digest, name_of, release_of
+from stoker.cache.records import records_digest
 from stoker.cache.shared_list import SharedList
 from stoker.cache.uses import uses_in
 from stoker.interrupts import is_interrupt
@@ -193,8 +194,9 @@ class Fingerprint:
             return digest.digest()
         items = iter(container.items() if kind is dict else container)
         while chunk := list(islice(items, _CHUNK)):
+            are_scalars = SCALARS.issuperset(map(type, chunk))
             try:
-                _ChunkPickler(digest, chunk, self._of_item).dump(chunk)
+                digest.update(records_digest(chunk, self._of_item, are_scalars=are_scalars))
             except Exception as error:
                 if is_interrupt(error):
                     raise
@@ -327,27 +329,6 @@ class Fingerprint:
             self.add(value, path)
         else:
             self._add_read(holder, name, rest, f"{path}{name}/")
-
-
-class _ChunkPickler(pickle.Pickler):
-    """Pickles records into a digest, and has what pickle would misrepresent described part by part."""
-
-    def __init__(self, digest: Any, chunk: list[Any], describe: Callable[[Any], bytes]) -> None:
-        super().__init__(SimpleNamespace(write=digest.update), 5)
-        self._describe = describe
-        self.fast = SCALARS.issuperset(map(type, chunk))  # then it does not matter which strings are shared
-        self._is_plain: dict[type, bool] = {}
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind not in self._is_plain:
-            torch = sys.modules.get("torch")
-            special = (type, FunctionType, MethodType, np.memmap, *([torch.Tensor] if torch else []))
-            is_special = issubclass(kind, special) or hasattr(kind, "cache_identity")
-            self._is_plain[kind] = not (is_special or kinds.stands_for_nothing(value))
-        if value is bytes or self._is_plain[kind]:
-            return NotImplemented
-        return bytes, (self._describe(value),)
 
 
 def digest_of(parts: dict[str, bytes]) -> bytes:

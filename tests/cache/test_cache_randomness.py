@@ -1,11 +1,7 @@
 """The cached part must not draw random numbers."""
 
-import functools
-import pickle
 import random
-import sys
 import threading
-import types
 
 import numpy as np
 import pytest
@@ -45,49 +41,6 @@ def test_a_private_generator_is_refused(cache, name, as_argument):
     rng = make()
     with pytest.raises(ValueError, match="draws from the generator"):
         cache.function(draw)(rng) if as_argument else cache.function(lambda: draw(rng))()
-
-
-@pytest.fixture
-def sometimes(monkeypatch):
-    """Makes an installed library's step that draws in every call, as albumentations' pipelines do."""
-    library = types.ModuleType("sometimes_library")
-    library.__file__ = "/site-packages/sometimes_library.py"
-    monkeypatch.setitem(sys.modules, library.__name__, library)
-    exec("def step(rng, use, index): return index, use(rng.random())", vars(library))
-    return lambda use: functools.partial(library.step, random.Random(0), use)
-
-
-@pytest.mark.parametrize("use", [lambda u: u < 1.0, lambda u: u < 0, lambda u: u > 1, lambda u: u <= 1])
-def test_a_draw_whose_outcome_is_certain_is_no_randomness(cache, sometimes, use):
-    step = sometimes(use)
-    function, rng = cache.function(step), step.args[0]
-    assert [function(3), function(3)] == [sometimes(use)(3)] * 2
-    assert cache.stats().hits == 1
-    assert pickle.loads(pickle.dumps(rng)).random() == rng.random() == random.Random(0).random()
-
-
-def test_in_the_users_own_code_it_is_refused(cache):
-    rng = random.Random(0)
-    with pytest.raises(ValueError, match="draws from the generator"):
-        cache.function(lambda: rng.random() < 1)()
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda u: u < 0.999999,
-        lambda u: u > 0,
-        lambda u: u < 1 and u * 90,
-        lambda u: u < 1 and u,
-        lambda u: u < 1 and f"{u}",
-        lambda u: np.full(2, u),
-        lambda u: None,
-    ],
-)
-def test_any_other_use_of_a_draw_is_refused(cache, sometimes, use):
-    with pytest.raises(ValueError, match="random"):
-        cache.function(sometimes(use))(3)
-    assert cache.stats().entries == 0
 
 
 def test_a_generator_that_is_made_on_first_use_is_refused(cache):

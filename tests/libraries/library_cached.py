@@ -151,7 +151,8 @@ class Segmentation(Dataset):
         import cv2
 
         image = cv2.imread(str(self.paths[index]), cv2.IMREAD_COLOR_RGB)
-        return self.transform(image=image, mask=(image[..., 0] > 127).astype(np.uint8))
+        # Without `force_apply`, a Compose draws a number to decide whether it applies at all.
+        return self.transform(image=image, mask=(image[..., 0] > 127).astype(np.uint8), force_apply=True)
 
 
 @dataclass

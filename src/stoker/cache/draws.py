@@ -7,11 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker import global_rng
-from stoker.cache.certain_draws import standing_in
 from stoker.cache.keys import are_same
 from stoker.call_context import this_thread
 from stoker.errors import NotCacheable
-from stoker.interrupts import is_interrupt
 from stoker.state import private_rng
 from stoker.state.contents import Contents
 
@@ -48,7 +46,7 @@ class DrawGuard:
         generators = known | {f"#{number} of its arguments": each for number, each in enumerate(given, 1)}
         before = global_rng.marks(), list(map(private_rng.mark, generators.values()))
         context_calls = this_thread.context_calls
-        value = _call_without_numbers(call, generators)
+        value = call()
         if this_thread.context_calls != context_calls:
             raise _refusal("uses stoker.context()")
         for name, was, now in zip(_GLOBAL, before[0], global_rng.marks(), strict=False):
@@ -65,21 +63,6 @@ class DrawGuard:
             contents = Contents({"self": function})
             self._generators, self._is_outdated = contents.generators, contents.is_outdated
         return self._generators
-
-
-def _call_without_numbers(call: Callable[[], Any], generators: dict[str, Any]) -> Any:
-    if not generators:
-        return call()
-    with standing_in(generators) as draws:
-        try:
-            value = call()
-        except Exception as error:  # which the use of a stand-in may have caused
-            if is_interrupt(error) or all(draw.decides_nothing for draw in draws):
-                raise
-    for draw in draws:
-        if not draw.decides_nothing:
-            raise _refusal(f"draws from the generator {draw.generator_name}")
-    return value
 
 
 def _may_others_draw() -> bool:

@@ -1,6 +1,7 @@
 """What tells one function, and one call, from another; and how the cache follows a change."""
 
 import argparse
+import copy
 import functools
 import logging
 import multiprocessing
@@ -18,7 +19,7 @@ from cached_things import CHECKS, LOADERS, Pictures, Through, stored_hit
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import stoker
-from stoker.cache import memo
+from stoker.cache import definitions, memo
 
 
 @pytest.fixture
@@ -150,7 +151,17 @@ def test_an_argument_that_cannot_be_a_key_is_an_error(cache, tmp_path):
         cache.function(lambda file: file.read())(file)
 
 
-@pytest.mark.parametrize("given", [str, lambda path: path, lambda path: {"image": [str(path)]}])
+@pytest.mark.parametrize(
+    "given",
+    [
+        str,
+        bytes,
+        np.str_,
+        lambda path: path,
+        lambda path: {"image": [str(path)]},
+        lambda path: np.array([bytes(path)]),
+    ],
+)
 def test_a_file_that_changes_is_read_again(cache, unchecked, tmp_path, given):
     path = tmp_path / "sample"
     read = cache.function(lambda _: path.read_text())
@@ -323,18 +334,6 @@ def test_a_difference_drops_only_that_functions_entries(cache):
     assert cache.stats().misses == 51
 
 
-def test_methods_are_cached_for_each_instance(cache, unchecked):
-    class Reader(Scale):
-        @cache.function
-        def times(self, x):
-            return x * self.factor
-
-    two, three = Reader(2), Reader(3)
-    assert [two(5), three(5), Reader.times(two, 5), Reader(3)(5)] == [10, 15, 10, 15]
-    two.factor = 4
-    assert (two(5), cache.stats().hits) == (20, 2)
-
-
 def test_a_cached_function_may_call_itself(cache):
     @cache.function
     def fibonacci(n):
@@ -366,3 +365,67 @@ def test_moving_a_function_within_its_file_keeps_its_entries(cache, unchecked):
     for blank_lines in (0, 3):
         cache.function(module_with("\n" * blank_lines + "def f(x): return x in {'a', 'b'}", sys=sys).f)("a")
     assert cache.stats().hits == 1
+
+
+class Labelled:
+    def __init__(self):
+        self.labels, self.records = None, [{"label": 0} for _ in range(100)]
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        if self.labels is None:
+            self.labels = torch.zeros(100)
+        self.records[index]["index"] = index
+        return self.labels[index].item() + self.records[index]["label"]
+
+
+def test_an_assignment_is_followed_where_the_function_changes_things_too(cache, unchecked):
+    dataset = cache.dataset(Labelled())
+    assert sum(dataset) == sum(dataset) == 0
+    dataset.labels = torch.ones(100).share_memory_()
+    assert sum(dataset) == 100
+    dataset.records = [{"label": 1} for _ in range(100)]
+    assert sum(dataset) == sum(dataset) == 200
+    dataset.labels[50] = 2
+    assert sum(stoker.DataLoader(dataset)) == 201
+
+
+def test_a_replaced_method_is_followed(cache, unchecked):
+    kind = type("Scale", (Scale,), {"times": lambda self, x: x})
+    function = cache.function(kind(1))
+    assert function(5) == 5
+    kind.times = lambda self, x: -x
+    assert function(5) == -5
+
+
+def test_super_does_not_make_all_attributes_count(cache):
+    function = cache.function(derived := Derived(2))
+    for derived.epoch in range(3):
+        function(1)
+    assert cache.stats().misses == 1
+
+
+def test_a_module_that_is_imported_in_the_call_counts(cache, unchecked, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in (2, 30):
+        (tmp_path / "late_helper.py").write_text(f"factor = {factor}")
+        monkeypatch.delitem(sys.modules, "late_helper", raising=False)
+        definitions.source_digest.cache_clear()  # as in a new run
+        module = module_with("def f(x):\n from late_helper import factor\n return x * factor")
+        assert cache.function(module.f)(1) == factor
+    del sys.modules["late_helper"]
+
+
+def test_ranks_share_nothing_that_depends_on_the_rank(cache, unchecked, monkeypatch):
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        assert cache.function(lambda: os.environ["RANK"])() == rank
+
+
+def test_a_shallow_copy_of_a_dataset_has_its_own_attributes(cache):
+    train = cache.dataset(Pictures(size=3))
+    valid = copy.copy(train)
+    valid.size = 2
+    assert [len(each[0]["image"][0]) for each in (train, valid)] == [3, 2]

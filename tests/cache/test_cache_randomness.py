@@ -2,6 +2,7 @@
 
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,3 +169,16 @@ class Padding(Pictures):
 def test_a_dataset_whose_samples_depend_on_more_than_the_index_is_refused(cache, dataset, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cache.dataset(dataset)[0]
+
+
+def test_an_idle_thread_does_not_excuse_a_draw(cache):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="transform"):
+        pool.submit(int).result()
+        list(cache.dataset(Through(lambda index: random.random() < 0, 1000)))
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="needs numpy 1.25")
+def test_spawning_a_generator_is_a_draw(cache):
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="transform"):
+        cache.function(lambda: rng.spawn(1)[0].random() < 0)()

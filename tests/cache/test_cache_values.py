@@ -126,6 +126,15 @@ def test_an_image_that_was_only_opened(cache, tmp_path, suffix):
         assert hit.convert("RGB").resize((9, 9)).tobytes() == expected.convert("RGB").resize((9, 9)).tobytes()
 
 
+def test_an_image_of_several_frames_keeps_them(cache, tmp_path):
+    first, second = (Image.new("L", (4, 4), shade) for shade in (0, 255))
+    first.save(tmp_path / "clip.gif", save_all=True, append_images=[second])
+    function = cache.function(Image.open)
+    for _ in range(8):
+        with function(tmp_path / "clip.gif") as clip:
+            clip.seek(1)
+
+
 def test_a_local_class_stays_itself(make_cache):
     @dataclasses.dataclass
     class Local:

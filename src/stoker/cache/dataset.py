@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from stoker.state.serialize import is_stateful
 from stoker.state.user_states import takes_epoch
 from stoker.state.walk import Place, Walk
 
-_OWN = ("__wrapped__", "_sample", "_has_compared")
+_OWN = ("__wrapped__", "_storage", "_sample", "_has_compared")
 
 
 class CachedDataset(Dataset[Any]):
@@ -26,7 +27,7 @@ class CachedDataset(Dataset[Any]):
     def __init__(self, storage: Storage, dataset: Any, transform: Callable[[Any], Any] | None) -> None:
         _check(dataset)
         self.__wrapped__, self._sample = dataset, CachedFunction(storage, dataset.__getitem__)
-        self._has_compared = not _has_own_batches(dataset)
+        self._storage, self._has_compared = storage, not _has_own_batches(dataset)
         if transform is not None:
             vars(self)["transform"] = transform
 
@@ -52,6 +53,10 @@ class CachedDataset(Dataset[Any]):
             vars(self)[name] = value
         else:
             setattr(self.__wrapped__, name, value)
+
+    def __copy__(self) -> CachedDataset:
+        """With a copy of the dataset, so that assigning to one's attribute leaves the other's alone."""
+        return CachedDataset(self._storage, copy.copy(self.__wrapped__), vars(self).get("transform"))
 
     def __repr__(self) -> str:
         return f"<cached {self.__wrapped__!r}>"

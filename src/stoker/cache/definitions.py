@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import os
 import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from stoker.cache.uses import imports_in
+from stoker.checks import group_rank
+from stoker.state.bytecode import names_in
 from stoker.state.code_variables import module_name
 
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
 _STANDARD = str(Path(sysconfig.get_path("stdlib")))
 
 
@@ -29,8 +35,7 @@ def release_of(module: object) -> str | None:
     package = module.partition(".")[0]
     scope, top = (getattr(sys.modules.get(name), "__dict__", {}) for name in (module, package))
     file = str(scope.get("__file__") or top.get("__file__") or "")
-    is_installed = "-packages/" in file or file.startswith(_STANDARD) or package == "stoker"
-    if not (is_installed or package in sys.builtin_module_names):
+    if not _is_installed(package, file):
         return None
     source = ""
     with suppress(OSError):
@@ -47,6 +52,36 @@ def code_digest(code: CodeType) -> bytes:
     return xxh3_128_digest(ascii((code.co_code, handlers, constants, arguments, names)).encode())
 
 
+def surroundings_of(function: FunctionType) -> list[object]:
+    """What a user's function reaches by no variable: the code that it imports as it runs, and the rank."""
+    code, own = function.__code__, str(function.__globals__.get("__package__")).partition(".")[0]
+    found: list[object] = [source_digest(package or own) for package in imports_in(code)]
+    found += [os.environ.get(name) for name in _RANK_VARIABLES if name in code.co_consts]
+    return [*found, group_rank()] if "get_rank" in names_in(code) else found
+
+
 def _spelled(constant: Any) -> str:
     """A set's order differs between processes."""
     return ascii(sorted(map(ascii, constant)) if type(constant) is frozenset else constant)
+
+
+@functools.lru_cache(maxsize=256)
+def source_digest(package: str) -> bytes:
+    """Of the files of a user's module or package, which is not imported for this. Empty for a library."""
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)
+    if spec is None or _is_installed(package, spec.origin or str(spec.submodule_search_locations)):
+        return b""
+    files = [Path(spec.origin)] if spec.origin else []
+    folders = list(map(Path, spec.submodule_search_locations or ()))
+    while folders:
+        inside = sorted(folders.pop().iterdir())
+        files += [path for path in inside if path.suffix == ".py"]
+        folders += [path for path in inside if (path / "__init__.py").is_file() and not path.is_symlink()]
+    return xxh3_128_digest(b"".join(xxh3_128_digest(path.read_bytes()) for path in files if path.is_file()))
+
+
+def _is_installed(package: str, file: str) -> bool:
+    is_given = package == "stoker" or package in sys.builtin_module_names or file == "frozen"
+    return is_given or "-packages/" in file or file.startswith(_STANDARD)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,6 @@ from stoker.state import private_rng
 from stoker.state.contents import Contents
 
 _GLOBAL = ("`random`", "numpy", "torch")
-# Stoker's threads that run no code of the user's.
-_QUIET = {f"stoker-{name}" for name in ("monitor", "parent-watch", "ray", "replies", "status")}
 
 
 class DrawGuard:
@@ -29,14 +28,16 @@ class DrawGuard:
         """`call` calls the `function`, with the generators `given` among its arguments.
 
         A generator may also have been moved by another thread. So where there are any, the function is called
-        again, and must give the same. Where they do not seem to load data, it must also not draw again.
+        again, and must give the same. On the main thread it must also not draw again while all others rest.
         """
         value, drawn, is_certain = self._watch(function, call, given)
         if not drawn:
             return value
         if not (is_certain and threading.active_count() == 1):
+            times, is_main = _other_threads_times(), threading.current_thread() is threading.main_thread()
             again, drawn_again, is_certain = self._watch(function, call, given)
-            if are_same(value, again) and not (drawn_again and is_certain and not _may_others_draw()):
+            has_drawn = drawn_again and is_certain and is_main and times == _other_threads_times()
+            if not has_drawn and are_same(value, again):
                 return value
         raise _refusal(f"draws from {drawn}")
 
@@ -65,12 +66,16 @@ class DrawGuard:
         return self._generators
 
 
-def _may_others_draw() -> bool:
-    """A library's daemon thread, such as a logger's, draws now and then, but not in every call."""
-    main = threading.main_thread()
-    others = [thread for thread in threading.enumerate() if thread is not main and thread.name not in _QUIET]
-    is_loading = any(not thread.daemon or thread.name.startswith("stoker-") for thread in others)
-    return is_loading or threading.current_thread() is not main
+def _other_threads_times() -> object:
+    """A value that changes whenever another thread runs: the CPU time of each, by Linux's clocks for them."""
+    times = {}
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and thread.native_id:
+            try:  # not `pthread_getcpuclockid`, which may crash on a thread that has just ended
+                times[thread] = time.clock_gettime_ns(~thread.native_id << 3 | 6)
+            except OSError:
+                return object()
+    return times
 
 
 def _refusal(cause: str) -> NotCacheable:

@@ -24,12 +24,11 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from stoker.cache import data_digests, kinds
-from stoker.cache.definitions import code_digest, name_of, release_of
+from stoker.cache.definitions import code_digest, name_of, release_of, surroundings_of
 from stoker.cache.records import records_digest
 from stoker.cache.shared_list import SharedList
 from stoker.cache.uses import uses_in
 from stoker.interrupts import is_interrupt
-from stoker.state.bytecode import names_in
 from stoker.state.code_variables import Attributes, attributes_of
 from stoker.state.training_loop import TrainingLoop
 
@@ -60,7 +59,7 @@ class Fingerprint:
         self.sized: list[Any] = []
         self.large: dict[int, tuple[Any, int, bytes]] = {}  # arrays and long containers, with their lengths
         self.opaque: dict[str, str] = {}  # the type of each part that `token` stands for
-        self.shared: list[str] = []  # the parts that other processes may change at any time
+        self.shared: list[str] = []  # the numbers that other processes may change at any time
         self._token, self._skipped, self._known = token, frozenset(skipped), known or {}
         self._seen: dict[Any, tuple[Any, str]] = {}
         self._loop = TrainingLoop()
@@ -125,8 +124,6 @@ class Fingerprint:
         elif isinstance(value, (np.memmap, bytearray, memoryview, pickle.PickleBuffer)):
             self._add_large(value, path, _of_buffer)
         elif torch and isinstance(value, torch.Tensor):
-            is_shared = value.is_cpu and value.layout is torch.strided and value.is_shared()
-            self.shared += [path] * is_shared
             self.add((kind, attributes_of(value)), f"{path}tensor/")
             self._add_large(value, path, data_digests.tensor_digest)
         elif isinstance(value, _CTYPES):
@@ -150,8 +147,7 @@ class Fingerprint:
         self.opaque[path], self.parts[path] = name_of(type(value)), self._token
 
     def _add_held(self, holder: Any, key: Any, value: Any, path: str) -> None:
-        if path not in self._skipped:
-            self.places.append((path, holder, key, value))
+        self.places.append((path, holder, key, value))
         self.add(value, path)
 
     def _add_large(self, value: Any, path: str, describe: Callable[..., bytes]) -> None:
@@ -218,8 +214,9 @@ class Fingerprint:
     def _add_object(self, value: Any, path: str) -> None:
         if attributes := attributes_of(value):
             self.sized.append(attributes)
-            held = ((f"{path}{name}/", attributes, name, item) for name, item in list(attributes.items()))
-            self.places += [place for place in held if place[0] not in self._skipped]
+            self.places += [
+                (f"{path}{name}/", attributes, name, item) for name, item in [*attributes.items()]
+            ]
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         if type(reduced) is str:  # a name in a module, as of a built-in or a decorated function
@@ -233,7 +230,7 @@ class Fingerprint:
         self.add((make, arguments, list(items or ()), list(pairs or ())), f"{path}made by/")
         state = data_digests.json_fields(state) or state
         if type(state) is dict and all(type(name) is str for name in state):
-            for name in sorted(state):
+            for name in sorted(state.keys() - {kinds.MEMOS}):
                 self.add(state[name], f"{path}{name}/")
         else:
             self.add(state, f"{path}state/")
@@ -255,7 +252,7 @@ class Fingerprint:
         if release is not None and "<" not in function.__qualname__ and "__wrapped__" not in vars(function):
             self._note(path, name_of(function), release)
             return
-        self._note(path, code_digest(code), release)
+        self._note(path, code_digest(code), release, release is None and surroundings_of(function))
         for name in ("__defaults__", "__kwdefaults__"):
             self.add(getattr(function, name), f"{path}{name}/")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -272,14 +269,12 @@ class Fingerprint:
         self._seen[key] = ((owner, function), path)
         self.add(function, f"{path}{getattr(function, '__qualname__', '')}()/")
         code = getattr(function, "__code__", None)
-        if (
-            code is None
-            or not code.co_argcount
-            or "super" in names_in(code)
-            or not kinds.is_transparent(owner)
-        ):
+        inherited = kinds.methods_for_super(type(owner), code) if code and code.co_argcount else None
+        if code is None or inherited is None or not kinds.is_transparent(owner):
             self.add(owner, path)
             return
+        for method in inherited:
+            self._add_method(owner, method, path)
         for variable, is_global, chain in uses_in(code):
             if variable == code.co_varnames[0] and not is_global:
                 self._add_chain(owner, chain, path)
@@ -289,8 +284,8 @@ class Fingerprint:
             value = holder[key]
         except KeyError:  # an empty cell
             return
+        self.places.append((path, holder, key, value))
         if path not in self._skipped:
-            self.places.append((path, holder, key, value))
             self._add_chain(value, chain, path)
 
     def _add_chain(self, value: Any, chain: tuple[str, ...], path: str) -> None:
@@ -314,6 +309,7 @@ class Fingerprint:
             if (function := kinds.function_of(member)) and (
                 name not in attributes or type(member) is property
             ):
+                self.places.append((f"{path}{name}/", defined, name, member))
                 if type(member) in (staticmethod, classmethod):
                     self.add(function if type(member) is staticmethod else kind, f"{path}{name}/")
                 else:

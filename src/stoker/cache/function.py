@@ -12,7 +12,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from stoker import job
 from stoker._compat.callers import torch_iterator_starting
 from stoker._compat.multiprocessing import pass_to_children
+from stoker.cache.kinds import function_of
 from stoker.cache.memo import Memo
+from stoker.cache.methods import MethodMemos
 from stoker.cache.storage import Storage, open_all
 from stoker.transport import names
 from stoker.transport.names import Peer
@@ -33,21 +35,26 @@ class CachedFunction(Generic[P, R]):
     def __init__(self, storage: Storage, function: Callable[P, R], memo: Memo | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._storage, self._memo = storage, memo or Memo(storage)
-        self._memos: dict[int, Memo] = {}  # by the id of an instance
-        self._is_method = False
+        self._methods: MethodMemos | None = None  # once it is known to be in a class
         _alive.add(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._is_method and args:
-            return self._call_method(*args, **kwargs)
-        result: R = self._memo.call(self.__wrapped__, args, kwargs)
+        result: R
+        methods = self._methods
+        if methods and args and isinstance(args[0], methods.owner) and (memo := methods.of(args[0])):
+            result = memo.call(MethodType(self.__wrapped__, args[0]), args[1:], kwargs)
+        else:
+            result = self._memo.call(self.__wrapped__, args, kwargs)
         return result
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._is_method = hasattr(type(self.__wrapped__), "__get__")
+        if type(self.__wrapped__) is not MethodType and function_of(self.__wrapped__):
+            self._methods = MethodMemos(self._storage, owner, self.__qualname__)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return MethodType(self, instance) if instance is not None and self._is_method else self
+        if self._methods is None and owner:  # it was put in the class later, as cloudpickle does
+            self.__set_name__(next((base for base in owner.__mro__ if _holds(base, self)), owner), "")
+        return MethodType(self, instance) if instance is not None and self._methods else self
 
     def __repr__(self) -> str:
         return f"<cached {self.__wrapped__!r}>"
@@ -69,17 +76,14 @@ class CachedFunction(Generic[P, R]):
         return self.__wrapped__, self._storage.version
 
     def look_before_pass(self) -> None:
-        if not (self._is_method or self._storage.is_closed):
+        if not (self._storage.is_closed or job.is_worker()):
             self._memo.look_before_pass(self.__wrapped__)
+            for instance, memo in self._methods.of_all() if self._methods else ():
+                memo.look_before_pass(MethodType(self.__wrapped__, instance))
 
-    def _call_method(self, instance: Any, /, *args: Any, **kwargs: Any) -> R:
-        if (memo := self._memos.get(id(instance))) is None:
-            memo = Memo(self._storage)
-            if hasattr(instance, "__weakref__"):
-                self._memos[id(instance)] = memo
-                weakref.finalize(instance, self._memos.pop, id(instance), None).atexit = False
-        result: R = memo.call(MethodType(self.__wrapped__, instance), args, kwargs)
-        return result
+
+def _holds(kind: type, member: object) -> bool:
+    return any(each is member for each in vars(kind).values())
 
 
 def _look_at_all() -> None:

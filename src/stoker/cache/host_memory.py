@@ -41,8 +41,7 @@ class HostMemory:
         self.name = name
         self._label = f"stoker-cache-{os.geteuid()}-{name}"
         with self._turn():
-            found = self._find()
-            self.is_new, self.file = found is None, found or File(create_file(END, self._label))
+            self.file = self._find() or File(create_file(END, self._label))
             os.fchmod(self.file.fd, 0o600)
             self._announcement = _bound(f"{self._label}/{os.getpid()}/{self.file.fd}")
         weakref.finalize(self, self._announcement.close).atexit = False

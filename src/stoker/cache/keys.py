@@ -14,8 +14,9 @@ from stoker.cache.data_digests import file_stamp
 from stoker.cache.fingerprint import SCALARS, Fingerprint
 from stoker.errors import NotCacheable
 from stoker.state import private_rng
+from stoker.state.code_variables import attributes_of
 
-_QUICK = {int, np.int64, str, PosixPath}  # the usual arguments, which need no `Fingerprint`
+_QUICK = {int, np.int64, str, np.str_, PosixPath}  # the usual arguments, which need no `Fingerprint`
 _classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 
 
@@ -39,10 +40,10 @@ class _Arguments(_Value):
     """Of a call's arguments, with the files that any of their strings name."""
 
     def _is_one_part(self, container: Any) -> bool:
-        return super()._is_one_part(container) and str not in set(map(type, container))
+        return super()._is_one_part(container) and {str, bytes}.isdisjoint(map(type, container))
 
     def _of_scalar(self, value: Any) -> bytes:
-        stamp = file_stamp(value) if type(value) is str else ()
+        stamp = file_stamp(value) if type(value) in (str, bytes) else ()
         return super()._of_scalar(value) + ascii(stamp).encode()
 
     def _add_new(self, value: Any, path: str) -> None:
@@ -50,6 +51,10 @@ class _Arguments(_Value):
             self.generators.append(value)
         if hasattr(type(value), "__fspath__"):
             self.add((type(value), value.__fspath__()), f"{path}path/")
+        elif isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "SU":
+            self.add((type(value), value.dtype.str, value.tolist()), f"{path}text/")
+        elif isinstance(value, str):
+            self.add((type(value), str.__str__(value), attributes_of(value)), f"{path}text/")
         else:
             super()._add_new(value, path)
 
@@ -75,7 +80,7 @@ def key_of(identity: bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 def _quick_part(argument: Any) -> bytes:
     if (kind := type(argument)) in (int, np.int64):
         return b"%c%x," % (kind is int, argument)
-    return pickle.dumps((kind is str, str(argument), file_stamp(argument)), 4)
+    return pickle.dumps((kind.__name__, str(argument), file_stamp(argument)), 4)
 
 
 def are_same(first: Any, second: Any) -> bool:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import logging
 import random
-from types import FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from stoker.cache.definitions import release_of
 from stoker.state import private_rng
+from stoker.state.bytecode import names_in
 from stoker.state.code_variables import attributes_of, package_of
 from stoker.state.training_loop import TrainingLoop
 
+MEMOS = "_stoker_memos"  # the attribute in which an instance keeps those of its cached methods
 _STANDS_FOR_NOTHING = {"_thread", "threading", "multiprocessing.synchronize", "_abc", "_weakrefset"}
 _METHODS = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
 _METHODS[functools.cached_property] = "func"
@@ -27,6 +29,14 @@ def function_of(member: Any) -> Any:
     if type(member) is not FunctionType and hasattr(type(member), "__get__"):
         member = attributes_of(member).get("__wrapped__")  # as `lru_cache` and `Cache.function` leave it
     return member if type(member) is FunctionType else None
+
+
+def methods_for_super(kind: type, code: CodeType) -> list[FunctionType] | None:
+    """All that a method may reach through `super()`. None if one of them is not written in Python."""
+    names = names_in(code) if "super" in names_in(code) else ()
+    members = [vars(base)[name] for base in kind.__mro__[:-1] for name in names if name in vars(base)]
+    functions = [function_of(member) for member in members if hasattr(type(member), "__get__")]
+    return functions if all(functions) else None
 
 
 def is_librarys_dispatch_table(table: dict[Any, Any]) -> bool:

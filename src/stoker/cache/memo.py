@@ -66,7 +66,7 @@ class Memo:
         if self._id not in use.served:
             use.served[self._id] = (None, 0)
             self.look_before_pass(function)
-        if self._identity.has_changed():
+        if self._identity.has_changed(is_own=bool(self._computing)):
             self._look(function, is_whole=False)
         name = self._name
         key, generators = key_of(name, args, kwargs)
@@ -126,7 +126,8 @@ class Memo:
         return count <= _FIRST_CHECKS or (count - _FIRST_CHECKS) % _CHECK_EVERY == 0
 
     def _compute(self, function: Any, call: Any, generators: list[Any]) -> Any:
-        self._computing.append(None)
+        with process_lock.held:  # so that no look under way takes its changes for another's
+            self._computing.append(None)
         try:
             forget_addresses(value := self._guard.call(function, call, generators))
             return value
@@ -136,7 +137,7 @@ class Memo:
         finally:
             try:
                 is_first, self._has_computed = not (self._has_computed or job.is_worker()), True
-                if is_first or self._identity.has_changed():
+                if self._identity.has_changed(is_own=True) or is_first:
                     self._look(function, is_whole=is_first)
             finally:
                 self._computing.pop()
@@ -169,7 +170,7 @@ def _read(store: Store, name: bytes, key: bytes) -> tuple[bytes, Any]:
 
 
 def _write(store: Store, name: bytes, key: bytes, value: Any) -> None:
-    with suppress(OSError):
+    with suppress(OSError, values.NotWhole):
         if not store.is_full() and (entry := Entry(key, _encoded(value, name))).size <= MOST_BYTES:
             store.put(name, key, entry)
 
@@ -184,7 +185,7 @@ def _encoded(value: Any, scope: bytes) -> list[Any]:
     try:
         return values.encode(value, scope)
     except Exception as error:
-        if is_interrupt(error):
+        if is_interrupt(error) or isinstance(error, values.NotWhole):
             raise
         raise NotCacheable(
             f"A result of type {type(value).__name__} cannot be cached, since it cannot be pickled: {error}"

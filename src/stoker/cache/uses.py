@@ -29,10 +29,14 @@ class Use(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> tuple[Use, ...]:
     """Of inner functions too. A variable that is only assigned to or counted up is not read."""
-    steps = [step for step in steps_of(code) if step[0] not in ("NOP", "NOT_TAKEN", "EXTENDED_ARG")]
+    steps = _steps(code)
     counted = set(_counted(steps))
     places = {place for place, step in enumerate(steps) if step[0] in _VARIABLES} - counted
     return tuple(sorted({use for place in places if (use := _use(steps, place))}))
+
+
+def _steps(code: CodeType) -> list[Step]:
+    return [step for step in steps_of(code) if step[0] not in ("NOP", "NOT_TAKEN", "EXTENDED_ARG")]
 
 
 def _use(steps: list[Step], place: int) -> Use | None:
@@ -46,7 +50,8 @@ def _use(steps: list[Step], place: int) -> Use | None:
             chain.append(f"[{value}")
             place += 2
         else:
-            return None if name == "STORE_ATTR" else Use(variable, _VARIABLES[kind], tuple(chain))
+            is_read = name not in ("STORE_ATTR", "LOAD_SUPER_ATTR")  # the second is a call of a method
+            return Use(variable, _VARIABLES[kind], tuple(chain)) if is_read else None
 
 
 def _is_subscript(step: Step) -> bool:
@@ -68,3 +73,11 @@ def _counted(steps: list[Step]) -> Iterator[int]:
 
 def _is_in_place(step: Step) -> bool:
     return step[0].startswith("INPLACE_") or (step[0] == "BINARY_OP" and step[1] in _IN_PLACE)
+
+
+@functools.lru_cache(maxsize=4096)
+def imports_in(code: CodeType) -> tuple[str, ...]:
+    """The top-level packages that it imports as it runs. "" stands for its own."""
+    steps = _steps(code)
+    found = ((steps[place - 2][1], name) for place, (kind, name) in enumerate(steps) if kind == "IMPORT_NAME")
+    return tuple(sorted({"" if level else name.partition(".")[0] for level, name in found}))

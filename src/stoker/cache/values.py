@@ -22,6 +22,10 @@ _IMAGE_FIELDS = {"im", "_im", "mode", "_mode", "_size", "readonly", "_readonly",
 _classes: dict[tuple[bytes, str, str], type] = {}
 
 
+class NotWhole(Exception):
+    """The value's pickle would lose a part of it, so it is computed each time."""
+
+
 class _Pickler(codec.Pickler):
     """Also takes a PIL image's pixels as a buffer, and a local class by name."""
 
@@ -36,7 +40,10 @@ class _Pickler(codec.Pickler):
             name = (self._scope, module_name(value.__module__), value.__qualname__)
             _classes[name] = value
             return _class_named, name
-        if type(value) is getattr(sys.modules.get("PIL.Image"), "Image", None):
+        image = getattr(sys.modules.get("PIL.Image"), "Image", None)
+        if image and isinstance(value, image) and getattr(value, "is_animated", False):
+            raise NotWhole
+        if type(value) is image:
             pixels = pickle.PickleBuffer(value.tobytes())
             attributes = {name: item for name, item in vars(value).items() if name not in _IMAGE_FIELDS}
             palette = value.palette and (value.getpalette(value.palette.mode), value.palette.mode)

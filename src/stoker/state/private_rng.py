@@ -67,9 +67,11 @@ def mark(generator: Any) -> object:
     """A value that changes with each draw, and is far quicker to get than the state."""
     if isinstance(generator, random.Random):
         return python_words(generator), vars(generator).get("gauss_next")
-    if isinstance(generator, _KINDS) and (words := twister_words(_bits(generator))):
-        return words  # less a cached Gaussian
-    return pickle.dumps(get_state(generator))
+    if not isinstance(generator, _KINDS):
+        return get_state(generator)
+    bits = _bits(generator)
+    children = getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)
+    return twister_words(bits) or pickle.dumps(bits.state), children  # less a cached Gaussian
 
 
 class Saver:

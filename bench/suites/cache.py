@@ -32,7 +32,7 @@ from bench.harness import (
 )
 from bench.measure import Budget, epoch_rate, steady_run, tree_megabytes
 from bench.suites.libraries import with_libraries
-from bench.suites.throughput import CASES, best_settings
+from bench.suites.throughput import CASES, CLOSE_BEHIND, best_settings
 from bench.workloads import CORES, WORKLOADS
 
 PHOTOS = WORKLOADS["photos"]
@@ -66,9 +66,14 @@ def peer_row(workload: str, options: Options) -> dict:
     if not options.stoker_only:
         settings |= best_settings(next(case for case in CASES if case.workload == "photos"), options)
     calls = {name: (later_rate, name, workload, chosen) for name, chosen in settings.items()}
-    rates = interleave(calls, options.repeats)
+    rates = interleave(calls, 1)
+    peers = [name for name in rates if "Stoker" not in name]
+    least = CLOSE_BEHIND * max((rates[name][0] for name in peers), default=0)
+    again = {name: call for name, call in calls.items() if rates[name][0] >= least or name not in peers}
+    for name, more in interleave(again, options.repeats - 1).items():
+        rates[name] += more
     row = {"workload": workload, **{name: with_spread(rates[name]) for name in rates if "Stoker" in name}}
-    if peers := [name for name in rates if "Stoker" not in name]:
+    if peers:
         best = max(peers, key=lambda name: median(rates[name]))
         row["fastest peer"] = f"{best}: {with_spread(rates[best])}"
         row["ratio"] = times(median(rates[KINDS[0]]) / median(rates[best]))
@@ -236,14 +241,14 @@ def run(options: Options) -> Iterator[Table]:
     progress("the first epoch")
     yield Table(
         "The extra time of the first epoch",
-        [in_fresh_process(first_epoch_row, name, 5 * options.repeats, timeout=600) for name in plain],
+        [in_fresh_process(first_epoch_row, name, 3 * options.repeats, timeout=600) for name in plain],
         "Over Stoker without a cache, on 1,024 samples: the median of paired epochs, ± its standard error.",
     )
     progress("beside MONAI")
-    beside = [] if options.stoker_only else filter(options.wants, (*PLAIN, "volumes"))
+    beside = [] if options.stoker_only else filter(options.wants, ("photos", "validation", "volumes"))
     yield Table(
         "Samples a second beside MONAI's caches",
-        [with_libraries(monai_row, name, cached_workloads.files_of(name), options) for name in beside],
+        [with_libraries(monai_row, name, cached_workloads.files_of(name)[:2048], options) for name in beside],
         "All run the same MONAI transforms. Each of MONAI's has the fastest of its process, thread and plain "
         "loaders, and `CacheDataset` has `copy_cache=False`. The ratios are of memory to `CacheDataset`, and "
         "of the folder to `PersistentDataset`. This table uses the newest torch.",

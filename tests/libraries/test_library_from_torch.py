@@ -57,3 +57,13 @@ REFUSED = {
 def test_a_class_that_changes_iteration_is_refused_with_the_way_out(way_out):
     with pytest.raises(TypeError, match=way_out):
         stoker.DataLoader.from_torch(REFUSED[way_out]())
+
+
+def test_monais_collator_needs_no_dev_shm():
+    def collate(samples):
+        batch = monai.data.list_data_collate(samples)
+        return batch, batch.is_shared()
+
+    images = [monai.data.MetaTensor(torch.full((64, 64), float(number))) for number in range(4)]
+    [(batch, is_shared)] = stoker.DataLoader(images, 4, num_workers=1, collate_fn=collate)
+    assert (type(batch), batch[:, 0, 0].tolist(), is_shared) == (monai.data.MetaTensor, [0, 1, 2, 3], False)

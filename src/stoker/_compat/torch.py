@@ -25,6 +25,11 @@ STOCK_COLLATE: dict[str, Any] = {
 }
 
 
+def replace_collate_tensor_fn(function: Any) -> None:
+    """For the handlers of tensor subclasses that import it by name as they run, as MONAI's does."""
+    vars(_collate)["collate_tensor_fn"] = function
+
+
 is_profiling: Any = torch.autograd._profiler_enabled  # type: ignore[attr-defined,unused-ignore]
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker._compat.torch import STOCK_COLLATE, collate, default_collate_fn_map
+from stoker._compat.torch import STOCK_COLLATE, collate, default_collate_fn_map, replace_collate_tensor_fn
 from stoker.default_device import CPU, may_be_set, on_cpu
 from stoker.transport.arena import Arena, Block
 from stoker.transport.codec import BUFFER_OVERHEAD, Packed, decode
@@ -118,6 +118,7 @@ class Collator:
         """Serve every call of `default_collate` in this process, a user's `collate_fn` included."""
         self._read_handlers()
         default_collate_fn_map.update(self._leaves)
+        replace_collate_tensor_fn(self._stack)
 
     @property
     def is_stock(self) -> bool:

@@ -18,7 +18,9 @@ from bench.workloads import CORES, WORKLOADS
 TITLE = "Samples a second"
 PEER_SETTINGS = Path(__file__).parent.parent / "peer_settings.json"
 CLOSE_BEHIND = 0.8  # whatever is slower than this share of the fastest is not measured again
-WORKERS_A_TRIAL = 8  # more of them take longer to start, so their trial is longer in proportion
+WORKERS_A_TRIAL = (
+    8  # more of them take longer over their first batches, so their trial is longer in proportion
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def trial_rate(loader: Iterable, seconds: float) -> float:
 
 
 def start_allowance(settings: dict) -> float:
-    return max(1, settings.get("num_workers", settings.get("processes", 0)) / WORKERS_A_TRIAL)
+    workers = max(settings.get(name, 0) for name in ("num_workers", "processes", "threads"))
+    return max(1, workers / WORKERS_A_TRIAL)
 
 
 def described(settings: dict) -> str:

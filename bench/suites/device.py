@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 import torch
@@ -12,11 +13,13 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from bench.harness import Options, Table, in_fresh_process, interleave, progress, with_spread
+from bench.workloads import Tokens
 
 BATCH_SIZE = 64
 WARM_UP_STEPS = 20
 # Name: whether the images travel as uint8 and pass a frozen encoder, or travel as the model's float input.
 WORKLOADS = {"copy": False, "encode": True}
+SMALL_BATCH_SIZE = 8
 
 
 class Images(Dataset):
@@ -91,13 +94,60 @@ def measure(library: str, encoded: bool, steps: int) -> tuple[float, float]:
     return 1 - busy / whole, steps * BATCH_SIZE / (whole / 1000)
 
 
+def small_step_times(workers: int, steps: int, rounds: int, device: str = "cuda") -> dict[str, list[float]]:
+    """Microseconds a step of a model so small that the host is the limit, in epochs that take turns."""
+    import stoker
+
+    model = nn.Sequential(nn.Embedding(50_000, 16), *(nn.Linear(16, 16) for _ in range(6))).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    dataset = Tokens(steps * SMALL_BATCH_SIZE)
+    settings = {"batch_size": SMALL_BATCH_SIZE, "num_workers": workers, "persistent_workers": workers > 0}
+
+    def epoch(loader: Iterable[dict[str, torch.Tensor]], moves: bool) -> float:
+        start = time.perf_counter()
+        for batch in loader:
+            if moves:
+                batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+            optimizer.zero_grad()
+            loss = model(batch["input_ids"]).mean()
+            loss.backward()
+            optimizer.step()
+        loss.item()  # waits for the device
+        return (time.perf_counter() - start) / steps * 1e6
+
+    with (
+        stoker.DataLoader(dataset, device=device, **settings) as staged,
+        stoker.DataLoader(dataset, pin_memory=True, **settings) as pinned,
+    ):
+        loaders = {
+            "Stoker, `device`": (staged, False),
+            "Stoker, `pin_memory`": (pinned, True),
+            "torch": (torch.utils.data.DataLoader(dataset, pin_memory=True, **settings), True),
+        }
+        measured = [{name: epoch(*loader) for name, loader in loaders.items()} for _ in range(1 + rounds)]
+    return {name: [times[name] for times in measured[1:]] for name in loaders}
+
+
+def small_steps(options: Options) -> Table:
+    steps, rounds = (30, 1) if options.quick else (200, 9)
+    rows = []
+    for workers in (0, 4):
+        times = in_fresh_process(small_step_times, workers, steps, rounds)
+        rows.append({"workers": workers, **{name: with_spread(values) for name, values in times.items()}})
+    note = (
+        "The tokens workload, 140 KB a batch, and a model so small that the host is the limit. The loaders "
+        f"take turns at {rounds} epochs in one process. With `pin_memory`, the loop does the copies."
+    )
+    return Table("Microseconds a training step with small batches", rows, note)
+
+
 def gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
 def run(options: Options) -> Iterator[Table]:
     workloads = [name for name in WORKLOADS if options.wants(name)]
-    if not workloads:
+    if not (workloads or options.wants("tokens")):
         return
     gpu = in_fresh_process(gpu_name)
     if gpu is None:
@@ -118,3 +168,5 @@ def run(options: Options) -> Iterator[Table]:
         "slow the step itself, so read the samples a second too."
     )
     yield Table("Idle share of a training step", rows, note)
+    if options.wants("tokens"):
+        yield small_steps(options)

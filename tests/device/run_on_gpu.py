@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-NEEDED = ("torch", "numpy", "cloudpickle", "psutil", "threadpoolctl", "pytest")
+NEEDED = ("torch", "numpy", "cloudpickle", "psutil", "threadpoolctl", "xxhash", "pytest")
 
 
 def obstacle():

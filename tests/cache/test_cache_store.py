@@ -1,6 +1,5 @@
 """The bound, the folder, and what the store does about damage and about writers that die or stop."""
 
-import contextlib
 import multiprocessing
 import os
 import random
@@ -8,6 +7,8 @@ import resource
 import shutil
 import signal
 import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -259,7 +260,7 @@ def signal_at_write(number, which):
     os.pwritev = cut_short
 
 
-@pytest.mark.parametrize("number", [*range(6), *range(50, 58)])  # making the table, and its first split
+@pytest.mark.parametrize("number", [*range(6), *range(49, 58)])  # making the table, and its first split
 def test_a_killed_writer_leaves_the_table_whole(make_cache, number):
     cache = make_cache()
     function = cache.function(block)
@@ -289,16 +290,44 @@ def test_entries_that_were_found_wrong_are_not_served_while_they_cannot_be_dropp
     list(map(function, range(20)))
     monkeypatch.setenv("SIZE", "2")
 
-    @contextlib.contextmanager
     def never(*_):
         raise TimeoutError
-        yield
 
     with monkeypatch.context() as stuck:
-        stuck.setattr(files.WriterLock, "on", never)
+        stuck.setattr(files.WriterLock, "call", never)
         assert list(map(function, range(20))) == ["2"] * 20
     assert list(map(function, range(20))) == ["2"] * 20
     assert hits_of(cache, lambda: list(map(function, range(20)))) == 20
+
+
+@pytest.mark.foreign_resources  # as in any Python code, a descriptor that was just opened is lost
+def test_ctrl_c_at_any_moment_leaves_no_lock_and_no_wrong_value(make_cache):
+    cache = make_cache()
+    function, kept = cache.function(block), []
+    function(0)
+
+    def interrupt_at(events):
+        left = iter(range(events))
+
+        def profile(frame, event, argument):
+            if event == "call" and "stoker" in frame.f_code.co_filename and next(left, None) is None:
+                raise KeyboardInterrupt
+
+        return profile
+
+    for index in range(1, 100_000):
+        try:
+            sys.setprofile(interrupt_at(index))
+            function(index)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt as error:
+            kept.append(error)  # with its frames, as a notebook does
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(read_all, function, 200).result(60)
+    assert hits_of(cache, read_all, function, 200) == 200
+    assert len(kept) > 20
+    kept.clear()
 
 
 def test_many_writers_lose_no_entry(make_cache):

@@ -7,10 +7,11 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _PATIENCE = 2.0  # seconds
 
 # A file lock belongs to the whole process, so its threads take turns by this one.
@@ -21,11 +22,14 @@ os.register_at_fork(after_in_child=lambda: setattr(process_lock, "held", threadi
 class File:
     """An open descriptor. It has no `close`, so its number is never reused under a thread that reads."""
 
+    fd = -1  # if Ctrl-C came before `__init__`
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at shutdown
-        close(self.fd)
+        if self.fd >= 0:
+            close(self.fd)
 
 
 class WriterLock:
@@ -37,12 +41,12 @@ class WriterLock:
     def __init__(self) -> None:
         self._patience = _PATIENCE
 
-    @contextmanager
-    def on(self, file: File) -> Iterator[None]:
+    def call(self, file: File, function: Callable[..., T], *args: Any) -> T:
+        """Not a context manager, which Ctrl-C could leave holding the lock: see `stoker.interrupts`."""
         with process_lock.held:
             try:
                 self._acquire(file.fd)
-                yield
+                return function(*args)
             finally:
                 fcntl.lockf(file.fd, fcntl.LOCK_UN, 1)
 

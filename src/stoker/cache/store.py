@@ -9,8 +9,10 @@ import stat
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from xxhash import xxh3_64_digest
 
@@ -20,6 +22,7 @@ from stoker.cache.host_memory import HostMemory
 from stoker.cache.table import EMPTY_BYTES, Entry, Header, Table
 from stoker.transport.segments import discard_range
 
+T = TypeVar("T")
 _TOTAL = struct.Struct("<q")  # followed by its checksum
 _NAME_BYTES, _MOST_OPEN = 16, 64
 _REGION_BYTES = 1 << 42
@@ -88,51 +91,60 @@ class Store(ABC):
 
     def put(self, name: bytes, key: bytes, entry: Entry) -> None:
         """Add an entry if it fits."""
-        with self._lock.on(self._control()):
-            table, header = self._open(name)
-            if table and header and not self._is_whole(table, header):
-                self._tables.pop(name, None)  # another may have taken its place
-                table, header = self._open(name)
-            if table and not (
-                header and self._is_whole(table, header) and header.generation not in self._distrusted
-            ):
-                self._remove(table)
-                self._count()
-                header = None
-            total = self._stored_total()
-            total, limit = self._count() if total is None else total, self.limit
-            if total + entry.size + (0 if header else EMPTY_BYTES) > limit:
-                self._full_at = (total, limit) if limit - total < limit // 64 else None
-                return
-            if table is None or header is None:
-                table = self._add(name)
-                header, total = table.create(), total + EMPTY_BYTES
-            self._store_total(total + entry.size)  # first, so that a killed writer never leaves it too low
-            grown = 0
-            try:
-                grown = table.put(header, key, entry, limit - total)
-            finally:
-                if grown != entry.size:
-                    self._store_total(total + grown)
+        self._locked(self._put, name, key, entry)
 
     def drop(self, name: bytes, generation: bytes | None = None) -> int:
         """Remove a table, unless it has been made anew since that `generation`. Returns its entries."""
         if generation:
             self._distrusted.append(generation)  # in case the lock cannot be had
-        with self._lock.on(self._control()):
-            header = (table := self.find(name)) and table.header()
-            self._tables.pop(name, None)
-            if not table or (header and generation not in (None, header.generation)):
-                return 0
-            self._remove(table)
-            self._count()
-            return header.entries if header else 0
+        return self._locked(self._drop, name, generation)
 
     def clear(self) -> None:
-        with self._lock.on(self._control()):
-            for table in filter(None, map(self.find, self._names())):
-                self._remove(table)
+        self._locked(self._clear)
+
+    def _locked(self, function: Callable[..., T], *args: Any) -> T:
+        return self._lock.call(self._control(), function, *args)
+
+    def _put(self, name: bytes, key: bytes, entry: Entry) -> None:
+        table, header = self._open(name)
+        if table and header and not self._is_whole(table, header):
+            self._tables.pop(name, None)  # another may have taken its place
+            table, header = self._open(name)
+        if table and not (
+            header and self._is_whole(table, header) and header.generation not in self._distrusted
+        ):
+            self._remove(table)
             self._count()
+            header = None
+        total = self._stored_total()
+        total, limit = self._count() if total is None else total, self.limit
+        if total + entry.size + (0 if header else EMPTY_BYTES) > limit:
+            self._full_at = (total, limit) if limit - total < limit // 64 else None
+            return
+        if table is None or header is None:
+            table = self._add(name)
+            header, total = table.create(), total + EMPTY_BYTES
+        self._store_total(total + entry.size)  # first, so that a killed writer leaves it too high
+        grown = 0
+        try:
+            grown = table.put(header, key, entry, limit - total)
+        finally:
+            if grown != entry.size:
+                self._store_total(total + grown)
+
+    def _drop(self, name: bytes, generation: bytes | None) -> int:
+        header = (table := self.find(name)) and table.header()
+        self._tables.pop(name, None)
+        if not table or (header and generation not in (None, header.generation)):
+            return 0
+        self._remove(table)
+        self._count()
+        return header.entries if header else 0
+
+    def _clear(self) -> None:
+        for table in filter(None, map(self.find, self._names())):
+            self._remove(table)
+        self._count()
 
     def _open(self, name: bytes) -> tuple[Table | None, Header | None]:
         if (table := self._tables.get(name)) and (header := table.header()):
@@ -225,8 +237,7 @@ class FolderStore(Store):
             if max_bytes is None:  # with what is there already, so that each run does not take half again
                 make_private_folder(folder)
                 self._limit = (shutil.disk_usage(folder).free + self.sizes()[1]) // 2
-            with self._lock.on(self._control()):
-                self._count()  # files may have been deleted by hand
+            self._locked(self._count)  # files may have been deleted by hand
 
     @property
     def limit(self) -> int:

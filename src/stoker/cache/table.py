@@ -94,23 +94,24 @@ class Table:
     def put(self, header: Header, key: bytes, entry: Entry, room: int) -> int:
         """Add an entry within `room` bytes, unless it is there. Returns the bytes by which the table grew."""
         tag, seed = _SLOT.unpack(key)
-        number, before = header.bucket_of(tag), header
+        before = header
+        if header.entries >= _LOAD * header.buckets:
+            header = self._split(header, room - entry.size)
+        number = header.bucket_of(tag)
         slots = self._slots(header, number)
         if (found := slots.find(key[:8])) % _SLOT.size == 0:
             place = _SLOT.unpack_from(slots, found)[1]
             if self._read(place, seed) is not None:
-                return 0
+                return header.end - before.end
             slots = slots[:found] + slots[found + _SLOT.size :]
             header = header._replace(entries=header.entries - 1)
         if entry.size > room or len(slots) >= _SLOTS * _SLOT.size:
-            return 0
+            return header.end - before.end
         self._write(header.end, entry.parts)
         place = header.end // _OFFSET_UNIT << _SIZE_BITS | -(-entry.size // _SIZE_UNIT)
         header = header._replace(end=header.end + entry.size, entries=header.entries + 1)
         self._write_header(header)
         self._write_bucket(header, number, slots + _SLOT.pack(tag, place))
-        if header.entries > _LOAD * header.buckets:
-            header = self._split(header, room - entry.size)
         return header.end - before.end
 
     def _split(self, header: Header, room: int) -> Header:

@@ -9,7 +9,6 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stoker import job as job  # now, so that it sees each fork
 from stoker.call_context import context
 from stoker.errors import StateMismatch, StokerError, WorkerDied
 

@@ -56,4 +56,10 @@ def is_worker() -> bool:
     return get_worker_info is not None and get_worker_info() is not None
 
 
-os.register_at_fork(after_in_child=lambda: setattr(_state, "has_parents_group", bool(group_rank())))
+def _note_fork() -> None:
+    _state.has_parents_group = bool(group_rank())
+
+
+os.register_at_fork(after_in_child=_note_fork)
+if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork":
+    _note_fork()  # it came before this import

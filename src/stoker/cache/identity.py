@@ -5,8 +5,8 @@
     anything else, such as a file or a value shared between processes       left to the checks of `memo`
 
 What the function changes itself, such as a count of calls or a file that it opens on first use, keeps the
-description that it first had, until something else is assigned there. Or no two calls would have
-one identity.
+description that it first had, until something else is assigned there. Otherwise each call would change the
+identity, and none would hit.
 """
 
 from __future__ import annotations
@@ -55,8 +55,7 @@ class Identity:
         changed = [path for path in before.keys() | parts if before.get(path) != parts.get(path)]
         changed = sorted(path for path in changed if not path.startswith(self._own))
         if changed and not (is_own and self.digest):
-            own = {path: part for path, part in before.items() if path.startswith(self._own)}
-            self._parts, self.opaque = parts | own, now.opaque
+            self._parts, self.opaque = parts | self._own_parts(), now.opaque
             self.digest = digest_of(self._parts)
         elif changed:
             self._own += tuple(changed)
@@ -76,10 +75,12 @@ class Identity:
             self._own_places = [(*place[:3], _held_at(place)) for place in self._own_places]
         return self._has_changed() or not (is_own or all(map(_still_holds, self._own_places)))
 
+    def _own_parts(self) -> dict[str, bytes]:
+        return {path: part for path, part in self._parts.items() if path.startswith(self._own)}
+
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy looks for itself, since a spawned worker's global variables are its own."""
-        own = {path: part for path, part in self._parts.items() if path.startswith(self._own)}
-        return self._token, self._own, own
+        return self._token, self._own, self._own_parts()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Identity.__init__(self)

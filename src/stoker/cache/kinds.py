@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import random
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
@@ -13,19 +12,16 @@ import numpy as np
 from stoker.cache.definitions import release_of
 from stoker.state import private_rng
 from stoker.state.bytecode import names_in
-from stoker.state.code_variables import attributes_of, package_of
+from stoker.state.code_variables import attributes_of, package_of, unwrapped
 from stoker.state.training_loop import TrainingLoop
 
 MEMOS = "_stoker_memos"  # the attribute in which an instance keeps those of its cached methods
 _STANDS_FOR_NOTHING = {"_thread", "threading", "multiprocessing.synchronize", "_abc", "_weakrefset"}
-_METHODS = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
-_METHODS[functools.cached_property] = "func"
 
 
 def function_of(member: Any) -> Any:
     """The function behind a member of a class, if there is one."""
-    if type(member) in _METHODS:
-        member = getattr(member, _METHODS[type(member)])
+    member = unwrapped(member)
     if type(member) is not FunctionType and hasattr(type(member), "__get__"):
         member = attributes_of(member).get("__wrapped__")  # as `lru_cache` and `Cache.function` leave it
     return member if type(member) is FunctionType else None

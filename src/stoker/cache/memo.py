@@ -31,7 +31,7 @@ from stoker.interrupts import is_interrupt
 from stoker.resources import this_process
 
 logger = logging.getLogger("stoker")
-_FIRST_CHECKS, _CHECK_EVERY = 4, 100
+_FIRST_CHECKS, CHECK_EVERY = 4, 100
 _MOST_WARNINGS = 3
 # The code that writes and reads entries. It is part of a table's name, so another release's are never read.
 _FORMAT = ("cache/table.py", "cache/values.py", "transport/codec.py", "transport/tensors.py")
@@ -123,7 +123,7 @@ class Memo:
         present = (generation, self._changes, context and context.epoch)
         count = count + 1 if earlier == present else 1
         use.served[self._id] = (present, count)
-        return count <= _FIRST_CHECKS or (count - _FIRST_CHECKS) % _CHECK_EVERY == 0
+        return count <= _FIRST_CHECKS or (count - _FIRST_CHECKS) % CHECK_EVERY == 0
 
     def _compute(self, function: Any, call: Any, generators: list[Any]) -> Any:
         with process_lock.held:  # so that no look under way takes its changes for another's

@@ -114,7 +114,7 @@ def attributes_used(kind: type, method: Any) -> set[str]:
     names: set[str] = set()
     waiting = [method]
     while waiting:
-        if type(function := _unwrapped(waiting.pop())) is FunctionType:
+        if type(function := unwrapped(waiting.pop())) is FunctionType:
             new = set(names_in(function.__code__)) - names
             names |= new
             waiting += [vars(base).get(name) for name in new for base in kind.__mro__]
@@ -124,7 +124,7 @@ def attributes_used(kind: type, method: Any) -> set[str]:
 def methods_reached(kind: type, start: str) -> list[CodeType]:
     """The class's method of this name, and those that it names."""
     reached = {start} | attributes_used(kind, getattr(kind, start))
-    members = [_unwrapped(member) for name, member in _members_of(kind) if name in reached]
+    members = [unwrapped(member) for name, member in _members_of(kind) if name in reached]
     return [each.__code__ for each in members if type(each) is FunctionType]
 
 
@@ -134,7 +134,7 @@ def _of_class(kind: type) -> Iterator[Variable]:
     prefix, attributes = f"{module_name(kind.__module__)}.{kind.__qualname__}", vars(kind)
     for name, value in list(attributes.items()):
         if type(value) in _WRAPPED:
-            yield Variable(f"{prefix}.{name}", (_unwrapped(value),), 0)
+            yield Variable(f"{prefix}.{name}", (unwrapped(value),), 0)
         elif name != "__init__" and (type(value) is FunctionType or not name.startswith("__")):
             yield Variable(f"{prefix}.{name}", attributes, name)
     for number, base in enumerate(kind.__bases__):
@@ -192,7 +192,8 @@ def _of_module(
                 yield Variable(f"{module}.{name}", vars(value), "__init__")
 
 
-def _unwrapped(method: Any) -> Any:
+def unwrapped(method: Any) -> Any:
+    """The function inside a static method, a class method or a property. Anything else as it is."""
     return getattr(method, _WRAPPED[type(method)]) if type(method) in _WRAPPED else method
 
 

@@ -27,6 +27,7 @@ from torch.utils.data import SequentialSampler
 from stoker import global_rng
 from stoker.cache import values
 from stoker.cache.api import Cache
+from stoker.cache.memo import CHECK_EVERY
 from stoker.cache.shared_list import SharedList
 from stoker.call_context import Context, this_thread
 from stoker.checks import length_of
@@ -44,7 +45,6 @@ from stoker.transport.segments import LARGE_BYTES
 
 _ROUNDS = (2, 4, 8, 16, 32)  # samples: the first are few, so that a slow dataset is heard from in time
 _HITS = 7  # of each result; the first few are computed again, which the median leaves out
-_CHECKED_SHARE = 0.01  # of the later hits, computed again too
 
 
 class _Sample(NamedTuple):
@@ -107,7 +107,7 @@ def _advice(samples: Sequence[_Sample], count: int, max_bytes: int) -> CacheAdvi
         samples=count,
         seconds=fetch + mean(each.batching for each in samples),
         repeated_seconds=repeated,
-        hit_seconds=mean(each.hit for each in samples) + _CHECKED_SHARE * repeated,
+        hit_seconds=mean(each.hit for each in samples) + repeated / CHECK_EVERY,
         bytes=round(count * mean(each.bytes for each in samples)),
         max_bytes=max_bytes,
         first_draw=dict(Counter(draws).most_common(1)[0][0]) if draws else None,

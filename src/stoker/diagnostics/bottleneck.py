@@ -26,6 +26,11 @@ class Circumstances:
     is_stream: bool = False
     is_bound: bool = False  # each batch has to go to one particular worker
     cores: float = math.inf  # that the workers share, if they are on this host
+    is_auto: bool = False  # num_workers="auto"
+    can_be_auto: bool = False
+    is_seeded: bool = False
+    prefetches_next_epoch: bool = False
+    can_prefetch_next_epoch: bool = False  # it would have an effect, once a seed is given
 
 
 def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:

@@ -55,6 +55,7 @@ class ProcessExecutor:
         self._handles: dict[int, WorkerHandle] = {}  # by worker
         self._polled: dict[int, WorkerHandle] = {}  # by descriptor
         self._unfinished: list[WorkerHandle] = []  # all that may still run, or hold files
+        self._retired: dict[WorkerHandle, Deadline] = {}  # asked to stop, and killed at the deadline
         self._poll = select.poll()
         with ExitStack() as files:
             self._woken, self._waker = private_pair(files, files)
@@ -101,6 +102,8 @@ class ProcessExecutor:
                 self._forget(handle)
                 arrived.append(handle.death())
                 self._finish(handle)
+        if self._retired:
+            self._reap()
         return arrived
 
     def wake(self) -> None:
@@ -125,6 +128,16 @@ class ProcessExecutor:
         handle.process.send_signal()
         # A read stuck in the kernel can delay the death for ever; the channel ends now all the same.
         handle.hang_up(socket.SHUT_RD)
+
+    def pid(self, worker: int) -> int | None:
+        handle = self._handles.get(worker)
+        return handle.process.pid if handle else None
+
+    def retire(self, worker: int) -> None:
+        if handle := self._handles.get(worker):
+            self._retired[handle] = Deadline(_GRACE_SECONDS)
+            self._forget(handle)
+            handle.ask_to_stop()
 
     def start_worker(self, worker: int) -> None:
         self._running.add(self)
@@ -156,16 +169,21 @@ class ProcessExecutor:
         return not self._unfinished
 
     def _ask_to_stop(self, grace: Deadline) -> None:
-        handles = list(self._handles.values())
-        for handle in handles:
-            self._forget(handle)
-            handle.inspector.status.cancel_before(sys.maxsize)
-            handle.hang_up(socket.SHUT_RDWR)
+        for worker in list(self._handles):
+            self.retire(worker)
         if self._launcher.fork_server:
             self._launcher.fork_server.stop_if_unused()
-        for handle in handles:
-            if not handle.is_importing:
-                handle.process.wait(grace.left())
+        while self._retired:
+            self._retired.popitem()[0].process.wait(grace.left())
+
+    def _reap(self) -> None:
+        """Free the retired workers that have ended, and kill those that are late. It waits for none."""
+        for handle, deadline in list(self._retired.items()):
+            if handle.process.wait(0):
+                del self._retired[handle]
+                self._finish(handle)
+            elif deadline.left() == 0:
+                handle.process.send_signal()
 
     def _forget(self, handle: WorkerHandle) -> None:
         descriptor = handle.channel.socket.fileno()
@@ -204,6 +222,13 @@ class WorkerHandle:
     def is_importing(self) -> bool:
         """A spawned worker that has not reached our code: waiting for it would take seconds."""
         return self._method != "fork" and self.inspector.status.read().phase is Phase.BOOTING
+
+    def ask_to_stop(self) -> None:
+        """It ends after its present sample. One that is still importing has nothing to finish."""
+        self.inspector.status.cancel_before(sys.maxsize)
+        self.hang_up(socket.SHUT_RDWR)
+        if self.is_importing:
+            self.process.send_signal()
 
     def hang_up(self, how: int) -> None:
         with suppress(OSError):

@@ -38,6 +38,9 @@ class Job:
 
 
 class Watcher(dict):
+    def __bool__(self):
+        return True
+
     def watch(self, worker, pid):
         self[worker] = pid
 

@@ -78,6 +78,17 @@ def test_every_executor_is_logged_and_traced(tmp_path, executor, workers):
     assert sum(event["ph"] == "X" for event in json.loads(trace.read_text())) >= 8
 
 
+@pytest.mark.xfail(strict=True, reason="StatsCollector.log_columns does not give these yet")
+def test_the_trainers_log_has_the_loaders_options(tmp_path):
+    options = {"num_workers": 1, "seed": 0, "persistent_workers": True, "monitor": tmp_path}
+    with stoker.DataLoader(Numbers(), 4, **options) as loader:
+        assert epoch(loader) == NUMBERS
+    last = rows_of(tmp_path, "trainer")[-1]
+    assert [last[name] for name in ("is_persistent", "is_seeded", "can_be_auto", "is_auto")] == [*"1110"]
+    assert float(last["start_seconds"]) == pytest.approx(loader.stats().start_seconds, abs=1e-3)
+    assert float(last["cores"]) > 0
+
+
 def test_sampling_goes_on_while_a_worker_is_stuck_in_native_code(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     dataset, monitor = Stuck(tmp_path / "pipe"), stoker.Monitor(tmp_path, 0.01, 0.01)

@@ -1,5 +1,6 @@
 """Recording, driven directly against real processes and threads."""
 
+import errno
 import json
 import os
 import pickle
@@ -16,10 +17,10 @@ import psutil
 import pytest
 
 from stoker.cli.report.logs import find_logs, read_log
+from stoker.cli.report.usage import COPIED_BYTES, copied_bytes, growth
 from stoker.diagnostics import monitor as monitor_module
 from stoker.diagnostics import trace
-from stoker.diagnostics.findings import Series, copy_on_write, memory_leak
-from stoker.diagnostics.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, file_prefix
+from stoker.diagnostics.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS, LogFile, file_prefix
 from stoker.diagnostics.monitor import Monitor, Recording
 from stoker.diagnostics.resources import Probe
 from support.monitor_logs import MIB, eventually, rows_of, summary_of
@@ -145,7 +146,7 @@ def test_loaders_that_share_a_folder_keep_their_rows_apart(tmp_path, python):
     eventually(lambda: len(rows_of(tmp_path, "worker0")) > 60)
     assert all([recording.close(5) for recording in recordings])  # noqa: C419
     rows = rows_of(tmp_path, "worker0")
-    assert all(row["version"] == "1" and row["event"] and None not in row for row in rows)
+    assert all(row["version"] == str(FORMAT_VERSION) and row["event"] and None not in row for row in rows)
     assert len({(row["loader_id"], row["pid"]) for row in rows}) == 6
 
 
@@ -183,6 +184,68 @@ def test_a_failure_warns_once_and_raises_nothing(tmp_path, caplog, fault):
     assert recording.close(5)
     (warning,) = caplog.records
     assert str(folder) in warning.getMessage()
+
+
+def test_a_shortage_of_descriptors_ends_no_life_and_loses_no_row(tmp_path, python):
+    code = """
+import os, resource, sys, threading
+from stoker.diagnostics.monitor import Monitor, Recording
+rounds = threading.Semaphore(0)
+recording = Recording(Monitor(sys.argv[1], 0.005, 0.005), 0, lambda: rounds.release() or {"batches": 1})
+def three_rounds():
+    while rounds.acquire(blocking=False):
+        pass
+    assert all(rounds.acquire(timeout=20) for _ in range(3))
+for worker in (0, 1):
+    recording.watch(worker, os.getppid())
+three_rounds()
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+recording.unwatch(1, os.getppid())
+recording.watch(2, os.getppid())
+three_rounds()
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+three_rounds()
+print(recording.close(), flush=True)
+"""
+    assert python(code, tmp_path).first_line == b"True\n"
+    for role in ("trainer", "worker0", "worker1", "worker2"):
+        first, *middle, last = rows = rows_of(tmp_path, role)
+        assert (first["event"], {row["event"] for row in middle}, last["event"]) == (
+            "start",
+            {"sample"},
+            "stop",
+        )
+        assert not all(row["rss_bytes"] for row in rows)
+        assert bool(last["rss_bytes"]) == (role != "worker1")
+    assert all(row["batches"] for row in rows_of(tmp_path, "trainer"))
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOMEM, "memory"), MemoryError(), psutil.AccessDenied()], ids=repr
+)
+def test_a_reading_that_fails_is_not_the_end_of_a_life(tmp_path, monkeypatch, error):
+    def fails(process):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil.Process, "memory_info", fails)
+        recording = record(tmp_path)
+    assert recording.close(5)
+    rows = rows_of(tmp_path, "trainer")
+    assert [(row["event"], bool(row["rss_bytes"])) for row in rows] == [("start", False), ("stop", True)]
+
+
+def test_sampling_starts_with_the_next_worker_if_no_thread_could_be_had(tmp_path, monkeypatch):
+    def fails(*_):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(monitor_module, "start_thread", fails)
+        recording = record(tmp_path)
+    recording.watch(0, os.getpid())
+    assert recording.close(5)
+    assert [row["event"] for row in rows_of(tmp_path, "trainer")] == ["start", "stop"]
 
 
 def test_close_says_when_the_disk_hangs(tmp_path, monkeypatch):
@@ -353,5 +416,9 @@ input()
         parent.stdin.write(b"\n")
         parent.stdout.readline()
     names = ("time", "rss_bytes", "anonymous_bytes", "private_bytes")
-    workers = [Series("worker 0", {name: np.array([row[name] for row in rows], float) for name in names})]
-    assert [found.kind for found in (copy_on_write(workers), memory_leak(workers)) if found] == expected
+    life = {name: np.array([row[name] for row in rows], float) for name in names}
+    found = {
+        "copy-on-write": copied_bytes(life) >= COPIED_BYTES,
+        "memory-leak": growth(life).leaked_bytes_a_second,
+    }
+    assert [kind for kind, is_found in found.items() if is_found] == expected

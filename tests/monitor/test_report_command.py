@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,34 @@ def test_stored_logs_of_version_1_are_still_read(tmp_path):
         rows = list(csv.DictReader((STORED / f"node-rank0-{role}.csv").read_text().splitlines()))
         assert each["rows"] == len(rows)
         assert each["peak_rss_bytes"] == max(int(row["rss_bytes"]) for row in rows)
+
+
+def test_stored_logs_of_version_2_are_still_read(tmp_path):
+    shutil.copytree(STORED.with_name("logs-v2"), tmp_path, dirs_exist_ok=True)
+    report = report_json(tmp_path)
+    assert (
+        report["findings"][0]["remedy"]
+        == "Set persistent_workers=True, or prefetch_next_epoch=True with seed=."
+    )
+    assert len(report["findings"]) == 1
+    assert [each["starts"] for each in report["processes"]] == [1, 2, 2]
+    assert report["workers"][0]["most"] == 2
+
+
+def test_a_run_of_version_2_appends_to_logs_of_version_1(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    write_run(tmp_path)
+    summary = summary_of(tmp_path)
+    assert [track.totals.rows for track in summary.tracks] == [7 + 41] * 3
+    assert [found.kind for found in summary.findings] == ["trainer-waits", "waiting-on-io"]
+
+
+@pytest.mark.parametrize("rename", [str.upper, str.title, lambda name: name.replace(".csv", ".CSV")])
+def test_a_logs_name_may_be_in_any_case(tmp_path, rename):
+    for path in STORED.iterdir():
+        shutil.copy(path, tmp_path / rename(path.name))
+    assert summary_of(tmp_path).findings == summary_of(STORED).findings
+    assert len(summary_of(tmp_path).tracks) == 3
 
 
 def test_the_columns_change_only_with_the_version():
@@ -101,12 +130,12 @@ def test_a_log_cut_anywhere_gives_its_whole_rows(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("\n1,", "\n2,", "version 2"),
+        (f"\n{FORMAT_VERSION},", "\n9,", "version 9"),
         (",943718400,", ",[red]lots,", "line 2 has '[red]lots' for rss_bytes"),
         (",943718400,", ",inf,", "line 2 has 'inf' for rss_bytes"),
         (f",{START},", ",,", "line 2 has '' for time"),
         (f",{START},", ",1e15,", "not in seconds"),
-        (",sample\n", ",sample,7\n", "line 2 has 39 cells"),
+        (",sample\n", ",sample,7\n", f"line 2 has {len(TRAINER_COLUMNS) + 1} cells"),
         ("rss_bytes", "memory", "lacks the column rss_bytes"),
         ("loader_id", "\x89PNG", "no line of column names"),
     ],
@@ -119,6 +148,36 @@ def test_a_damaged_log_is_named_with_the_cause(tmp_path, old, new, cause):
     assert TRAINER in line
     assert cause in line
     assert (tmp_path / "report.html").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("name", [TRAINER, "report.html"])
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(os.devnull)])
+def test_what_is_not_a_regular_file_is_refused_unopened(tmp_path, make, name):
+    write_run(tmp_path, rows=2)
+    (tmp_path / name).unlink(missing_ok=True)
+    make(tmp_path / name)
+    assert f"{name}: it is not a regular file" in error_of(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("cell", ["9" * 400, "1e308", "1e-320", "1e99", "1e-99", "-1", "1e19", "1e-9", "0.5"])
+def test_any_number_in_any_column_is_refused_or_gives_a_finite_report(tmp_path, cell):
+    for column in TRAINER_COLUMNS[:-1]:
+        (folder := tmp_path / column).mkdir()
+
+        def changed(t, column=column):
+            return {"wait_seconds": t / 2} | ({column: cell} if t == 10 else {})
+
+        write_run(folder, rows=3, workers=1, trainer=changed, worker=lambda n, t: changed(t))
+        try:
+            summary = summary_of(folder)
+        except BadLog as error:
+            assert column in str(error)
+        else:
+            totals = [vars(track.totals) for track in summary.tracks]
+            json.dumps([totals, [count.as_dict() for count in summary.worker_counts]], allow_nan=False)
+            is_read = column in read_log(find_logs(folder)[0])[0]
+            assert not is_read or cell in ("1e19", "1e-9", "0.5")
 
 
 def test_a_bad_folder_gets_one_line(tmp_path):
@@ -219,10 +278,10 @@ def test_the_page_in_a_browser(tmp_path, browser, workers):
         page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.goto((folder / "report.html").as_uri())
-        sections = ["Findings", "Waiting", "CPU", "Memory", "I/O", "Totals", "Notes"]
+        sections = ["Findings", "Waiting", "Workers", "CPU", "Memory", "I/O", "Totals", "Notes"]
         assert page.locator("h2").all_inner_texts() == sections
         assert "50% of its loop" in page.locator(".finding").first.inner_text()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
         assert page.locator("tbody tr").count() == workers + 2
         text = page.inner_text("body")
         assert str(folder) in text

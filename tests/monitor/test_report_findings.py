@@ -33,6 +33,24 @@ CASES = {
     "busy workers that keep up": ({"worker": cpu(0.99)}, [], ""),
     "saturated": ({"trainer": waits, "worker": cpu(0.98)}, [WAITS, SATURATED], "Raise num_workers"),
     "too few cores": ({"trainer": waits, "worker": cpu(0.2, 0.75)}, [WAITS, SATURATED], "more cores"),
+    "no core left, though none is queued for": (
+        {"trainer": waits, "workers": 8, "worker": cpu(0.95)},
+        [WAITS, SATURATED],
+        "7.9 of 8 cores. More workers here will not help",
+    ),
+    "no core left in the rank's share": (
+        {"trainer": lambda t: waits(t) | {"cores": 2}, "worker": cpu(0.8)},
+        [WAITS, SATURATED],
+        "1.9 of 2 cores",
+    ),
+    "saturated on a core each": (
+        {
+            "trainer": lambda t: waits(t) | ONE_CORE,
+            "worker": lambda n, t: cpu(0.98)(n, t) | ONE_CORE | {"cpu_num": n},
+        },
+        [WAITS, SATURATED],
+        "Raise num_workers",
+    ),
     "busy subprocesses": (
         {"trainer": waits, "worker": lambda n, t: {"cpu_children_user": 0.65 * t}},
         [WAITS, SATURATED],
@@ -60,7 +78,12 @@ CASES = {
         [WAITS],
         "",
     ),
-    "slow starts of epochs": ({"trainer": lambda t: {"wait_seconds": t // 25 * 4}}, [WAITS], "persistent"),
+    "slow starts of epochs": ({"trainer": lambda t: {"wait_seconds": t // 25 * 4}}, [WAITS], "in bursts"),
+    "slow starts of epochs, with new workers": (
+        {"trainer": lambda t: {"wait_seconds": t // 25 * 4}, "worker": lambda n, t: {"pid": 200 + t // 25}},
+        [WAITS],
+        "each epoch, set persistent_workers=True, or prefetch_next_epoch=True, which needs seed=",
+    ),
     "brief epochs": (
         {"trainer": lambda t: {"wait_seconds": 0.3 * t}, "interval": 1, "worker": brief_lives(0.2)},
         [WAITS],

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from stoker.cli.main import app
 from stoker.cli.report.summary import summarise
-from stoker.diagnostics.logs import TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
+from stoker.diagnostics.logs import FORMAT_VERSION, TRAINER_COLUMNS, WORKER_COLUMNS, LogFile
 
 MIB = 2**20
 START = 1_800_000_000.125
@@ -28,11 +28,11 @@ def write_run(
     worker=lambda number, t: {},
     trainer=lambda t: {},
 ):
-    """A healthy run. `worker` and `trainer` replace columns at `t` seconds."""
+    """A healthy run. `worker` and `trainer` replace columns at `t` seconds. None drops a worker's row."""
 
     def healthy(pid, t):
         return {
-            "version": 1,
+            "version": FORMAT_VERSION,
             "time": start + t,
             "loader_id": loader_id,
             "pid": pid,
@@ -62,7 +62,7 @@ def write_run(
     for n in range(workers):
         identity = {"pid": 100, "thread_id": 101 + n} if threads else {}
         LogFile(folder / f"{host}-rank{rank}-worker{n}.csv", WORKER_COLUMNS).append(
-            [healthy(101 + n, t) | identity | worker(n, t) for t in times]
+            [healthy(101 + n, t) | identity | row for t in times if (row := worker(n, t)) is not None]
         )
 
 

@@ -6,18 +6,36 @@ import dataclasses
 import math
 
 from stoker.diagnostics.counters import LONG_SECONDS, LongSamples
-from stoker.diagnostics.findings import QUEUEING, SATURATED, WAITING, Finding, format_seconds
+from stoker.diagnostics.findings import QUEUEING, SATURATED, SPARE_CORES, WAITING, Finding, format_seconds
 from stoker.diagnostics.stats import Stats, share, stage_name
 
 _BLOCKED = 0.6
 _OUTLIER_RATIO = 20
 _OUTLIERS_COUNT, _OUTLIERS_TIME = 0.1, 0.2  # at most this share of the samples, at least this of the time
 _CHEAP_BATCH_SECONDS = 3e-4  # about what it costs to receive one from a worker
+_SMALL_COPY_SECONDS = 5e-4  # a host that competes for the GIL takes up to this to issue a batch's copies
+# The fields of `Circumstances` that are logged, so that the report's remedies suit the loader.
+LOGGED_OPTIONS = (
+    "is_stream",
+    "is_bound",
+    "is_seeded",
+    "has_generator",
+    "is_persistent",
+    "is_auto",
+    "can_be_auto",
+    "prefetches_next_epoch",
+    "can_prefetch_next_epoch",
+    "concurrency",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Circumstances:
-    """What a loader's remedy depends on, besides its `Stats`."""
+    """What a loader's remedy depends on, besides its `Stats`.
+
+    The methods word remedies for `stats()` and the report alike. They name no option that the loader would
+    refuse, that would do nothing, or that is already on, and give "" if none is left.
+    """
 
     long_samples: LongSamples = dataclasses.field(default_factory=LongSamples)
     concurrency: int = 1
@@ -31,6 +49,52 @@ class Circumstances:
     is_seeded: bool = False
     prefetches_next_epoch: bool = False
     can_prefetch_next_epoch: bool = False  # it would have an effect, once a seed is given
+    has_generator: bool = False  # beside which `seed` is refused
+
+    def log_columns(self) -> dict[str, float]:
+        """Its part of the trainer's row in the monitor's log."""
+        cores = {"cores": self.cores} if math.isfinite(self.cores) else {}
+        return {name: int(getattr(self, name)) for name in LOGGED_OPTIONS} | cores
+
+    def some_workers(self) -> str:
+        return 'num_workers="auto"' if self.can_be_auto else "num_workers"
+
+    def more_workers(self) -> str:
+        if self.is_auto:
+            return ""
+        return 'add workers (num_workers="auto" finds how many)' if self.can_be_auto else "add workers"
+
+    def overlapping(self) -> str:
+        """How to have more reads under way at once."""
+        raised = ["concurrency"] * (not self.is_stream) + ["num_workers"] * (not self.is_auto)
+        auto = ' (or set num_workers="auto")' if self.can_be_auto and not self.is_auto else ""
+        return f"raise {' or '.join(raised)}{auto}" if raised else ""
+
+    def remedy_for_io(self) -> str:
+        if overlapping := self.overlapping():
+            return f"{overlapping.capitalize()} to overlap more reads, or use faster storage."
+        return "Use faster storage."
+
+    def unbinding(self) -> str:
+        """How to keep one slow batch from holding up the other workers."""
+        if not self.is_bound:
+            return ""
+        # A dataset that cannot have "auto" has a state, which binds its batches with a seed too.
+        helps = self.can_be_auto and not self.is_seeded
+        return f"set {self._seed()} or in_order=False" if helps else "set in_order=False"
+
+    def earlier_start(self) -> str:
+        """The options that shorten the wait for an epoch's first batch."""
+        if self.prefetches_next_epoch:
+            return ""
+        options = [] if self.is_persistent else ["persistent_workers=True"]
+        if self.can_prefetch_next_epoch:
+            seed = "" if self.is_seeded or self.is_auto else f" with {self._seed()}"
+            options.append(f"prefetch_next_epoch=True{seed}")
+        return ", or ".join(options)
+
+    def _seed(self) -> str:
+        return "seed= (in place of generator=)" if self.has_generator else "seed="
 
 
 def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
@@ -58,7 +122,7 @@ def explained(stats: Stats, loader: Circumstances | None = None) -> Stats:
         cause = f"held up by {what} {slow.name}"
     elif found := waiting_on_io(stats, loader):
         findings += (found,)
-        cause = f"because fetching samples waits on I/O: raise {_overlapping(loader)}"
+        cause = f"because fetching samples waits on I/O: {loader.overlapping() or 'use faster storage'}"
     else:
         cause = _step_at_fault(stats, loader)
     sentence = f"The trainer waits for {waiting}, {cause}."
@@ -88,12 +152,14 @@ def slow_samples(stats: Stats, loader: Circumstances) -> Finding | None:
 
 def _remedy_for_slow_samples(loader: Circumstances) -> str:
     if loader.is_stream:
+        raised = "prefetch_factor" if loader.is_auto else "num_workers or prefetch_factor"
         return (
             "Opening a file, filling a shuffle buffer or a batched map does that. "
-            "Raise num_workers or prefetch_factor, so that other batches are ready meanwhile."
+            f"Raise {raised}, so that other batches are ready meanwhile."
         )
-    overlap = "set seed= or in_order=False" if loader.is_bound else "add workers"
-    return f"Repair or cache them, or {overlap} so that other batches are loaded meanwhile."
+    if overlap := loader.unbinding() or loader.more_workers():
+        return f"Repair or cache them, or {overlap} so that other batches are loaded meanwhile."
+    return "Repair or cache them."
 
 
 def waiting_on_io(stats: Stats, loader: Circumstances) -> Finding | None:
@@ -104,12 +170,8 @@ def waiting_on_io(stats: Stats, loader: Circumstances) -> Finding | None:
         "waiting-on-io",
         "Loading waits on I/O",
         f"For {stats.blocked_fraction:.0%} of the time in the dataset, nothing was being computed.",
-        f"Raise {_overlapping(loader)} to overlap more reads, or use faster storage.",
+        loader.remedy_for_io(),
     )
-
-
-def _overlapping(loader: Circumstances) -> str:
-    return "num_workers" if loader.is_stream else "concurrency or num_workers"
 
 
 def _workers_rest(stats: Stats) -> bool:
@@ -123,6 +185,11 @@ def _waits_for_device(stats: Stats) -> bool:
 
 def _device_at_fault(stats: Stats) -> str:
     if stats.device_copy_seconds > stats.device_seconds / 2:
+        if (each := stats.device_copy_seconds / stats.batches) < _SMALL_COPY_SECONDS:
+            return (
+                f"mostly for the device stage's copies, though they take only {format_seconds(each)} a "
+                "batch, much of it a fixed cost: use larger batches or fewer tensors, or copy in your loop"
+            )
         return "mostly for the device stage's copies: send fewer bytes, such as uint8 in place of floats"
     return "mostly for the device stage's transform: make device_transform cheaper"
 
@@ -138,9 +205,9 @@ def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
     if not busy:
         if (each := stats.wait_seconds / stats.batches) < _CHEAP_BATCH_SECONDS:
             return f"though only {format_seconds(each)} a batch, which workers would not save"
-        return f"mostly for {step}, with no workers: set num_workers"
+        return f"mostly for {step}, with no workers: set {loader.some_workers()}"
     if _waits_at_the_start(stats):
-        remedy = "" if loader.is_persistent else ": over several epochs, set persistent_workers=True"
+        remedy = f": over several epochs, set {options}" if (options := loader.earlier_start()) else ""
         return f"mostly for the first batch of a pass{remedy}"
     if loader.is_stream and (idle := sum(each < max(busy) / 5 for each in busy)):
         return f"and the stream leaves {idle} of {len(busy)} workers with little to do: give it more shards"
@@ -150,10 +217,12 @@ def _step_at_fault(stats: Stats, loader: Circumstances) -> str:
         remedy = 'make it cheaper, or use executor="process" if it holds the GIL'
     elif stats.queued_fraction > QUEUEING:
         remedy = "make it cheaper or find more cores, since they already queue for one"
-    elif sum(busy) * (1 - stats.blocked_fraction) > loader.cores - 0.5:
+    elif sum(busy) * (1 - stats.blocked_fraction) > loader.cores - SPARE_CORES:
         remedy = f"make it cheaper or find more cores, since they already use this rank's {loader.cores:.3g}"
+    elif more := loader.more_workers():
+        remedy = f"{more} or make it cheaper"
     else:
-        remedy = "add workers or make it cheaper"
+        remedy = 'make it cheaper, since num_workers="auto" adds workers only while they help and fit'
     return f"because the workers spend {steps[step] / (total or 1):.0%} of their time on {step}: {remedy}"
 
 

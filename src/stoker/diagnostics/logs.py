@@ -11,7 +11,9 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-FORMAT_VERSION = 1
+from stoker.diagnostics.bottleneck import LOGGED_OPTIONS
+
+FORMAT_VERSION = 2
 
 IDENTITY = ("version", "time", "loader_id", "pid", "thread_id")
 _RESOURCES = (
@@ -42,11 +44,14 @@ _RESOURCES = (
     "private_bytes",
 )
 _LOADER = ("batches", "samples", "wait_seconds", "loop_seconds", "buffered_bytes", "restarts", "errors")
+SINCE_VERSION_2 = ("start_seconds", "cores", *LOGGED_OPTIONS)
 # `event` is last and never empty, so a row that has every cell has every number whole.
 WORKER_COLUMNS = (*IDENTITY, *_RESOURCES, "event")
-TRAINER_COLUMNS = (*IDENTITY, *_RESOURCES, *_LOADER, "event")
+TRAINER_COLUMNS = (*IDENTITY, *_RESOURCES, *_LOADER, *SINCE_VERSION_2, "event")
 
-LOG_NAME = re.compile(r"(?P<host>.+)-rank(?P<rank>\d+)-(?:worker(?P<worker>\d+)|trainer)\.csv", re.DOTALL)
+LOG_NAME = re.compile(
+    r"(?P<host>.+)-rank(?P<rank>\d+)-(?:worker(?P<worker>\d+)|trainer)\.csv", re.DOTALL | re.IGNORECASE
+)
 
 Row = Mapping[str, float | str]
 

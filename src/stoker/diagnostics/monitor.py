@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import math
 import numbers
@@ -29,6 +30,9 @@ _SHARING_BUDGET = 0.05
 # a new one only of a small process.
 _FRESH_SECONDS = 1.0
 _SMALL_PROCESS_BYTES = 2**30
+# These keep a file from being opened, so none of its rows were written, and a later flush can try again.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_MOST_ROWS_KEPT = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,9 +135,8 @@ class Recording:
             with self._never_raising():
                 self._sample(trainer, None)  # here and now, so that the counters are seen at their start
         self._thread: threading.Thread | None = None
-        with self._never_raising():
-            self._thread = start_thread("monitor", self._run)
-            self._finalizer = Finalizer(self.close)  # for the exit: until then the thread holds this object
+        self._starting = threading.Lock()  # never waited for
+        self._start_sampling()
 
     def span(self, track: str, name: str, start: float, seconds: float) -> None:
         """Add an event to the trace. `start` is a reading of `time.monotonic`."""
@@ -146,6 +149,7 @@ class Recording:
                 file = LogFile(self._path(f"worker{worker}.csv"), WORKER_COLUMNS)
                 self._watched[worker, pid, thread_id] = _Watched(file, Probe(pid, thread_id))
                 self._wake.ring()
+            self._start_sampling()
 
     def unwatch(self, worker: int, pid: int, thread_id: int | None = None) -> None:
         """Take a last sample, just before a worker is stopped or just after it died, and start a flush."""
@@ -162,6 +166,17 @@ class Recording:
         self._wake.ring()
         return self._thread is None or join(self._thread, timeout)
 
+    def _start_sampling(self) -> None:
+        """Each new worker tries again, if no thread could be had before."""
+        with self._never_raising():
+            if self._thread is None and self._starting.acquire(blocking=False):
+                try:
+                    self._thread = self._thread or start_thread("monitor", self._run)
+                    # For the exit: until then the thread holds this object.
+                    self._finalizer = Finalizer(self.close)
+                finally:
+                    self._starting.release()
+
     def _path(self, name: str) -> Path:
         return Path(self.monitor.folder, f"{file_prefix(self.rank)}-{name}")
 
@@ -174,12 +189,14 @@ class Recording:
         while not self._closing:
             woken = self._wake.wait(min(max(min(sample_at, flush_at) - time.monotonic(), 0), 86_400))
             now = time.monotonic()
-            self._sample_round(only_new=now < sample_at)
-            if now >= sample_at:
-                sample_at = now + self.monitor.interval
-            if woken or now >= flush_at or self.monitor.flush_interval <= self.monitor.interval:
-                self._flush()
-                flush_at = now + self.monitor.flush_interval
+            is_due = now >= sample_at
+            flushes = woken or now >= flush_at or self.monitor.flush_interval <= self.monitor.interval
+            sample_at = now + self.monitor.interval if is_due else sample_at
+            flush_at = now + self.monitor.flush_interval if flushes else flush_at
+            with self._never_raising():
+                self._sample_round(only_new=not is_due)
+                if flushes:
+                    self._flush()
         self._sample_round(last=True)
         self._flush()
 
@@ -200,12 +217,14 @@ class Recording:
     def _sample(self, watched: _Watched, sharing: Reading | None, *, last: bool = False) -> None:
         """Queue a row. With `sharing=None`, private memory is read here if that is cheap."""
         probe = watched.probe
-        reading = probe.read()
+        reading: Reading | None = {}  # if it cannot be read now, the row still shows that it lives
+        with self._never_raising():
+            reading = probe.read()
         if watched.ended:
             return
         event = "gone" if reading is None else "stop" if last else "sample" if watched.started else "start"
         watched.started, watched.ended = True, last or reading is None
-        if reading is None:
+        if not reading:
             reading, sharing = {"time": time.time()}, {}
         elif sharing is None:
             sharing = watched.cheap_sharing(float(reading["rss_bytes"]))
@@ -221,8 +240,13 @@ class Recording:
             file, row = self._rows.popleft()
             by_file.setdefault(file, []).append(row)
         for file, rows in by_file.items():
-            with self._never_raising():  # rows that cannot be written are dropped, so memory stays constant
-                file.append(rows)
+            with self._never_raising():  # rows that cannot be written are dropped, so memory is bounded
+                try:
+                    file.append(rows)
+                except OSError as error:
+                    if error.errno in _SHORTAGES and len(self._rows) + len(rows) <= _MOST_ROWS_KEPT:
+                        self._rows.extendleft((file, row) for row in reversed(rows))
+                    raise
         if self._trace is not None:
             with self._never_raising():
                 self._trace.flush()
@@ -235,7 +259,7 @@ class Recording:
             if not self._warned:
                 self._warned = True
                 logger.warning(
-                    "The monitor cannot log to %s (%s: %s). Training goes on, and the logs will have gaps.",
+                    "The monitor cannot log to %s (%s: %s). Training goes on, and the logs may have gaps.",
                     self.monitor.folder,
                     type(error).__name__,
                     error,

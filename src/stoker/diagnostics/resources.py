@@ -16,6 +16,8 @@ Reading = dict[str, float | str]
 
 # What a platform lacks or forbids is left out of a reading.
 _UNAVAILABLE = (psutil.Error, OSError, AttributeError, NotImplementedError)
+# Any other failure, such as a shortage of descriptors or memory, says nothing about the process.
+_ENDED = (psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError)
 _IO_NAMES = {
     "syscr": "read_count",
     "syscw": "write_count",
@@ -39,15 +41,21 @@ class Probe:
         self._previous: tuple[float, float] | None = None
         self._process: psutil.Process | None = None
         with contextlib.suppress(*_UNAVAILABLE):
+            self._find()  # at once, before its id can be another's
+
+    def _find(self) -> psutil.Process:
+        if self._process is None:
             # Linux takes a thread's id for a pid, and then gives its own switches, affinity and core.
-            self._process = psutil.Process(thread_id if thread_id and sys.platform == "linux" else pid)
+            thread_id = self.thread_id if sys.platform == "linux" else None
+            self._process = psutil.Process(thread_id or self.pid)
+        return self._process
 
     def read(self) -> Reading | None:
-        """The cheap columns, or None if the process or thread has ended."""
-        process = self._process
+        """The cheap columns, or None if the process or thread has ended. Raises if that cannot be told."""
         try:
+            process = self._find()
             # is_running also notices a process id that was handed to someone else.
-            if process is None or not process.is_running():
+            if not process.is_running():
                 return None
             reading: Reading = {"time": time.time()}
             with process.oneshot():
@@ -62,7 +70,7 @@ class Probe:
                     _read_thread(task, reading)
                 with contextlib.suppress(OSError):
                     reading["cpu_queued"] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
-        except _UNAVAILABLE:
+        except _ENDED:
             return None
         now, used = time.monotonic(), float(reading["cpu_user"]) + float(reading["cpu_system"])
         then, used_then = self._previous or (now, used)

@@ -33,10 +33,18 @@ def report(
     except BadLog as error:
         fail(str(error))
     page = output or folder / "report.html"
+    if output is None and os.path.exists(page) and not page.is_file():  # a pipe would wait for a reader
+        fail(f"cannot write {page}: it is not a regular file; --output chooses another place")
     _write(page, render_page(summary))
     if as_json:
         processes = [track.totals for track in summary.tracks]
-        print_json(report=str(page), findings=summary.findings, processes=processes, notes=summary.notes)
+        print_json(
+            report=str(page),
+            findings=summary.findings,
+            processes=processes,
+            workers=[count.as_dict() for count in summary.worker_counts],
+            notes=summary.notes,
+        )
     else:
         _print(summary, page)
 

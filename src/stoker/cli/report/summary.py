@@ -11,8 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from stoker.cli.report.digest import Digest, digest_all
-from stoker.cli.report.logs import BadLog, Log, Table, find_logs
-from stoker.diagnostics.findings import MIN_LOOP_SECONDS, Floats, Series, diagnose, printable
+from stoker.cli.report.lives import part
+from stoker.cli.report.logs import BadLog, Floats, Log, Table, find_logs
+from stoker.cli.report.rules import MIN_LOOP_SECONDS, diagnose
+from stoker.cli.report.usage import Loop, Usage
+from stoker.cli.report.worker_counts import WorkerCount, counted
+from stoker.diagnostics.findings import printable
 
 _EVIDENCE_SHOWN = 4
 Loader = tuple[int, int]  # rank and loader_id
@@ -68,6 +72,7 @@ class Summary:
     findings: list[SharedFinding]
     all_clear: str  # what to say if there are no findings
     tracks: list[Track]
+    worker_counts: list[WorkerCount]
     runs: list[Span]  # the periods in which anything was logged
     notes: list[str]
 
@@ -97,7 +102,8 @@ def summarise(folder: Path, show: Callable[[str], object] = str) -> Summary:
         all_clear = "No findings, but the loop was too short to judge waiting."
     else:
         all_clear = "No findings: the loader kept up, and the logs show no fault in its workers."
-    return Summary(folder, _findings(digests, spans, places), all_clear, tracks, _runs(spans), notes)
+    findings, counts = _findings(digests, spans, places), _worker_counts(digests, spans, places)
+    return Summary(folder, findings, all_clear, tracks, counts, _runs(spans), notes)
 
 
 def format_time(seconds: float) -> str:
@@ -107,10 +113,10 @@ def format_time(seconds: float) -> str:
 def _spans(digests: Sequence[Digest]) -> dict[Loader, Span]:
     spans: dict[Loader, Span] = {}
     for each in digests:
-        for loader_id, start, end in each.spans():
-            loader = each.log.rank, loader_id
+        for loader_id, lives in each.lives_by_loader():
+            loader, start, end = (each.log.rank, loader_id), lives["start"].min(), lives["end"].max()
             earliest, latest = spans.get(loader, (start, end))
-            spans[loader] = min(earliest, start), max(latest, end)
+            spans[loader] = float(min(earliest, start)), float(max(latest, end))
     return spans
 
 
@@ -138,14 +144,16 @@ def _runs(spans: Mapping[Loader, Span]) -> list[Span]:
 def _findings(
     digests: Sequence[Digest], spans: Mapping[Loader, Span], places: Mapping[Loader, int]
 ) -> list[SharedFinding]:
-    trainers: dict[Loader, Series] = {}
-    workers: dict[Loader, list[Series]] = defaultdict(list)
+    loops: dict[Loader, Loop] = {}
+    trainers: dict[Loader, Usage] = {}
+    workers: dict[Loader, list[Usage]] = defaultdict(list)
     for each in digests:
-        for loader_id, series in each.judged:
+        for loader_id, usage in each.usages.items():
+            loader = each.log.rank, loader_id
             if each.log.worker is None:
-                trainers[each.log.rank, loader_id] = series
+                loops[loader], trainers[loader] = each.loops[loader_id], usage
             else:
-                workers[each.log.rank, loader_id].append(series)
+                workers[loader].append(usage)
     several_ranks = len({rank for rank, _ in spans}) > 1
     several_loaders = max(places.values()) > 1
     several_runs = len({(loader[0], place) for loader, place in places.items()}) < len(places)
@@ -153,11 +161,31 @@ def _findings(
     for loader in sorted(spans, key=lambda loader: (-(spans[loader][1] // 60), loader[0], -spans[loader][0])):
         parts = [f"rank {loader[0]}"] * several_ranks + [f"loader {places[loader]}"] * several_loaders
         where = ", ".join(parts + [f"run of {format_time(spans[loader][0])}"] * several_runs)
-        for finding in diagnose(trainers.get(loader), workers[loader]):
+        for finding in diagnose(loops.get(loader), trainers.get(loader), workers[loader]):
             empty = SharedFinding(finding.kind, finding.title, [], finding.remedy)
             evidence = f"{where[0].upper()}{where[1:]}: {finding.evidence}" if where else finding.evidence
             shared.setdefault((finding.kind, finding.remedy), empty).evidence.append(evidence)
     return list(shared.values())
+
+
+def _worker_counts(
+    digests: Sequence[Digest], spans: Mapping[Loader, Span], places: Mapping[Loader, int]
+) -> list[WorkerCount]:
+    lives: dict[Loader, dict[int, list[Table]]] = defaultdict(lambda: defaultdict(list))
+    for each in digests:
+        if each.log.worker is not None:
+            for loader_id, table in each.lives_by_loader():
+                lives[each.log.rank, loader_id][each.log.worker].append(table)
+    runs: dict[tuple[int, int], list[Table]] = defaultdict(list)
+    for loader in sorted(spans, key=spans.__getitem__):
+        runs[loader[0], places[loader]].append(counted(lives[loader], *spans[loader]))
+    several_ranks, several_loaders = len({rank for rank, _ in spans}) > 1, max(places.values()) > 1
+    counts = []
+    for (rank, place), tables in sorted(runs.items()):
+        parts = [f"rank {rank}"] * several_ranks + [f"loader {place}"] * several_loaders
+        stretches = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+        counts.append(WorkerCount(" ".join([*parts, "workers"]), rank, stretches))
+    return counts
 
 
 def _tracks(digests: Sequence[Digest], places: Mapping[Loader, int]) -> list[Track]:
@@ -180,8 +208,7 @@ def _tracks(digests: Sequence[Digest], places: Mapping[Loader, int]) -> list[Tra
 
 
 def _of(table: Table, loader_ids: Sequence[float]) -> Table:
-    rows = np.isin(table["loader_id"], loader_ids)
-    return {name: values[rows] for name, values in table.items()}
+    return part(table, np.isin(table["loader_id"], loader_ids))
 
 
 def _totals(name: str, log: Log, lives: Table, stretches: Table) -> Totals:

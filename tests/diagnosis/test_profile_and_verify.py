@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker.cli.fields import fields_of
 from stoker.cli.main import app
-from stoker.cli.profile.search import Setting, Trial, recommended
+from stoker.cli.profile.search import Facts, Setting, Trial, recommended
 from stoker.cli.terminal import progress_bar
 from support.monitor_logs import eventually
 
@@ -96,6 +96,7 @@ def test_profile_finds_io_its_line_and_a_call_that_runs():
     assert found["lines"][0]["code"].endswith("# the slow line")
     assert [finding["kind"] for finding in found["findings"]] == ["waiting-on-io"]
     assert "concurrency" in found["trials"][0]["arguments"]
+    assert 'num_workers="auto"' in found["options"] or "num_workers=0" in found["call"]
     names = {"stoker": stoker, "dataset": range(16), "tensor": torch.tensor}
     with eval(found["call"], names) as loader:
         assert sorted(torch.cat(list(loader)).tolist()) == list(range(16))
@@ -119,6 +120,35 @@ def trial(batch_seconds, workers, **setting):
 )
 def test_what_profile_recommends(chosen, other):
     assert recommended([chosen, other]) == recommended([other, chosen]) == chosen
+
+
+AUTO, PREFETCH = 'num_workers="auto"', "prefetch_next_epoch=True"
+
+
+@pytest.mark.parametrize(
+    ("facts", "setting", "options"),
+    [
+        ({}, Setting(2), [AUTO, f"{PREFETCH}, seed=0"]),
+        ({"arguments": {"seed": "1"}}, Setting(2), [AUTO, PREFETCH]),
+        ({"arguments": {"seed": "1", "prefetch_next_epoch": "True"}}, Setting(2), [AUTO]),
+        ({"is_auto": True}, Setting(2), [PREFETCH]),
+        ({"has_set_epoch": True}, Setting(2), [AUTO]),
+        ({"is_plain": False}, Setting(2), []),
+        ({}, Setting(2, executor="thread"), [f"{PREFETCH}, seed=0"]),
+        ({}, Setting(0), []),
+    ],
+)
+def test_profile_names_the_options_that_suit_its_call(facts, setting, options):
+    plain = {"arguments": {}, "workers": None, "is_stream": False, "is_plain": True}
+    assert list(Facts(**plain | facts).options(setting)) == options
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_kept"), [(Setting(2), True), (Setting(0), False), (Setting(2, executor="thread"), False)]
+)
+def test_profile_keeps_auto_and_what_needs_it_only_for_processes(setting, is_kept):
+    call = Facts({"prefetch_next_epoch": "True"}, 1, False, True, is_auto=True).call(setting)
+    assert (AUTO in call) == (PREFETCH in call) == is_kept
 
 
 def test_a_second_trial_of_a_setting_is_weighed_with_the_first():

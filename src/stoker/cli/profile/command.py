@@ -39,7 +39,8 @@ def profile(
             trials=[_row(trial) for trial in search.trials],
             untried=search.untried,
             best=best and _row(best),
-            call=best and search.call(best.setting),
+            call=best and search.facts.call(best.setting),
+            options=search.facts.options(best.setting) if best else {},
             lines=search.lines,
             findings=search.findings,
             cache=search.cache and search.cache.as_dict(),
@@ -81,7 +82,7 @@ def _print(search: Search, best: Trial | None) -> None:
         terminal.print_finding(console, finding.title, [finding.evidence], finding.remedy)
     if best:
         console.print(plain("Use", "bold"))
-        console.print(plain(f"  {search.call(best.setting)}", "green"), soft_wrap=True)
+        console.print(plain(f"  {search.facts.call(best.setting)}", "green"), soft_wrap=True)
         if best.setting.workers and not search.ranked("stoker")[0].setting.workers:
             console.print("  num_workers=0 is faster alone, but workers load while the trainer computes.")
         if best.setting.is_threaded:
@@ -89,6 +90,10 @@ def _print(search: Search, best: Trial | None) -> None:
         if "dataset" in search.draws:
             console.print("  Threads and concurrency were not tried: they would share a generator that the")
             console.print("  dataset draws from. To use them, draw from stoker.context().rng.")
+        if options := search.facts.options(best.setting):
+            console.print(plain("Also consider", "bold"))
+            for code, effect in options.items():
+                console.print(plain(f"  {code} {effect}."), soft_wrap=True)
 
 
 def _print_trials(console: Console, search: Search, best: Trial) -> None:

@@ -36,6 +36,7 @@ from stoker.state.contents import Contents
 _EMIT_SECONDS = 0.05
 _SAMPLES_OF_RESOURCES = 24
 _TRIED = ("num_workers", "executor", "concurrency", "persistent_workers")
+_BETWEEN_EPOCHS = ("prefetch_next_epoch",)  # which a trial without a training step has no time for
 _NOT_LOADING = ("device", "device_transform", "device_prefetch", "pin_memory", "pin_memory_device", "monitor")
 _WATCHED_BATCHES = 16
 _SHOWN = 8
@@ -50,7 +51,9 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     kept = {name: _spelled(name, value) for name, value in given.items() if name not in _TRIED}
     workers = given.get("num_workers", 0) if subject.is_loader else None
     is_plain = not (subject.is_stream or keeps_state(subject.dataset))
-    emit(Facts(kept, workers, subject.is_stream, is_plain))
+    has_set_epoch = callable(getattr(subject.dataset, "set_epoch", None))
+    count = None if workers is None else int(workers)
+    emit(Facts(kept, count, subject.is_stream, is_plain, _is_auto(subject), has_set_epoch))
 
 
 def draws(subject: Subject, emit: Emit, batch_size: int) -> None:
@@ -169,7 +172,10 @@ def lines(subject: Subject, emit: Emit, batch_size: int) -> None:
 def watch(subject: Subject, emit: Emit, batch_size: int, workers: int, folder: str, seconds: float) -> None:
     """Emits the loader's findings and the samples in an epoch, while the monitor logs to `folder`."""
     interval = max(0.02, seconds / _SAMPLES_OF_RESOURCES)
-    loader = _loader(subject, batch_size, Setting(workers), monitor=Monitor(folder, interval, interval))
+    auto = {"num_workers": "auto"} if _is_auto(subject) else {}  # or the remedies would advise it
+    loader = _loader(
+        subject, batch_size, Setting(workers), monitor=Monitor(folder, interval, interval), **auto
+    )
     emitted = 0.0
     epoch_samples = 0  # until the first epoch has ended
     while True:
@@ -192,6 +198,12 @@ def cache(subject: Subject, emit: Emit, batch_size: int, enough_seconds: float) 
             return
 
 
+def _is_auto(subject: Subject) -> bool:
+    """A loader keeps "auto" as a subclass of int."""
+    workers = subject.made.num_workers if isinstance(subject.made, DataLoader) else 0
+    return isinstance(workers, int) and type(workers) not in (int, bool)
+
+
 def _spelled(name: str, value: Any) -> str:
     """As source code. An object that has no name goes by that of its argument."""
     if isinstance(value, torch.device):
@@ -204,9 +216,11 @@ def _spelled(name: str, value: Any) -> str:
 
 def _loader(subject: Subject, batch_size: int, setting: Setting, **more: Any) -> Any:
     job.adopt(os.urandom(16).hex())  # so each `Cache` in memory is empty, or later trials would win by hits
-    left_out = {*_TRIED, *_NOT_LOADING, *(() if setting.workers else FOR_WORKERS)}
+    left_out = {*_TRIED, *_BETWEEN_EPOCHS, *_NOT_LOADING, *(() if setting.workers else FOR_WORKERS)}
     given = {name: value for name, value in subject.arguments(batch_size).items() if name not in left_out}
     given |= setting.arguments() | more
+    if _is_auto(subject) and setting.library == "stoker":  # it implies a seed
+        given = {"seed": 0} | given | {"generator": None}
     if setting.library == "stoker":
         return DataLoader(subject.dataset, **given)
     if transform := given.get("batch_transform"):

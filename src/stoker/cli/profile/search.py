@@ -20,6 +20,7 @@ from stoker.rank_share import rank_share
 NO_BATCH = "no batch"
 _FOR_PROCESSES = ("multiprocessing_context", "sample_timeout")
 FOR_WORKERS = (*_FOR_PROCESSES, "prefetch_factor", "timeout")  # arguments that a loader without any refuses
+_PREFETCH = "prefetch_next_epoch"
 _FROM_LOGS = ("copy-on-write", "memory-leak", "restarts", "errors")
 _LINES_SHARE, _WATCH_SHARE, _LEAST_TRIALS_SHARE = 0.1, 0.2, 0.5  # of the budget
 _CACHE_SHARE, _SLOW_CACHE_SHARE = 0.04, 0.2  # the second is for samples too slow for an answer in the first
@@ -44,6 +45,44 @@ class Facts:
     workers: int | None  # of the user's loader
     is_stream: bool
     is_plain: bool  # map-style and without a state, so any thread or worker may load any sample
+    is_auto: bool = False
+    has_set_epoch: bool = False
+
+    def call(self, setting: Setting) -> str:
+        arguments = ", ".join(f"{name}={code}" for name, code in self._arguments_for(setting).items())
+        return f"stoker.DataLoader(dataset, {arguments})"
+
+    def options(self, setting: Setting) -> dict[str, str]:
+        """Those that suit the call but that no trial can judge, as source code, and what each does."""
+        given, options = self._arguments_for(setting), {}
+        if self._allows_auto(setting) and not self.is_auto:
+            options['num_workers="auto"'] = (
+                "fits the count to the training step as it runs, and implies a seed"
+            )
+        if setting.workers and self.is_plain and not self.has_set_epoch and _PREFETCH not in given:
+            seed = "" if _has_seed(given) else ", seed=0"
+            instead = " (the seed replaces generator=)" if seed and "generator" in given else ""
+            options[f"{_PREFETCH}=True{seed}"] = (
+                f"starts on each epoch before the trainer asks for it{instead}"
+            )
+        return options
+
+    def _allows_auto(self, setting: Setting) -> bool:
+        return self.is_plain and setting.workers > 0 and setting.executor == "process"
+
+    def _arguments_for(self, setting: Setting) -> dict[str, str]:
+        dropped = () if setting.workers else FOR_WORKERS
+        given = {name: code for name, code in self.arguments.items() if name not in dropped}
+        given |= {name: repr(value).replace("'", '"') for name, value in setting.arguments().items()}
+        if self.is_auto and self._allows_auto(setting):
+            given["num_workers"] = '"auto"'
+        if not (setting.workers and _has_seed(given)):
+            given.pop(_PREFETCH, None)
+        return given
+
+
+def _has_seed(arguments: dict[str, str]) -> bool:
+    return "seed" in arguments or arguments["num_workers"] == '"auto"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,12 +205,6 @@ class Search:
             sound = [trial for trial in sound if trial.setting.workers <= 1]
         return sorted(sound, key=lambda trial: -trial.samples_per_second)
 
-    def call(self, setting: Setting) -> str:
-        dropped = () if setting.workers else FOR_WORKERS
-        kept = {name: code for name, code in self.facts.arguments.items() if name not in dropped}
-        kept |= {name: repr(value).replace("'", '"') for name, value in setting.arguments().items()}
-        return f"stoker.DataLoader(dataset, {', '.join(f'{name}={code}' for name, code in kept.items())})"
-
     def _waiting(self) -> list[Setting]:
         """The most telling first, since the budget may end early."""
         facts, cores = self.facts, self._cores
@@ -182,7 +215,7 @@ class Search:
         likeliest = overlapped[0] if overlapped and self._found("waiting-on-io") else Setting(usual)
         torchs = Setting(usual if facts.workers is None else facts.workers, "torch")
         settings = [likeliest, torchs, Setting(usual), Setting(usual, "torch")]
-        is_seeded = "seed" in facts.arguments or "generator" in facts.arguments
+        is_seeded = facts.is_auto or "seed" in facts.arguments or "generator" in facts.arguments
         if facts.is_plain and not is_seeded and self._found("slow-samples"):
             settings.append(Setting(min(4 * cores, 2 * _MOST_WORKERS), is_seeded=True))
         settings += overlapped if waits else []

@@ -56,6 +56,7 @@ class _Limit(NamedTuple):
     cores: float
     memory: float
     is_one_tasks: bool
+    folder: str = ""  # none for the host itself
 
 
 def rank_share() -> RankShare:
@@ -71,6 +72,17 @@ def rank_share() -> RankShare:
         among = in_task.processes if limit.is_one_tasks else ranks
         cores, memory = min(cores, limit.cores / among), min(memory, limit.memory / among)
     return RankShare(cores, int(memory), ranks)
+
+
+def free_memory() -> float:
+    """The bytes that this rank can still take, by what is in use now on the host and in its cgroups."""
+    ranks, host = rank_share().ranks, psutil.virtual_memory()
+    free = float(host.available) / ranks
+    for limit in _limits(_ROOT):
+        if limit.folder and limit.memory < host.total:
+            left = limit.memory - _unreclaimable(limit.folder)
+            free = min(free, left if limit.is_one_tasks else left / ranks)
+    return free
 
 
 def allowed_cores(pid: int = 0) -> int:
@@ -167,7 +179,7 @@ def _limits(root: Path) -> tuple[_Limit, ...]:
             cores = _quota(*_words(folder, "cpu.cfs_quota_us"), *_words(folder, "cpu.cfs_period_us"))
         else:
             memory = _bytes(*_words(folder, "memory.limit_in_bytes"))
-        limits.append(_Limit(cores, memory, bool(re.search(r"/step_.*/task_\d+(/|$)", folder))))
+        limits.append(_Limit(cores, memory, bool(re.search(r"/step_.*/task_\d+(/|$)", folder)), folder))
     return tuple(limits)
 
 
@@ -184,8 +196,16 @@ def _cgroups(root: Path) -> Iterator[tuple[str, str]]:
 
 def _words(folder: str, name: str) -> list[bytes]:
     with suppress(OSError), open(f"{folder}/{name}", "rb", 0) as file:
-        return file.read(100).split()
+        return file.readall().split()
     return []
+
+
+def _unreclaimable(folder: str) -> int:
+    """A cgroup's anonymous and shared memory. Its total would count the page cache, which gives way."""
+    words = _words(folder, "memory.stat")
+    sizes = dict(zip(words[::2], words[1::2], strict=False))
+    names = (b"total_rss", b"total_shmem") if b"total_rss" in sizes else (b"anon", b"shmem")
+    return sum(int(sizes.get(name, 0)) for name in names)
 
 
 def _quota(allowed: bytes = b"", period: bytes = b"", *_: bytes) -> float:

@@ -65,6 +65,11 @@ class Budget:
         self._bytes = 1.0  # a slowly fading maximum
         self._seconds = 0.0  # a moving average; 0 until a task is done
 
+    @property
+    def bytes_ahead(self) -> int:
+        """The most that is sent or ready, in bytes."""
+        return int(self.size * self._bytes)
+
     def update(self, workers: int, results: list[Result]) -> None:
         """Take the measurements of a reply into account."""
         limits, size, cost = self._limits, self._bytes, self._seconds

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
+from stoker.engine.base_scheduler import BaseScheduler
 from stoker.engine.failure import annotate
 from stoker.engine.protocol import Job, Plan, Result, Task, WorkerEnv
-from stoker.engine.scheduler import BaseScheduler
 
 
 class InlineScheduler(BaseScheduler):

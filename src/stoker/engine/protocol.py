@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from stoker.engine.capacity import Capacity
 from stoker.engine.status import Activity, WorkerStatus
 from stoker.transport.arena import Arena
 
@@ -159,6 +160,16 @@ class Executor(Protocol):
         """Stop the workers; True if all are gone. It may be called again."""
 
 
+class Resizable(Executor, Protocol):
+    """An executor whose workers can be added, by `start_worker`, and retired: processes or Ray actors."""
+
+    def retire(self, worker: int) -> None:
+        """Stop the highest-numbered worker without waiting for it. Nothing more is heard from it."""
+
+    def capacity(self, bytes_ahead: int) -> Capacity | None:
+        """Measure the workers, of which each may load that much ahead. It is slow, and for any thread."""
+
+
 class Watcher(Protocol):
     """A monitor, which is told which processes and threads are workers."""
 
@@ -193,3 +204,13 @@ class Plan(Protocol):
 
         Another task than the one given starts again with no deaths.
         """
+
+
+class NextPass(Protocol):
+    """A guess at the pass after the present one, for workers that have run out of tasks."""
+
+    def guess(self, plan: Plan) -> Plan | None:
+        """What will probably follow `plan`. Its tasks leave no trace, and any worker can do them."""
+
+    def confirm(self, guessed: Plan, plan: Plan) -> bool:
+        """Whether `plan` begins with the very tasks that `guessed` has given. If so, they count as taken."""

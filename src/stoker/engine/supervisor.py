@@ -39,6 +39,8 @@ class WorkerRecord:
     number: int
     sent: dict[int, Task] = field(default_factory=dict)  # its unanswered tasks, by seq
     generation: int = 0
+    plan: Plan | None = None  # of its latest `StartPass`
+    is_joining: bool = False  # it was added, and has not finished starting
     failed_starts: int = 0  # deaths outside any task since its last reply
     seen: Activity | None = None  # at the latest look
     still_seconds: float = 0.0  # how long that has been seen not to change

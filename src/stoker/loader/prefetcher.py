@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING
 from stoker import current_gpu
 from stoker.call_context import this_thread
 from stoker.engine import stacks, supervisor
+from stoker.engine.base_scheduler import BaseScheduler
 from stoker.engine.inline import InlineScheduler
 from stoker.engine.protocol import Result
-from stoker.engine.scheduler import BaseScheduler
 from stoker.engine.supervisor import WaitTimedOut
 from stoker.interrupts import Bell
 from stoker.loader.attributes import AttributeWatch

@@ -14,6 +14,7 @@ from functools import partial
 from itertools import starmap
 from typing import Any, ClassVar
 
+from stoker.engine import capacity
 from stoker.engine.encoding import encode_message
 from stoker.engine.process.child import GAVE_UP
 from stoker.engine.process.fork_server import ForkServerLost
@@ -129,9 +130,9 @@ class ProcessExecutor:
         # A read stuck in the kernel can delay the death for ever; the channel ends now all the same.
         handle.hang_up(socket.SHUT_RD)
 
-    def pid(self, worker: int) -> int | None:
-        handle = self._handles.get(worker)
-        return handle.process.pid if handle else None
+    def capacity(self, bytes_ahead: int) -> capacity.Capacity | None:
+        pids = [handle.process.pid for handle in list(self._handles.values())]
+        return capacity.on_this_host(pids, bytes_ahead) if pids else None
 
     def retire(self, worker: int) -> None:
         if handle := self._handles.get(worker):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
+from stoker.engine import capacity
 from stoker.engine.process.inspection import Inspector, find_process
 from stoker.engine.status import Activity
 
@@ -49,6 +50,9 @@ class StokerNodeAgent:
     async def stack(self, folder: str) -> str:
         worker = self._workers[folder]
         return await asyncio.to_thread(worker.inspector.stack, worker.process)
+
+    async def capacity(self, pids: list[int], bytes_ahead: int) -> capacity.Capacity:
+        return await asyncio.to_thread(capacity.on_a_node, pids, bytes_ahead)
 
     async def cancel(self, folder: str, generation: int) -> None:
         status = self._workers[folder].inspector.status

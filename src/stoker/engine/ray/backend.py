@@ -16,11 +16,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stoker.diagnostics.monitor import Recording
+from stoker.engine import capacity
+from stoker.engine.capacity import Capacity
 from stoker.engine.encoding import encode_message
 from stoker.engine.protocol import Death, Job, Reply, Request, StartPass, Watcher
 from stoker.engine.ray.actor import ActorReply, SerializedJob
 from stoker.engine.ray.connection import Pending, RayConnection
-from stoker.engine.ray.handle import ActorHandle
+from stoker.engine.ray.handle import STARTING, ActorHandle
 from stoker.engine.ray.placement import Placement, Placer, Settings
 from stoker.engine.ray.pool import Pool
 from stoker.engine.status import Activity
@@ -104,6 +106,31 @@ class RayBackend:
         placer = self._join()
         placement = placer.replacement([handle.node for handle in siblings], reserve_cpus=not is_extra)
         return self._add(placer.connection, placement, is_extra)
+
+    def addition(self, siblings: Sequence[ActorHandle]) -> ActorHandle:
+        """One more actor. The run does not depend on it, so it is no error if Ray never starts it."""
+        handle = self.replacement(siblings, siblings[0].is_extra)
+        handle.due = math.inf
+        return handle
+
+    def capacity(self, actors: Sequence[ActorHandle], bytes_ahead: int) -> Capacity | None:
+        """On Stoker's own Ray that of this host. Otherwise what Ray and the fullest node have room for."""
+        by_node: dict[str | None, tuple[ActorHandle, list[int]]] = {}
+        for handle in actors:
+            if handle.pid is None:
+                return None
+            by_node.setdefault(handle.node, (handle, []))[1].append(handle.pid)
+        if (placer := self._placer) is None or placer.connection.is_lost or not by_node:
+            return None
+        spare, nodes = placer.spare(len(actors))
+        if placer.connection.is_own_cluster:
+            found = [capacity.on_this_host(pids, bytes_ahead) for _, pids in by_node.values()]
+        else:
+            found = [handle.capacity_of_node(pids, bytes_ahead) for handle, pids in by_node.values()]
+        if None in found:
+            return None
+        least = min(filter(None, found), key=lambda each: each.more)
+        return least._replace(more=min(least.more * nodes, spare))
 
     def take_back(self, actors: list[ActorHandle]) -> None:
         for handle in actors:
@@ -218,8 +245,11 @@ class RayExecutor:
             slot.handle.cancel(slot.first_generation + generation)
 
     def activity(self, worker: int) -> Activity | None:
+        slot = self._slots[worker]
+        if slot.handle.is_starting and not slot.requests:  # it was added, and is asked often
+            return STARTING
         self.is_waiting = True
-        activity = self._slots[worker].handle.activity()
+        activity = slot.handle.activity()
         self.is_waiting = False
         return activity
 
@@ -233,13 +263,22 @@ class RayExecutor:
         self._slots[worker].handle.dismiss()
 
     def start_worker(self, worker: int) -> None:
-        dead = self._slots[worker].handle
         siblings = [slot.handle for slot in self._slots if not slot.is_dead]
+        if worker == len(self._slots):
+            self._slots.append(self._open(worker, self._backend.addition(siblings)))
+            return
+        dead = self._slots[worker].handle
         try:
             handle = self._backend.replacement(siblings, dead.is_extra)
         except StokerError as error:
             raise WorkerDied(f"{dead.ended.result().cause} No replacement can be started. {error}") from None
         self._slots[worker] = self._open(worker, handle)
+
+    def retire(self, worker: int) -> None:
+        self._slots.pop(worker).handle.dismiss()
+
+    def capacity(self, bytes_ahead: int) -> Capacity | None:
+        return self._backend.capacity([slot.handle for slot in self._slots.copy()], bytes_ahead)
 
     def close(self, timeout: float | None) -> bool:
         """The actors go back to the backend, which vouches for them when it is closed."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from stoker import job
 from stoker._compat.ray import node_affinity
+from stoker.engine.capacity import Capacity
 from stoker.engine.process.inspection import describe_exit
 from stoker.engine.protocol import Death, Result
 from stoker.engine.ray.actor import ActorReply, Location, StokerWorker
@@ -31,7 +32,7 @@ from stoker.interrupts import Bell
 START_SECONDS = 60.0
 _ENVIRONMENT_SECONDS = 660.0  # Ray gives up on a runtime_env after 600
 _ANSWER_SECONDS = 2.0
-_STARTING = Activity(Phase.STARTING, -1, -1, 0.0, 0)
+STARTING = Activity(Phase.STARTING, -1, -1, 0.0, 0)
 _CRASHES = {"Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT, "Bus error": signal.SIGBUS}
 
 
@@ -92,18 +93,28 @@ class ActorHandle:
 
     def activity(self) -> Activity | None:
         """None if its node is silent, which is no sign that the worker is stuck. Ray reports a lost node."""
-        return self._ask_agent("activity") if self._location else _STARTING
+        return self._ask_agent("activity") if self._location else STARTING
 
     def stack(self) -> str:
         if self._location is None:
             return "Ray is still starting the worker."
         return self._ask_agent("stack") or "The worker's node did not answer."
 
-    def _ask_agent(self, method: str) -> Any:
+    @property
+    def pid(self) -> int | None:
+        return self._location and self._location.pid
+
+    def capacity_of_node(self, pids: list[int], bytes_ahead: int) -> Capacity | None:
+        """For more workers like these, which are on this actor's node."""
+        found: Capacity | None = self._ask_agent("capacity", pids, bytes_ahead)
+        return found
+
+    def _ask_agent(self, method: str, *args: Any) -> Any:
+        """Without arguments, the question is about this actor."""
         if self._location is None or self.connection.is_lost:
             return None
         answer: Pending[Any] = Pending()
-        reference = getattr(self.agent, method).remote(self._location.folder)
+        reference = getattr(self.agent, method).remote(*args or [self._location.folder])
         self.connection.when_done(
             reference, lambda done: answer.set(None if done.exception() else done.result())
         )
@@ -208,7 +219,7 @@ class ActorHandle:
             del self.connection.agents[str(self.node)]
 
     def _report(self, error: BaseException | None, info: ExitInfo | None) -> None:
-        activity, stack = info or (_STARTING if self.is_starting else None, "")
+        activity, stack = info or (STARTING if self.is_starting else None, "")
         is_fatal = bool(getattr(error, "actor_init_failed", False)) or isinstance(
             error, self.connection.ray.exceptions.RuntimeEnvSetupError
         )

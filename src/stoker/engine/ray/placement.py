@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stoker._compat.ray import available_resources, node_affinity
+from stoker.checks import group_rank
 from stoker.engine.ray.connection import acquire
 from stoker.errors import StokerError
 
 RELEASE_SECONDS = 5.0  # for Ray to count the resources of actors that have just ended
 _RELEASE_PAUSE = 0.1  # Ray has no event for that
+_PLENTY = 1 << 20  # actors
 _RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _OWN_PLACEMENT = ("scheduling_strategy", "label_selector", "placement_group")
 _FIXED = (
@@ -117,6 +119,16 @@ class Placer:
         room = self._room(self._candidates(), _demand(self._options), 1)
         has_room = any(node not in self.connection.suspect_nodes for node in +room)
         return self.choose(1, siblings, reserve_cpus=reserve_cpus and has_room)[0]
+
+    def spare(self, present: int) -> tuple[int, int]:
+        """How many actors this rank may add to `present`, by Ray's resources, and the nodes for them."""
+        nodes, demand = self._usable(self._candidates()), _demand(self._options)
+        share = (
+            sum(_fitting(node["Resources"], demand, _PLENTY) for node in nodes) // (group_rank() or (0, 1))[1]
+        )
+        is_placed_by_user = any(name in self._options for name in _OWN_PLACEMENT)
+        free = _PLENTY if is_placed_by_user else sum(self._room(nodes, demand, _PLENTY).values())
+        return max(0, min(free, share - present)), len(nodes)
 
     def _candidates(self) -> list[Any]:
         nodes = [node for node in self.connection.ray.nodes() if node["Alive"]]

@@ -21,6 +21,10 @@ def derive(*parts: object) -> bytes:
     return hashlib.blake2b(b"|".join(map(canonical, parts)), digest_size=32).digest()
 
 
+def derived_seed(*key: object) -> int:
+    return int.from_bytes(derive(*key)[:7], "little")
+
+
 def canonical(value: Any) -> bytes:
     """Bytes for an index or a list of them, equal in every process and for every integer type."""
     if isinstance(value, int):

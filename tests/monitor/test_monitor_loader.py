@@ -78,7 +78,6 @@ def test_every_executor_is_logged_and_traced(tmp_path, executor, workers):
     assert sum(event["ph"] == "X" for event in json.loads(trace.read_text())) >= 8
 
 
-@pytest.mark.xfail(strict=True, reason="StatsCollector.log_columns does not give these yet")
 def test_the_trainers_log_has_the_loaders_options(tmp_path):
     options = {"num_workers": 1, "seed": 0, "persistent_workers": True, "monitor": tmp_path}
     with stoker.DataLoader(Numbers(), 4, **options) as loader:

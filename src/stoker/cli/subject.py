@@ -23,6 +23,7 @@ from stoker.cli.host import BadTarget, split_target
 from stoker.engine.budget import TORCH_PREFETCH_FACTOR
 from stoker.fetch.lazy import LazyDataset
 from stoker.loader.data_loader import DataLoader
+from stoker.loader.drawn_seed import DrawnSeed
 from stoker.loader.options import DefaultPrefetch
 from stoker.pipeline.api import Pipeline
 from stoker.sampling.samplers import SeededShuffle
@@ -83,6 +84,8 @@ class Subject:
         unchanged = {name for name in given if name in _ORDERING or given[name] == _DEFAULTS[name]}
         if loader.collate_fn in _DEFAULT_COLLATORS:
             unchanged.add("collate_fn")
+        if isinstance(given["seed"], DrawnSeed):
+            unchanged.add("seed")
         prefetch = loader.prefetch_factor
         is_torchs_default = prefetch == TORCH_PREFETCH_FACTOR and not isinstance(loader, DataLoader)
         if isinstance(prefetch, DefaultPrefetch) or is_torchs_default:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import floor, log2
@@ -13,6 +13,7 @@ from stoker.diagnostics.findings import format_seconds, printable
 
 SLOWEST = 10
 LONG_SECONDS = 0.05  # every sample this slow is reported; a shorter delay may be the operating system's doing
+_CHANGES_KEPT = 1000
 _TICK = 1e-7
 _BINS_AN_OCTAVE = 8  # so a percentile is within 5%
 _BINS = 64 * _BINS_AN_OCTAVE
@@ -94,6 +95,26 @@ class WorkerCounters:
         self.tasks += tasks
         self.task_seconds += seconds
         self.task_seconds_squared += seconds_squared
+
+
+class WorkerCounts:
+    """The number of a loader's workers over the seconds of its loop. They are numbered from 0."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.history: deque[tuple[float, int]] = deque(maxlen=_CHANGES_KEPT)
+        self._lived: defaultdict[int, float] = defaultdict(float)  # by number, until the latest change
+
+    def set(self, count: int, seconds: float) -> None:
+        if count != self.count or not self.history:
+            self._lived.update(enumerate(self.lives(seconds)))
+            self.count = count
+            self.history.append((seconds, count))
+
+    def lives(self, seconds: float) -> list[float]:
+        """For each present worker, how long one with its number has existed."""
+        since, count = self.history[-1] if self.history else (0.0, 0)
+        return [self._lived.get(number, 0.0) + seconds - since for number in range(count)]
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 from stoker.diagnostics.counters import ConsumerCounters, Slow
 from stoker.diagnostics.findings import Finding, format_bytes, format_seconds, printable
 
-_SHOWN = 3
+_SHOWN, _CHANGES_SHOWN = 3, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Stats:
     cache_hits: int = 0
     cache_misses: int = 0
     cache_hit_rate: float = 0.0
+    num_workers: int = 0
+    worker_counts: tuple[tuple[float, int], ...] = ()  # from which second of the loop, how many
     worker_busy: tuple[float, ...] = ()
     stages: tuple[StageStats, ...] = ()
     slowest: tuple[Slow, ...] = ()
@@ -94,6 +96,7 @@ class Stats:
             ("waiting", f"{self.wait_fraction:.0%} of the loop; {_times(percentiles)}"),
             ("device waits", f"{stalled:.0%} of the loop" if stalled else ""),
             ("time in", _times(steps)),
+            ("workers", _counts(self.worker_counts)),
             ("workers busy", " ".join(f"{busy:.0%}" for busy in self.worker_busy)),
             ("stages busy", ", ".join(f"{stage.name} {stage.busy:.0%}" for stage in self.stages)),
             ("cache", f"{self.cache_hit_rate:.0%} hit rate; {calls:,} calls" if calls else ""),
@@ -113,6 +116,12 @@ def stage_name(number: int, name: str) -> str:
 
 def share(part: float, whole: float) -> float:
     return min(part / whole, 1.0) if whole > 0 else 0.0
+
+
+def _counts(changes: tuple[tuple[float, int], ...]) -> str:
+    """The latest, if there was any."""
+    shown = [f"{count} from {format_seconds(at)}" if at else f"{count} at first" for at, count in changes]
+    return ", ".join(["..."] * (len(shown) > _CHANGES_SHOWN) + shown[-_CHANGES_SHOWN:]) if shown[1:] else ""
 
 
 def _times(seconds: dict[str, float]) -> str:

@@ -57,9 +57,9 @@ def fitting(workers: Sequence[Footprint], bytes_ahead: int, free: float) -> Capa
 
 def on_this_host(pids: Sequence[int], bytes_ahead: int) -> Capacity | None:
     """Within this rank's share, for workers among this process's descendants. None if one has ended."""
-    share, workers, used = rank_share(), [], 0
+    share, used = rank_share(), 0
     try:
-        workers += map(footprint, pids)
+        workers = list(map(footprint, pids))
     except (psutil.Error, OSError):
         return None
     for process in _this_ranks_processes():

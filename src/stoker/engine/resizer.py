@@ -23,6 +23,12 @@ class Resizer:
         self.is_busy = False
         self.was_refused = False  # the system would not start the latest
 
+    @property
+    def started(self) -> int:
+        """The workers below the first that is still starting."""
+        workers = list(self._workers.values())
+        return next((worker.number for worker in workers if worker.is_joining), len(workers))
+
     def ask(self, count: int) -> None:
         """From any thread."""
         self.wanted, self.is_busy, self.was_refused = count, True, False

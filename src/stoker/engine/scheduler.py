@@ -94,6 +94,11 @@ class Scheduler(BaseScheduler):
     def has_early_work(self) -> bool:
         return self._early is not None
 
+    def resize(self, count: int) -> None:
+        """From any thread. Only for a `Resizable` executor, and for plans that are not pinned."""
+        self.resizer.ask(count)
+        self.wake()
+
     def capacity(self) -> Capacity | None:
         """See `Resizable`."""
         return cast(Resizable, self._executor).capacity(self._budget.bytes_ahead // len(self._workers))
@@ -351,7 +356,7 @@ class Scheduler(BaseScheduler):
             self._take(plan, entries, room)
         if self._may_guess and self._next_pass and plan.exhausted and len(entries) < room:
             self._may_guess, guessed = False, self._next_pass.guess(plan)
-            self._early = guessed and _EarlyWork(guessed, self._next_seq)
+            self._early = _EarlyWork(guessed, self._next_seq) if guessed else None
         if early := self._early:
             if len(entries) < room and not early.plan.exhausted:
                 self._take(early.plan, entries, room)

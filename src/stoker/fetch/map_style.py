@@ -25,7 +25,7 @@ from stoker.fetch.batch import (
     is_for_trainer,
 )
 from stoker.fetch.draw_check import DrawCheck
-from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig
+from stoker.fetch.messages import BatchMeta, IndexPayload, WorkerConfig, needs_fixed_workers
 from stoker.fetch.runner import LoaderRunner
 from stoker.resources import ThreadPool
 from stoker.state.cursors import unsaved_cursor
@@ -73,8 +73,11 @@ class MapStyleRunner(LoaderRunner):
     def _refuse_lost_cursor(self) -> None:
         epoch = self.epoch
         is_new_copy = (epoch.follows_batches or epoch.is_replacement) and not epoch.is_rewind
-        if not (is_new_copy and (path := unsaved_cursor(self.dataset))):
+        is_unchecked = self.config.is_auto and self.dataset is not self.config.dataset  # it was built here
+        if not ((is_new_copy or is_unchecked) and (path := unsaved_cursor(self.dataset))):
             return
+        if self.config.is_auto:
+            raise needs_fixed_workers(f"it takes its samples from {path}")
         cause = (
             f"The dataset ignores its index and takes its samples from {path}, so they would start again. "
             "Give it state_dict and load_state_dict, or make it an IterableDataset."
@@ -123,6 +126,9 @@ class MapStyleRunner(LoaderRunner):
         if self._has_inner:
             before, self._inner = self._inner, self.capture_inner()
             is_changed |= before != self._inner
+        if self.config.is_auto and (state or self._inner):
+            holder = "the dataset" if state else next(iter(self._inner)).partition(" ")[2]
+            return Result(error=needs_fixed_workers(f"loading changes the state of {holder}"))
         slow, readings = self.probe.finish_batch(self.fetch_seconds, len(batch.indices))
         meta = None
         if is_changed or slow or readings or batch.bad:

@@ -17,12 +17,20 @@ from stoker.state.inner import InnerState
 from stoker.state.progress import Seeds, Snapshot, WorkerState
 from stoker.state.serialize import Serialized
 
+MOST_AUTO_WORKERS = 256  # what a worker is told is their number, which has to stay above every id
 WHOLE_BATCH = -1  # as a slot: the samples were not timed singly
 
 # The payload of a map-style task, a plain tuple since that pickles fastest: the batch's number, its indices,
 # substitutes where the epoch cannot be indexed, and the slots that kill their worker, each with how.
 IndexPayload = tuple[int, Any, tuple[Any, ...], tuple[tuple[int, str], ...]]
 NEXT, STOP = 0, 1  # the payloads of a stream's tasks: load a batch, or end the pass where it stands
+
+
+def needs_fixed_workers(cause: str) -> ValueError:
+    return ValueError(
+        f'num_workers="auto" adds and retires workers, so it needs a stateless map-style dataset, but '
+        f"{cause}. Give num_workers a number."
+    )
 
 
 class ProbeHints(NamedTuple):
@@ -46,6 +54,7 @@ class WorkerConfig:
     batch_size: int | None
     drop_last: bool
     is_stateful: bool  # as the trainer sees the dataset
+    is_auto: bool  # workers come and go, so none may have a state
     rewinds: bool  # see `Config.rewinds`
     seed: int | None
     seeds_private_generators: bool

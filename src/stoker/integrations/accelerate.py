@@ -25,6 +25,7 @@ from stoker.errors import StokerError
 from stoker.integrations import accelerate_files as files
 from stoker.integrations import checkpoints, gradients, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
+from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import DistributedSampler, GatheredBatches, SeededShuffle
 from stoker.sampling.source import IndexSource
@@ -83,6 +84,7 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
     registered = compat.registered_loaders(accelerator)
     registered[:] = [other for other in registered if other is not wrapper]
     prepared: PreparedLoader
+    drawn_seed.share(loader, "accelerate")
     has_seeded_shuffle = bool(IndexSource(loader.sampler, loader.batch_sampler, None).seeded_shuffles)
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_sharded(loader.sampler):

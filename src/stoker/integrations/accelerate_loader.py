@@ -21,7 +21,6 @@ from stoker.integrations.checkpoints import ReadAheadRng
 from stoker.integrations.gradients import Loaded
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader, epoch_of
-from stoker.loader.pass_kinds import derived_seed
 from stoker.sampling.samplers import GatheredBatches
 from stoker.sampling.source import IndexSource
 
@@ -76,7 +75,8 @@ class PreparedLoader(WrapperHooks):
     def shuffle_by(self, data_seed: int | None) -> None:
         """Have the shuffle of a loader with `seed` depend on Accelerate's `data_seed` too."""
         seed, self._shuffle = self.base_dataloader.seed, self._samplers()[-1]
-        self._shuffle.seed = seed if data_seed is None else derived_seed(seed, "data_seed", data_seed)
+        self._shuffle.data_seed = data_seed
+        self._shuffle.follow(seed)
 
     @property
     def position(self) -> LoopPosition:
@@ -245,7 +245,13 @@ class DispatchedLoader(PreparedLoader, DataLoaderDispatcher):  # type: ignore[mi
                 ("sample_timeout", "device", "device_transform", "monitor", "prefetch_factor")
             )
             loader = loaders.copy_with(
-                loader, num_workers=0, persistent_workers=False, executor="process", timeout=0, **idle
+                loader,
+                num_workers=0,
+                persistent_workers=False,
+                prefetch_next_epoch=False,
+                executor="process",
+                timeout=0,
+                **idle,
             )
         super().__init__(wrapper, loader)
         is_one_batch = self.split_batches or getattr(wrapper, "submesh_tp", None)

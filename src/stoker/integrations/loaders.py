@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.utils.data
 
+from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
 from stoker.state.user_states import takes_epoch
@@ -46,7 +47,8 @@ def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[
     """
     if rebuilt is original:
         return original
-    loader = copy_with(rebuilt, **{name: getattr(original, name) for name in OPTIONS})
+    loader = copy_with(rebuilt, **{name: getattr(original, name) for name in (*OPTIONS, "num_workers")})
+    drawn_seed.share(loader, "lightning")
     injected: Any = loader.sampler
     is_wrapper = type(injected).__name__ == "DistributedSamplerWrapper"  # of either Lightning package
     wraps_shuffle = is_wrapper and type(original.sampler) is SeededShuffle
@@ -56,6 +58,7 @@ def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[
         sampler = DistributedSampler(
             loader.dataset, injected.num_replicas, injected.rank, shuffles, loader.seed
         )
+        sampler.follow(loader.seed)
         sampler.torch_seed, vars(loader)["sampler"] = injected.seed, sampler
         if loader.batch_sampler is not None:
             vars(loader.batch_sampler)["sampler"] = sampler

@@ -26,7 +26,9 @@ from stoker.integrations import accelerate, loaders
 from stoker.integrations.accelerate_loader import PreparedLoader
 from stoker.integrations.transformers_run import TrainerRun
 from stoker.integrations.transformers_start import Shape
+from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
+from stoker.loader.options import AutoWorkers
 from stoker.sampling.samplers import SeededShuffle
 
 __all__ = ["StokerTrainerMixin"]
@@ -42,7 +44,7 @@ _FROM_TRAINER = (
     "persistent_workers",
     "in_order",
 )
-_ALLOWED = (*loaders.OPTIONS, "generator", "timeout")
+_ALLOWED = (*loaders.OPTIONS, "generator", "num_workers", "timeout")
 
 
 class StokerTrainerMixin(compat.TrainerHooks):
@@ -51,8 +53,8 @@ class StokerTrainerMixin(compat.TrainerHooks):
     The batch size, workers, sampler and collator still come from the Trainer.
 
     Args:
-        stoker_options: Keyword arguments for `stoker.DataLoader`: Stoker's own, `generator` and `timeout`.
-            It may be a class attribute instead. All other arguments go to the Trainer.
+        stoker_options: Keyword arguments for `stoker.DataLoader`: Stoker's own, `generator`, `timeout` and
+            `num_workers`, for "auto". It may be a class attribute instead. Other arguments go to the Trainer.
 
     Attributes:
         stoker_loader: The loader of the latest `train()`, for its `stats()` and `errors`.
@@ -80,7 +82,7 @@ class StokerTrainerMixin(compat.TrainerHooks):
         if unknown := sorted(set(self.stoker_options) - set(_ALLOWED)):
             raise ValueError(
                 f"stoker_options cannot hold {', '.join(unknown)}. It takes {', '.join(_ALLOWED)}; "
-                "batch size, workers and the like come from TrainingArguments."
+                "the batch size and the like come from TrainingArguments."
             )
         compat.check_names()
         accelerate_private.check_names()
@@ -110,6 +112,8 @@ class StokerTrainerMixin(compat.TrainerHooks):
                     'replays the epoch. Pass stoker_options={"snapshot_every_n_steps": None} to say so.'
                 )
         else:
+            if options.get("seed") is None and options["num_workers"] == "auto":
+                options["seed"] = drawn_seed.draw(options["generator"])
             if options.get("seed") is not None:
                 _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
             options["batch_sampler"] = wrapper.batch_sampler
@@ -176,7 +180,7 @@ def _check_loader(loader: PreparedLoader | None, options: Mapping[str, Any]) -> 
     dropped = [
         name
         for name, value in options.items()
-        if loader is None or (loader.reads and getattr(loader.base_dataloader, name) != value)
+        if loader is None or (loader.reads and _as_given(getattr(loader.base_dataloader, name)) != value)
     ]
     if dropped:
         raise ValueError(
@@ -189,6 +193,10 @@ def _check_loader(loader: PreparedLoader | None, options: Mapping[str, Any]) -> 
             "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
             "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
         )
+
+
+def _as_given(option: Any) -> Any:
+    return "auto" if isinstance(option, AutoWorkers) else option
 
 
 def _shuffle_by_seed(batch_sampler: Any, seed: int) -> None:

@@ -20,22 +20,29 @@ from stoker.engine.budget import TORCH_PREFETCH_FACTOR, Limits
 from stoker.engine.protocol import Runner, WorkerEnv
 from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.map_style import MapStyleRunner
-from stoker.fetch.messages import ProbeHints, WorkerConfig
+from stoker.fetch.messages import MOST_AUTO_WORKERS, ProbeHints, WorkerConfig
 from stoker.fetch.runner import contents_of
 from stoker.fetch.streams import StreamRunner
-from stoker.loader.options import DefaultPrefetch, keeps_state
+from stoker.loader.drawn_seed import DrawnSeed
+from stoker.loader.options import AutoWorkers, DefaultPrefetch, keeps_state, state_holder
 from stoker.loader.pass_kinds import SeededPass, TorchPass
 from stoker.sampling.samplers import SeededShuffle
 from stoker.sampling.source import IndexSource
 from stoker.state.contents import Contents
 from stoker.state.inner import InnerState
 from stoker.state.serialize import is_stateful
+from stoker.state.user_states import takes_epoch
+
+# How far a sampler is read ahead may show in its indices, so under "auto" that is as for this many workers.
+_AUTO_AS_IF = 16
 
 
 class LoaderJob(WorkerConfig):
     """The job that a loader gives the engine."""
 
     def open(self, env: WorkerEnv) -> Runner:
+        if self.is_auto:
+            env.num_workers = MOST_AUTO_WORKERS
         return (StreamRunner if self.is_stream else MapStyleRunner)(self, env)
 
 
@@ -51,16 +58,19 @@ class Config:
         self.drop_last: bool = loader.drop_last
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self.batch_transform = loader.batch_transform
-        self.workers = operator.index(loader.num_workers)
+        self.is_auto = isinstance(loader.num_workers, AutoWorkers)
+        self.workers = _AUTO_AS_IF if self.is_auto else operator.index(loader.num_workers)
         self.executor, self.multiprocessing_context = loader.executor, loader.multiprocessing_context
         self.persistent = bool(loader.persistent_workers and self.workers)
+        self.prefetches_next_epoch = loader.prefetch_next_epoch and self.persistent
         self.prefetch_factor: int = loader.prefetch_factor or DefaultPrefetch(TORCH_PREFETCH_FACTOR)
         self.allows_gaps = not loader.in_order  # also with no workers: a loaded state may have some
         self.in_order = bool(loader.in_order or not self.workers)
         self.timeout: float = loader.timeout
         self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
-        self.generator = loader.generator
         self.seed = None if loader.seed is None else operator.index(loader.seed)
+        self.generator = loader.generator if self.seed is None else None
+        self._has_own_seed = isinstance(loader.seed, DrawnSeed) and not loader.seed.is_shared
         self.concurrency: int = loader.concurrency
         self.max_buffer_bytes: int | None = loader.max_buffer_bytes
         is_whole = getattr(loader.batch_sampler, "drop_last", False)  # then every batch has to be full
@@ -83,7 +93,7 @@ class Config:
     def refresh(self, loader: Any) -> None:
         """Take what even persistent workers get afresh for each pass."""
         kept = vars(loader)["_shared"].position.of_samplers
-        self.source = IndexSource(loader.sampler, loader.batch_sampler, loader.generator, self.dataset, kept)
+        self.source = IndexSource(loader.sampler, loader.batch_sampler, self.generator, self.dataset, kept)
         # Persistent processes read copies of their own, so there it is enough to follow what was found.
         earlier = vars(self).get("contents") if self.uses_processes else None
         self._are_contents_current = earlier is None or earlier.is_outdated()
@@ -114,7 +124,7 @@ class Config:
     def has_inner_states(self) -> bool:
         """Besides the dataset, something on the way to a batch has a state that loading may change."""
         contents = self.contents
-        return (
+        return not self.is_auto and (
             bool(contents.stateful)
             or contents.has_lazy_state
             or any(map(_may_change, contents.modules.values()))
@@ -124,6 +134,19 @@ class Config:
     def leaves_trace(self) -> bool:
         """Loading a batch may change a state, so it cannot simply be loaded again."""
         return self.is_stream or self.is_stateful or self.has_inner_states
+
+    @property
+    def can_load_early(self) -> bool:
+        """With a seed, batches of another epoch could be loaded now, and dropped, without that showing."""
+        factory = self.dataset.factory if isinstance(self.dataset, LazyDataset) else None
+        if self.leaves_trace or takes_epoch(self.dataset) or takes_epoch(factory):
+            return False
+        shares_generators = self.uses_threads and bool(self.contents.generators)
+        return self.source.can_be_foreseen and not (shares_generators or self._has_shared_values)
+
+    @property
+    def can_be_auto(self) -> bool:
+        return not (self.is_stream or self.executor == "thread" or state_holder(self.dataset, self.contents))
 
     @property
     def threads(self) -> int:
@@ -150,6 +173,11 @@ class Config:
         if self.uses_processes:
             return None
         return self.dataset.instance() if isinstance(self.dataset, LazyDataset) else self.dataset
+
+    @property
+    def shared_objects(self) -> dict[str, Any]:
+        """The trainer's own objects that loading reads, by name."""
+        return {name: getattr(self, name) for name in ("shared_dataset", "collate_fn", "batch_transform")}
 
     @property
     def pins_batches(self) -> bool:
@@ -217,6 +245,8 @@ class Config:
         source = self.source
         if self.is_stream or self.is_stateful or self.allows_gaps or not source.is_indexed:
             return False
+        if self._has_own_seed and self.world > 1:
+            return False
         is_sharded = source.rank_and_replicas is not None and not isinstance(source.iterable, SeededShuffle)
         has_one_order = is_sharded or not self.kind.carries_generators
         return has_one_order and not _differs_by_rank(self.device_transform)
@@ -274,6 +304,13 @@ class Config:
         }
         same = {name: getattr(self, name) for name in _JOB_FIELDS if name not in own}
         return LoaderJob(**own, **same)
+
+    def most_tasks(self) -> int:
+        """The batches that could be loaded at once, by how far the sampler is read ahead."""
+        source = self.source
+        if not (source.is_indexed or source.free_batches):
+            return self.workers * self.prefetch_factor
+        return source.count_batches() * (2 if self.prefetches_next_epoch else 1)
 
     def limits(self) -> Limits:
         batch_size = self.batching()["batch size"] or (self.concurrency if self.source.is_batched else 1)

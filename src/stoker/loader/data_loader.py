@@ -13,17 +13,18 @@ from torch.utils.data import Dataset, RandomSampler, Sampler
 
 from stoker._compat import callers
 from stoker._compat import torch as torch_private
-from stoker.checks import checked_int, warn_user
+from stoker.checks import checked_int, group_rank, warn_user
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.failure import with_message
 from stoker.errors import StateMismatch, StokerError
-from stoker.loader import options, reshard
+from stoker.loader import drawn_seed, options, reshard
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.shared import LoaderState
 from stoker.rank_share import rank_share
 from stoker.resources import DROP_SECONDS, Deadline
 from stoker.sampling.samplers import SeededShuffle
+from stoker.sampling.source import IndexSource
 from stoker.state import loader_format
 from stoker.state.inner import MODULE, STATE, only
 from stoker.state.progress import Checkpoint, SampleError
@@ -86,7 +87,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
     """torch's DataLoader, with the same arguments and the same batches, on a faster engine.
 
     Args beyond torch's:
+        num_workers: Also "auto", which adds and retires workers while training runs. It implies `seed`.
         seed: Makes the order and the random augmentation depend only on this and the position.
+        prefetch_next_epoch: Idle workers start on the next epoch. It needs `seed`, and implies
+            `persistent_workers`.
         executor: "process", "thread", "ray" or a `RayCluster`.
         concurrency: Samples fetched at once inside each worker, for map-style data that waits on I/O.
         max_buffer_bytes: The most that is loaded ahead. One batch a worker is always allowed.
@@ -117,7 +121,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -131,6 +135,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         pin_memory_device: str = "",
         in_order: bool = True,
         seed: int | None = None,
+        prefetch_next_epoch: bool = False,
         executor: Literal["process", "thread", "ray"] | RayCluster = "process",
         concurrency: int = 1,
         max_buffer_bytes: int | None = None,
@@ -145,8 +150,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         monitor: Monitor | str | os.PathLike[str] | None = None,
         snapshot_every_n_steps: int | Literal["auto"] | None = "auto",
     ) -> None:
+        workers = options.resolved_workers(num_workers)
+        if prefetch_next_epoch and workers == 0:
+            raise ValueError('prefetch_next_epoch needs workers: give num_workers a number, or "auto"')
+        if seed is None and isinstance(workers, options.AutoWorkers):
+            seed = drawn_seed.draw(generator)
         # Plain attributes of the same names, which is how Lightning finds them when it rebuilds a loader.
         self.seed = seed
+        self.prefetch_next_epoch = prefetch_next_epoch
         self.executor = executor
         self.concurrency = concurrency
         self.max_buffer_bytes = max_buffer_bytes
@@ -168,7 +179,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -177,7 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             multiprocessing_context=multiprocessing_context,
             generator=generator,
             prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
+            persistent_workers=persistent_workers or bool(prefetch_next_epoch),
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
@@ -188,6 +199,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             shuffled = vars(self)["sampler"] = SeededShuffle(self.sampler.data_source, seed)
             if self.batch_sampler is not None:
                 self.batch_sampler.sampler = shuffled  # type: ignore[attr-defined]
+        if isinstance(seed, drawn_seed.DrawnSeed) and (group := group_rank()):
+            shards = IndexSource(self.sampler, self.batch_sampler, None).rank_and_replicas
+            if shards and shards[1] == group[1]:  # or else the first rank may have no such loader
+                drawn_seed.share(self, "made")
 
     @classmethod
     def from_torch(cls, loader: Any, **options: Any) -> DataLoader[Any]:
@@ -208,6 +223,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         return from_torch(cls, loader, options)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        if isinstance(self.num_workers, str):
+            raise ValueError('num_workers="auto" has to be given when the loader is made')
         if self.num_workers == 0 and self.timeout != 0:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and self.prefetch_factor == 0:
@@ -232,7 +249,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
 
     def check_worker_number_rationality(self) -> None:
         """Warn of more worker processes than this rank has cores. It begins as torch's, for filters."""
-        if self.executor != "process" or self.num_workers <= 1:
+        is_auto = isinstance(self.num_workers, options.AutoWorkers)
+        if self.executor != "process" or self.num_workers <= 1 or is_auto:
             return
         share = rank_share()
         if self.num_workers > share.whole_cores:
@@ -322,11 +340,25 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
                 "On its own, Lightning resumes a loader at the wrong batch, and this Trainer lacks Stoker's "
                 "callback. Add stoker.integrations.lightning.StokerCallback() to its callbacks."
             )
+        seed, has_loaded = self.seed, False
+        try:
+            has_loaded = self._load(state, strict)
+        finally:
+            if not has_loaded and isinstance(seed, drawn_seed.DrawnSeed):
+                drawn_seed.replace(self, seed, is_shared=seed.is_shared)
+
+    def _load(self, state: Mapping[str, Any], strict: bool) -> bool:
         shared, config = state_of(self), Config(self)
         try:
             saved = loader_format.from_state(
                 state, config.rank, lambda kind, text: with_message(kind, text, {})
             )
+            if (
+                isinstance(self.seed, drawn_seed.DrawnSeed)
+                and type(seed := saved.identity.get("seed")) is int
+            ):
+                drawn_seed.replace(self, seed, is_shared=saved.is_portable)
+                config = Config(self)
             fitted, problems = reshard.fit(saved, config)
         except StateMismatch as problem:
             fitted, problems = None, [problem]
@@ -341,6 +373,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             for iterator in list(shared.iterators):
                 iterator.stop(deadline.left(), reason, rewind=False)
             shared.position.load(fitted, config, strict=strict)
+            if (kept := torch_private.persistent_iterator(self)) and kept.config.seed != config.seed:
+                torch_private.keep_iterator(self, None)
+        return fitted is not None
 
     def stats(self) -> Stats:
         """Throughput, waiting and where the time goes, over all passes so far.

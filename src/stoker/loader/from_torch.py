@@ -30,6 +30,7 @@ _NEED_WORKERS = (
     "multiprocessing_context",
     "persistent_workers",
     "prefetch_factor",
+    "prefetch_next_epoch",
     "sample_timeout",
     "timeout",
 )
@@ -124,6 +125,7 @@ def _order(loader: Any, dataset: Any, options: Mapping[str, Any]) -> dict[str, A
     shuffle = _shuffle_that_made(sampler, dataset, loader.generator)
     # A sampler is kept as the same object, unless it was made from an argument that now changes.
     is_stale = not options.keys().isdisjoint(("dataset", "generator", "seed", "shuffle"))
+    is_stale |= options.get("num_workers") == "auto"  # which implies a seed
     if shuffle is not None and (is_stale or isinstance(sampler, SeededShuffle)):
         return order | {"shuffle": shuffle}
     return order | {"sampler": sampler}

@@ -155,6 +155,8 @@ class LoaderIterator:
                 if is_batch and (pool.stage or self.config.reported_length is not None):
                     self._hand_over(result, progress)
                 stats.add(result, run, started if is_batch else None)
+                if pool.autoscaler and is_batch:
+                    pool.resize(pool.autoscaler, run)
 
                 # From here on nothing is called, so no signal handler can run: see `stoker.interrupts`.
                 if result.error is not None:
@@ -185,8 +187,7 @@ class LoaderIterator:
         if opening and (run := self._run) and self._state is State.OPEN:
             if opening.is_late or opening.can_reopen:
                 position.epochs.count(run.start.epochs, config.source)
-            if not config.workers:
-                self._pool.start_reading(run)
+            self._pool.first_next(run)
             self._state, self._opening = State.RUNNING, None
             self._shared.stats.pass_started()
         if (run := self._run) is None or self._stops != stops:

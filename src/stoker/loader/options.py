@@ -14,6 +14,12 @@ from stoker.checks import check_callable, checked_int
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.backend import executor_kind
 from stoker.fetch.lazy import LazyDataset
+from stoker.fetch.messages import needs_fixed_workers
+from stoker.fetch.runner import contents_of
+from stoker.loader.drawn_seed import DrawnSeed
+from stoker.rank_share import rank_share
+from stoker.state.contents import Contents
+from stoker.state.cursors import unsaved_cursor
 from stoker.state.serialize import is_stateful
 
 
@@ -23,23 +29,50 @@ class DefaultPrefetch(int):
     __slots__ = ()
 
 
+class AutoWorkers(int):
+    """`num_workers="auto"` as the integer that frameworks expect, also when they pass it back in."""
+
+    __slots__ = ()
+
+
+def resolved_workers(num_workers: Any) -> Any:
+    if not isinstance(num_workers, str):
+        return num_workers
+    if num_workers != "auto":
+        raise ValueError(f'num_workers must be an integer or "auto", got {num_workers!r:.80}')
+    return AutoWorkers(max(2, rank_share().whole_cores))  # Lightning warns of fewer than two
+
+
 def keeps_state(dataset: Any) -> bool:
     return dataset.keeps_state if isinstance(dataset, LazyDataset) else is_stateful(dataset)
+
+
+def state_holder(dataset: Any, contents: Contents) -> str | None:
+    """What has a `state_dict` on the way to a batch, modules apart."""
+    has_own = keeps_state(dataset) or contents.has_lazy_state
+    return "the dataset" if has_own else next(iter(contents.stateful), None)
 
 
 def check(loader: Any) -> None:
     _check_values(loader)
     _check_workers(loader, executor_kind(loader.executor))
-    if loader.seed is not None and loader.generator is not None:
+    if loader.seed is not None and loader.generator is not None and not isinstance(loader.seed, DrawnSeed):
         raise ValueError(
             "seed and generator both decide the order and the random augmentation: use only one of them"
         )
     if loader.seed is not None and callers.is_deterministic_engine_calling():
         raise ValueError(
             "ignite's DeterministicEngine resumes by seeding the global generators, and never tells a loader "
-            "its position, so with seed the batches would differ after a resume. Leave out seed, or use "
-            "ignite's Engine and save the loader in the checkpoint."
+            "its position, so with seed the batches would differ after a resume. Leave out seed and "
+            "num_workers='auto', or use ignite's Engine and save the loader in the checkpoint."
         )
+    if loader.prefetch_next_epoch and loader.seed is None:
+        raise ValueError(
+            "Without seed, an epoch depends on what the trainer draws before it, so it cannot be loaded "
+            'early: prefetch_next_epoch needs seed= or num_workers="auto"'
+        )
+    if isinstance(loader.num_workers, AutoWorkers):
+        _check_auto(loader)
     if loader.device is not None:
         from stoker.device.stage import check_device
 
@@ -72,6 +105,8 @@ def _check_values(loader: Any) -> None:
     for name in ("batch_transform", "device_transform"):
         if getattr(loader, name) is not None:
             check_callable(name, getattr(loader, name))
+    if not isinstance(loader.prefetch_next_epoch, bool):
+        raise TypeError(f"prefetch_next_epoch must be True or False, got {loader.prefetch_next_epoch!r:.80}")
     if loader.monitor is not None:
         Monitor.of(loader.monitor)
 
@@ -91,11 +126,25 @@ def _check_workers(loader: Any, executor: str) -> None:
         raise ValueError(
             'sample_timeout needs workers that can be killed: use num_workers > 0 and executor="process"'
         )
+    if executor == "thread" and isinstance(loader.num_workers, AutoWorkers):
+        raise ValueError('num_workers="auto" needs executor="process" or Ray: give threads a number')
     if executor == "thread" and workers > 1 and keeps_state(loader.dataset):
         raise ValueError(
             "Threads share one dataset, so its state_dict() would match no batch: "
             'use executor="process", or one thread'
         )
+
+
+def _check_auto(loader: Any) -> None:
+    """A module is taken to be stateless until a worker sees its buffers change."""
+    dataset = loader.dataset
+    if isinstance(dataset, IterableDataset):
+        raise needs_fixed_workers("this one is iterable")
+    contents = contents_of(dataset, loader.collate_fn, loader.batch_transform, is_read_here=False)
+    if holder := state_holder(dataset, contents):
+        raise needs_fixed_workers(f"{holder} has a state_dict")
+    if cursor := unsaved_cursor(dataset):
+        raise needs_fixed_workers(f"it takes its samples from {cursor}")
 
 
 def _check_stream(loader: Any) -> None:

@@ -16,16 +16,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
-from stoker.call_context import derive
+from stoker.call_context import derived_seed
 from stoker.checks import group_rank
 from stoker.sampling.reader import SamplerReader, SeededSamplerReader
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import EpochState, Seeds
 from stoker.state.user_states import takes_epoch
-
-
-def derived_seed(*key: object) -> int:
-    return int.from_bytes(derive(*key)[:7], "little")
 
 
 class PassKind(ABC):

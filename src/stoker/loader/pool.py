@@ -5,10 +5,13 @@ from __future__ import annotations
 import threading
 from contextlib import ExitStack, closing
 
+from stoker.engine.base_scheduler import BaseScheduler
 from stoker.engine.inline import InlineScheduler
 from stoker.engine.protocol import WorkerEnv
-from stoker.engine.scheduler import BaseScheduler, Scheduler
+from stoker.engine.scheduler import Scheduler
+from stoker.loader.autoscaler import Autoscaler
 from stoker.loader.config import Config, LoaderJob
+from stoker.loader.next_epoch import NextEpoch
 from stoker.loader.prefetcher import DevicePrefetcher
 from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
@@ -35,13 +38,44 @@ class WorkerPool:
         self.inline_step: PinStep | None = None  # with no workers, pinning is done on the trainer's thread
         self._run: EpochRun | None = None
         self._left: EpochRun | None = None  # the pass before, if its workers have yet to rewind
+        self.autoscaler: Autoscaler | None = None
+        self._next_epoch = NextEpoch(config) if config.prefetches_next_epoch else None
+        self._is_put_off = False
 
     def start(self, run: EpochRun) -> None:
         """Have the workers go on from the run's position. The first call starts them."""
-        config, started = self._config, None
-        if config.workers:
+        if self._config.workers:
             run.prime()
-        scheduler, shared = self.scheduler, self._shared
+        # A `set_epoch` may yet come before the first `next()`, and make the early work right or wrong.
+        self._is_put_off = isinstance(self.scheduler, Scheduler) and self.scheduler.has_early_work
+        if self._is_put_off:
+            self._run = run
+        else:
+            self._start(run)
+
+    def first_next(self, run: EpochRun) -> None:
+        """What had to wait until the pass is asked for a batch."""
+        if self._next_epoch:
+            self._next_epoch.note(run.start.epochs)
+        if self._is_put_off:
+            self._is_put_off = False
+            self._start(run)
+        elif not self._config.workers:
+            self.start_reading(run)
+
+    def resize(self, autoscaler: Autoscaler, run: EpochRun) -> None:
+        """Under "auto", after each batch."""
+        scheduler = self.scheduler
+        if isinstance(scheduler, Scheduler) and autoscaler.after_batch(scheduler):
+            run.follow_count(autoscaler.count)
+            scheduler.resize(autoscaler.count)
+
+    def _start(self, run: EpochRun) -> None:
+        config, scheduler, shared, started = self._config, self.scheduler, self._shared, None
+        if config.is_auto:
+            self.autoscaler = shared.autoscaler()
+            self.autoscaler.before_pass(config.most_tasks())
+            run.follow_count(self.autoscaler.count)
         with ExitStack() as copying:
             if scheduler is None or scheduler.closed:
                 inner, epoch = (
@@ -71,8 +105,9 @@ class WorkerPool:
         config, shared = self._config, self._shared
         if not config.workers:
             return InlineScheduler(job, can_repeat=not config.leaves_trace)
-        executor = shared.backend(config).start(job, config.workers, config.multiprocessing_context)
-        return Scheduler(executor, job, config.limits(), shared.stats.workers)
+        count = self.autoscaler.count if self.autoscaler else config.workers
+        executor = shared.backend(config).start(job, count, config.multiprocessing_context)
+        return Scheduler(executor, job, config.limits(), shared.stats.workers, self._next_epoch)
 
     def start_reading(self, run: EpochRun) -> None:
         """Without workers this waits for the first `next()`, which is when torch reads its sampler."""

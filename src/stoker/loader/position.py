@@ -21,6 +21,8 @@ from stoker.state.user_states import LoadedState, restore_epoch, shown_epoch, ta
 
 logger = logging.getLogger("stoker")
 
+_NO_STATE = WorkerState()
+
 
 class Position:
     """A loader's place in its data: nowhere yet, in or after its latest pass, or at a loaded checkpoint.
@@ -296,12 +298,20 @@ class Position:
 
 
 def _with_location(saved: Checkpoint, config: Config) -> Checkpoint:
-    """A module's buffers are taken for frozen weights until they change. Then the rank has its own part."""
-    if saved.location is None and (
-        saved.inner or any(each.snapshot.inner for each in saved.progress.workers)
-    ):
-        return saved._replace(location=config.location())
-    return saved
+    """With as much about the rank and its workers as a resume depends on."""
+    workers = saved.progress.workers
+    if saved.location is None:
+        # A module's buffers are taken for frozen weights until they change.
+        has_own = saved.inner or any(each.snapshot.inner for each in workers)
+        return saved._replace(location=config.location()) if has_own else saved
+    if config.kind.carries_generators or config.is_stream or saved.inner or saved.copied:
+        return saved
+    if config.is_stateful or workers.count(_NO_STATE) < len(workers):
+        return saved
+    # Any workers would give the same batches, so the state is the same whichever there are.
+    location = {**saved.location, "num_workers": None, "persistent_workers": None}
+    progress, seeds = saved.progress._replace(workers=()), saved.seeds._replace(base=None)
+    return saved._replace(location=location, progress=progress, seeds=seeds, copied=None)
 
 
 def _load_dataset(saved: Checkpoint, config: Config) -> LoadedState | None:

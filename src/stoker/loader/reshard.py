@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from stoker.call_context import derived_seed
 from stoker.errors import StateMismatch, mismatch
 from stoker.loader.config import Config
-from stoker.loader.pass_kinds import derived_seed
 from stoker.state.inner import EPOCH, MODULE, STATE, only
 from stoker.state.progress import Checkpoint, SamplerState, Seeds, WorkerState
 

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from stoker.engine.protocol import Plan, Result, Task
@@ -16,7 +16,7 @@ from stoker.engine.status import Activity, Phase
 from stoker.fetch.batch import as_list, name_indices
 from stoker.fetch.messages import NEXT, STOP, EpochConfig
 from stoker.loader.config import Config
-from stoker.sampling.indexed import Batches, IndexedBatches
+from stoker.sampling.indexed import Batches, IndexBatch, IndexedBatches
 from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, Snapshot, WorkerState, advance
 from stoker.state.serialize import Serialized
 
@@ -46,7 +46,7 @@ class EpochRun(Plan):
 
     def __init__(self, config: Config, start: Checkpoint, epoch_config: EpochConfig) -> None:
         self.config, self.start, self.epoch_config = config, start, epoch_config
-        self.epoch = start.epochs.epoch
+        self.epoch, self.sampler_rank = start.epochs.epoch, config.sampler_rank
         self.progress = start.progress
         self.failed: Progress | None = None  # with the batch that has just raised, which is still owed
         self.live_batch_size: Callable[[], int] = int  # not `batch_size` once the trainer has changed it
@@ -63,9 +63,8 @@ class EpochRun(Plan):
         is_replacement = worker in self._started
         self._started.add(worker)
         rewind_to = self.rewind_to[worker] if self.rewind_to else None
-        return self.epoch_config._replace(
-            state=self.workers[worker], is_replacement=is_replacement, rewind_to=rewind_to
-        )
+        state = WorkerState() if self.config.is_auto else self.workers[worker]
+        return self.epoch_config._replace(state=state, is_replacement=is_replacement, rewind_to=rewind_to)
 
     def retry(self, task: Task, deaths: list[Activity | None], error: Exception) -> Task | None:
         return None
@@ -85,6 +84,9 @@ class EpochRun(Plan):
 
     def prime(self) -> None:
         """Read the sampler as far as torch does before the first batch."""
+
+    def follow_count(self, workers: int) -> None:
+        """Under "auto": there are now this many."""
 
     def drain(self) -> None:
         """The trainer has left: finish what torch would have had in flight, and no more."""
@@ -161,6 +163,20 @@ class MapStyleRun(EpochRun):
     def prime(self) -> None:
         self._batches.pace(self.progress)
 
+    def follow_count(self, workers: int) -> None:
+        if self._depth < math.inf:
+            self._depth = self.config.prefetch_factor * workers
+
+    def issued(self) -> list[IndexBatch]:
+        """The batches that have been taken and not received."""
+        return [(n, task.payload[1], task.position, task.payload[2]) for n, task in self._in_flight.items()]
+
+    def upcoming(self, most: int) -> list[IndexBatch]:
+        """The batches that `take` would give next."""
+        if len(self._batches.backlog) < most and not self._batches.ended:
+            self._batches.fill(most)
+        return list(islice(self._batches.backlog, most))
+
     def take(self, most: int) -> list[Task]:
         batches, backlog, in_flight = self._batches, self._batches.backlog, self._in_flight
         room = self._depth - len(in_flight)
@@ -213,8 +229,7 @@ class MapStyleRun(EpochRun):
         True if all that was in flight is to be issued again; the workers must then start the pass anew.
         """
         batches, progress, size = self._batches, self.progress, self.live_batch_size()
-        issued = [(n, task.payload[1], task.position, task.payload[2]) for n, task in self._in_flight.items()]
-        owed = sorted([*issued, *batches.backlog], key=lambda batch: batch[0])
+        owed = sorted([*self.issued(), *batches.backlog], key=lambda batch: batch[0])
         # A sampler that is not pure has been read no further than torch reads it, and cannot be read again.
         reads = progress.numbers_done + self._torchs_depth if batches.paced_from > 0 else math.inf
         kept = [batch for batch in owed if batch[0] < max(progress.high, reads)]

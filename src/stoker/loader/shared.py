@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.diagnostics.monitor import Monitor, Recording
 from stoker.engine.backend import Backend
+from stoker.loader.autoscaler import Autoscaler
 from stoker.loader.config import Config
 from stoker.loader.position import Position
 from stoker.loader.statistics import StatsCollector
@@ -35,6 +36,8 @@ class LoaderState:
         self.owes_rewind: Closable | None = None  # the workers of a pass that was left during a slow read
         self._recording: Recording | None = None
         self._backend: Backend | None = None
+        self._autoscaler: Autoscaler | None = None
+        self._measuring = ThreadPool("memory")  # the autoscaler's
         self._stage: tuple[tuple[Any, ...], DeviceStage] | None = None
         self.draw_history = DrawHistory()  # of the latest stage
         self._finalizer = Finalizer(partial(self.resources.close, DROP_SECONDS))
@@ -49,6 +52,11 @@ class LoaderState:
         if self._backend is None or self._backend.executor != config.executor:
             self._backend = self.resources.add(Backend(config.executor, self._recording))
         return self._backend
+
+    def autoscaler(self) -> Autoscaler:
+        thread = self.resources.add(self._measuring)
+        self._autoscaler = self._autoscaler or Autoscaler(self.stats, thread)
+        return self._autoscaler
 
     def stage(self, config: Config) -> DeviceStage | None:
         if config.device is None:

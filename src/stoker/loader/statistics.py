@@ -17,10 +17,12 @@ from stoker.diagnostics.counters import (
     Slow,
     Slowest,
     WorkerCounters,
+    WorkerCounts,
 )
 from stoker.diagnostics.findings import Finding, printable
 from stoker.diagnostics.stats import Stats, share
 from stoker.engine.protocol import Result
+from stoker.engine.scaling_policy import Window
 from stoker.fetch.batch import as_list
 from stoker.fetch.messages import WHOLE_BATCH, ProbeHints
 from stoker.fetch.probe import TIMED_SECONDS
@@ -47,13 +49,15 @@ class StatsCollector(ConsumerCounters):
         self._circumstances = Circumstances()
         self._findings: dict[str, Finding] = {}
         self._comparison = Comparison(0)
-        self._num_workers, self._transfers = 0, False
+        self._counts, self._transfers = WorkerCounts(), False
         self._passes = 0
 
     def configure(self, config: Config) -> None:
         """At the start of each pass."""
         self._passes += 1
-        self._num_workers, self._transfers = config.workers, config.uses_processes
+        self._transfers = config.uses_processes
+        if not config.is_auto:
+            self.set_num_workers(config.workers)
         self._circumstances = Circumstances(
             self._circumstances.long_samples,
             config.concurrency,
@@ -61,9 +65,24 @@ class StatsCollector(ConsumerCounters):
             is_persistent=config.persistent,
             is_stream=config.is_stream,
             is_bound=config.pins_batches,
+            is_auto=config.is_auto,
+            can_be_auto=config.can_be_auto,
+            is_seeded=config.seed is not None,
+            has_generator=config.generator is not None,
+            prefetches_next_epoch=config.prefetches_next_epoch,
+            can_prefetch_next_epoch=bool(config.workers) and config.can_load_early,
             cores=rank_share().cores if config.executor == "process" and config.workers else math.inf,
         )
         self._comparison = self._comparison.for_next_pass(config.workers)
+
+    def set_num_workers(self, count: int) -> None:
+        self._counts.set(count, self.loop_seconds)
+
+    def totals(self) -> Window:
+        workers = self.workers
+        loop = self.loop_seconds, self.wait_seconds, self.batches
+        tasks = workers.tasks, workers.task_seconds, workers.task_seconds_squared
+        return Window(*loop, *tasks, self._measured, self._blocked, self._queued)
 
     def hints(self) -> ProbeHints:
         return ProbeHints(
@@ -113,11 +132,14 @@ class StatsCollector(ConsumerCounters):
             "buffered_bytes": self.workers.buffered_bytes,
             "restarts": self.workers.restarts,
             "errors": self.errors,
+            "start_seconds": self.start_seconds,
+            **self._circumstances.log_columns(),
         }
 
     def stats(self) -> Stats:
         loading, busy = self._fetch + self._collate + self._transform, self.workers.busy_seconds
         measured = self._measured if self._measured >= _ENOUGH_MEASURED_SECONDS else 0.0
+        lives = self._counts.lives(self.loop_seconds)
         stats = Stats.of(
             self,
             self.samples,
@@ -135,7 +157,9 @@ class StatsCollector(ConsumerCounters):
             cache_hits=self._cache_hits,
             cache_misses=self._cache_misses,
             cache_hit_rate=share(self._cache_hits, self._cache_hits + self._cache_misses),
-            worker_busy=tuple(share(busy.get(n, 0.0), self.loop_seconds) for n in range(self._num_workers)),
+            num_workers=len(lives),
+            worker_counts=tuple(self._counts.history.copy()),
+            worker_busy=tuple(share(busy.get(n, 0.0), seconds) for n, seconds in enumerate(lives)),
             slowest=self._slowest.entries,
             findings=tuple(self._findings.values()),
         )
@@ -150,7 +174,7 @@ class StatsCollector(ConsumerCounters):
             place = f"worker {result.worker}'s stream" if config.workers > 1 else "the stream"
         else:
             indices = as_list(key[1], config.source.is_batched)
-        is_first = slot <= 0 and key[0] < (1 if config.is_stream else max(1, config.workers))
+        is_first = slot <= 0 and key[0] < (1 if config.is_stream else max(1, self._counts.count))
         is_batch = slot == WHOLE_BATCH and len(indices) != 1
         index = tuple(indices) if is_batch else indices[slot]
         self._slowest.add(

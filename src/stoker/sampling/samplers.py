@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch.utils.data
 from torch.utils.data import BatchSampler, Dataset, Sampler
 
+from stoker.call_context import derived_seed
 from stoker.checks import checked_int, group_rank
 from stoker.sampling.permutation import Identity, Indices, Order, Permutation
 from stoker.sampling.shard import Shard, Uneven, check_share
@@ -25,6 +26,8 @@ class IndexedSampler(Sampler[int], ABC):
     num_replicas: int = 1
     uneven: Uneven = "pad"
     torch_seed: int | None = None  # of a framework's sampler that it stands in for; see `TorchShuffle`
+    follows_loader = False  # its seed is made from its loader's
+    data_seed: int | None = None  # a framework's, which goes into that too
     _found_no_group = False  # and so took itself for the only rank
 
     @abstractmethod
@@ -37,6 +40,11 @@ class IndexedSampler(Sampler[int], ABC):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = checked_int("epoch", epoch)
+
+    def follow(self, loaders_seed: int) -> None:
+        seed = int(loaders_seed)
+        self.seed = seed if self.data_seed is None else derived_seed(seed, "data_seed", self.data_seed)
+        self.follows_loader = True
 
     def check_ranks(self) -> None:
         """For a loader that reads it directly. A framework that wraps it does the sharding itself."""
@@ -65,7 +73,7 @@ class SeededShuffle(IndexedSampler):
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         self.data_source = data_source
-        self.seed = checked_int("seed", seed)
+        self.follow(checked_int("seed", seed))
         self.is_set = False
 
     def set_epoch(self, epoch: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -125,6 +126,20 @@ class IndexSource:
         if sampler.replacement or len(sampler) != len(sampler.data_source):
             return 0
         return (len(sampler) - 1) // (self.batch_size or 1)  # at its end it draws once more
+
+    @property
+    def can_be_foreseen(self) -> bool:
+        """In a seeded pass, another epoch's order can be known without touching a sampler."""
+        is_pure = type(self.iterable) in _PURE and getattr(self.iterable, "generator", None) is None
+        return self.is_indexed or is_pure
+
+    def copy_at(self, epoch: int) -> IndexSource:
+        """Of one that `can_be_foreseen`: as it would be after `set_epoch`."""
+        twin = copy.copy(self)
+        if type(self.iterable) is DistributedSampler:
+            twin.iterable = copy.copy(self.iterable)
+            twin.iterable.epoch = epoch
+        return twin
 
     def count_batches(self) -> int:
         """A TypeError if the sampler has no length."""

@@ -27,8 +27,9 @@ from stoker.cli.subject import Emit, Subject, user_objects
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.process import tuning
 from stoker.fetch.generator_watch import checksum_of
+from stoker.fetch.runner import contents_of
 from stoker.loader.data_loader import DataLoader
-from stoker.loader.options import keeps_state
+from stoker.loader.options import AutoWorkers, state_holder
 from stoker.pipeline.api import Pipeline
 from stoker.resources import start_thread
 from stoker.state.contents import Contents
@@ -50,7 +51,10 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     given = subject.arguments(batch_size)
     kept = {name: _spelled(name, value) for name, value in given.items() if name not in _TRIED}
     workers = given.get("num_workers", 0) if subject.is_loader else None
-    is_plain = not (subject.is_stream or keeps_state(subject.dataset))
+    parts = subject.dataset, given.get("collate_fn"), given.get("batch_transform")
+    is_plain = not (
+        subject.is_stream or state_holder(subject.dataset, contents_of(*parts, is_read_here=False))
+    )
     has_set_epoch = callable(getattr(subject.dataset, "set_epoch", None))
     count = None if workers is None else int(workers)
     emit(Facts(kept, count, subject.is_stream, is_plain, _is_auto(subject), has_set_epoch))
@@ -199,9 +203,7 @@ def cache(subject: Subject, emit: Emit, batch_size: int, enough_seconds: float) 
 
 
 def _is_auto(subject: Subject) -> bool:
-    """A loader keeps "auto" as a subclass of int."""
-    workers = subject.made.num_workers if isinstance(subject.made, DataLoader) else 0
-    return isinstance(workers, int) and type(workers) not in (int, bool)
+    return isinstance(subject.made, DataLoader) and isinstance(subject.made.num_workers, AutoWorkers)
 
 
 def _spelled(name: str, value: Any) -> str:

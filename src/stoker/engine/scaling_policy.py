@@ -1,0 +1,184 @@
+"""Choosing the number of workers from measurements. It reads no clock and starts nothing.
+
+Each count that is tried keeps its latest measurements. The choice is the smallest count that is as good as
+any other. Larger ones are tried while the trainer waits, and smaller ones while workers are idle. A count
+that has been tried is not tried again until the work changes, so the choice does not oscillate.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import statistics
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_WAITING = 0.02  # of the loop; less is not worth a worker
+_AS_GOOD = 0.95  # of another count's rate
+_BUSY = 0.7  # below this share of their time, more workers would only be idle too
+_HEADROOM = 1.1
+_SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
+_MOST_GROWTH = 4
+_CHANGE = 1.6  # by this factor in a batch's cost or in the trainer's step, the work is other work
+_KEPT, _RECENT, _TO_SHRINK = 16, 4, 3  # windows
+_FIRST_DOUBT_SECONDS = 60.0  # until a step that did not help is tried again; it doubles each time
+_ERROR, _MOST_TASKS = 0.15, 200  # a window's mean cost is known within the first, or from the second
+
+
+class Window(NamedTuple):
+    """What happened in some stretch of the trainer's loop. All fields are sums."""
+
+    seconds: float = 0.0
+    waited: float = 0.0
+    batches: float = 0.0  # that the trainer received
+    tasks: float = 0.0  # that the workers finished
+    task_seconds: float = 0.0
+    task_seconds_squared: float = 0.0
+    measured: float = 0.0  # the seconds of some of the tasks, and the parts of those:
+    blocked: float = 0.0  # spent asleep or waiting for I/O
+    queued: float = 0.0  # spent waiting for a core
+
+    def since(self, earlier: Window) -> Window:
+        return Window(*map(operator.sub, self, earlier))
+
+    @property
+    def rate(self) -> float:
+        return self.batches / self.seconds
+
+    @property
+    def cost(self) -> float:
+        """A worker's seconds for a batch, if it had a core whenever it wanted one."""
+        running = 1 - self.queued / self.measured if self.measured else 1.0
+        return max(self.task_seconds / self.tasks * max(running, 0.1), 1e-7)
+
+    @property
+    def step(self) -> float:
+        """The trainer's own seconds for a batch."""
+        return (self.seconds - self.waited) / self.batches
+
+    @property
+    def cores_a_worker(self) -> float:
+        """That a busy worker uses. Until that is measured, it is taken to compute all the time."""
+        wanted = self.measured - self.queued
+        return max(1 - self.blocked / wanted, 1e-3) if wanted > 0 else 1.0
+
+
+def _total(windows: Iterable[Window]) -> Window:
+    return Window(*map(sum, zip(*windows, strict=True)))
+
+
+class _Trial:
+    """The measurements of one count."""
+
+    def __init__(self, window: Window) -> None:
+        self.windows = deque([window], _KEPT)
+        self.first = self.total = window  # a slow drift shows against the first few
+
+    def add(self, window: Window) -> None:
+        is_young = len(self.windows) < _RECENT
+        self.windows.append(window)
+        self.total = _total(self.windows)
+        self.first = self.total if is_young else self.first
+
+    @property
+    def recent(self) -> list[Window]:
+        return list(self.windows)[-_RECENT:]
+
+    @property
+    def waiting(self) -> float:
+        """The median, so that one hiccup buys no worker."""
+        return statistics.median_low(window.waited / window.seconds for window in self.recent)
+
+    def is_as_good_as(self, other: _Trial) -> bool:
+        if self.waiting <= _WAITING:
+            return True
+        return self.total.rate >= _AS_GOOD * other.total.rate and other.waiting >= self.waiting / 2
+
+
+class ScalingPolicy:
+    """The number of workers of one loader, from epoch to epoch. It begins with one."""
+
+    def __init__(self) -> None:
+        self.count = 1
+        self._trials: dict[int, _Trial] = {}
+        self._odd: Window | None = None  # unlike those before it: a hiccup, unless the next is too
+        self._doubt_seconds, self._steady_seconds = _FIRST_DOUBT_SECONDS, 0.0
+        self._windows_here = 0  # since the latest step
+        self._returns = 0  # to a known count. Noise causes some, so each doubles the evidence needed.
+
+    def least_batches(self) -> int:
+        """For a window. Uneven costs need more."""
+        trial, least = self._trials.get(self.count), 2 * self.count
+        if trial is None:
+            return least
+        seen = trial.total
+        spread = seen.task_seconds_squared * seen.tasks / max(seen.task_seconds**2, 1e-18) - 1
+        return max(least, min(math.ceil(spread / _ERROR**2), _MOST_TASKS))
+
+    def limit_to(self, most: int) -> None:
+        if most < self.count:
+            self._move_to(max(1, most))
+
+    def observe(self, window: Window, cores: float, most: int) -> None:
+        """Take in a window at the present count, and choose the next: `most` at most, within `cores`."""
+        if trial := self._record(window):
+            fitting = min(cores / trial.total.cores_a_worker + 0.2, 1 << 20)
+            choice = self._choose(trial, max(1, min(most, int(fitting))))
+            if self.count > _SURPLUS * fitting and self._windows_here >= _TO_SHRINK:
+                choice = min(choice, max(1, int(fitting)))
+            self._move_to(choice)
+
+    def _move_to(self, count: int) -> None:
+        if count != self.count:
+            self._returns += count in self._trials
+            self.count, self._odd, self._steady_seconds, self._windows_here = count, None, 0.0, 0
+
+    def _record(self, window: Window) -> _Trial | None:
+        trial, odd, self._odd = self._trials.get(self.count), self._odd, None
+        if trial is None:
+            trial = self._trials[self.count] = _Trial(window)
+        elif not self._differs(window, trial.first):
+            trial.add(_total([odd, window]) if odd else window)
+        elif odd is None:
+            self._odd = window
+            return None
+        else:
+            trial, self._doubt_seconds = _Trial(window), _FIRST_DOUBT_SECONDS
+            self._trials, self._windows_here, self._returns = {self.count: trial}, 0, 0
+        self._windows_here += 1
+        self._steady_seconds += window.seconds
+        if self._steady_seconds > self._doubt_seconds:  # storage may have come to serve more readers
+            self._doubt_seconds, self._steady_seconds = 2 * self._doubt_seconds, 0.0
+            self._trials = {count: each for count, each in self._trials.items() if count <= self.count}
+            self._returns = 0
+        return trial
+
+    def _differs(self, window: Window, known: Window) -> bool:
+        negligible = known.cost / self.count / 2  # a step this short makes no difference to the choice
+        ratios = window.cost / known.cost, max(window.step, negligible) / max(known.step, negligible)
+        return not all(1 / _CHANGE < ratio < _CHANGE for ratio in ratios)
+
+    def _choose(self, trial: _Trial, most: int) -> int:
+        count, trials, seen = self.count, self._trials, trial.total
+        is_sure = self._windows_here >= _TO_SHRINK * 2**self._returns
+        smaller = [each for each in trials if each < count]
+        if good := [each for each in smaller if all(map(trials[each].is_as_good_as, trials.values()))]:
+            return min(good) if is_sure else count
+
+        if trial.waiting > _WAITING:
+            grown = math.ceil(count * min(_HEADROOM / max(1 - trial.waiting, 1e-9), _MOST_GROWTH))
+            larger = [each for each in trials if each > count]
+            if better := [each for each in larger if not trial.is_as_good_as(trials[each])]:
+                chosen = max(count, min(grown, most, math.ceil(math.sqrt(count * min(better)))))
+                return chosen if is_sure or not self._returns else count
+            if not larger and seen.task_seconds >= _BUSY * count * seen.seconds and count < most:
+                return min(grown, most)
+
+        # Where workers hold each other up, as behind a lock, a batch costs more than it need.
+        cost = min(each.total.cost for each in trials.values())
+        needed = max(cost * window.rate for window in trial.recent)
+        enough, too_few = math.ceil(needed * _HEADROOM) if needed > 1 else 1, max(smaller, default=0)
+        if enough <= too_few:  # idle workers are of use too, as among slow samples
+            needed, enough = too_few + 1, math.ceil(math.sqrt(too_few * count))
+        return enough if is_sure and enough < count and count > _SURPLUS * needed else count

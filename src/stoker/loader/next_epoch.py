@@ -1,0 +1,114 @@
+"""`prefetch_next_epoch`: guessing the next pass, and checking the guess.
+
+The guess is made from copies, so no sampler, dataset or epoch counter is touched. The next pass opens as it
+always does. Only if it asks for the very same tasks does it get the results that were loaded early.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+from stoker.call_context import canonical
+from stoker.engine.protocol import Plan
+from stoker.fetch.lazy import LazyDataset
+from stoker.loader.attributes import AttributeWatch
+from stoker.loader.config import Config
+from stoker.loader.runs import MapStyleRun
+from stoker.sampling.indexed import Batches, IndexedBatches
+from stoker.sampling.iterated import IteratedBatches
+from stoker.state.cursors import unsaved_cursor
+from stoker.state.progress import EpochState, Origin, Progress, Seeds, WorkerState
+
+
+class NextEpoch:
+    """The `NextPass` of one set of persistent workers."""
+
+    def __init__(self, config: Config) -> None:
+        self._has_cursor = unsaved_cursor(config.dataset) is not None
+        self._passes: list[tuple[int, int]] = []  # the epoch and the repeat of the latest three
+        self._attributes: AttributeWatch | None = None  # where threads read the trainer's own objects
+
+    def note(self, epochs: EpochState) -> None:
+        """A pass has been asked for its first batch."""
+        self._passes = [*self._passes[-2:], (epochs.epoch, epochs.repeat)]
+
+    def guess(self, plan: Plan) -> Plan | None:
+        if not isinstance(plan, MapStyleRun) or self._has_cursor or not plan.config.can_load_early:
+            return None
+        # A worker may have found a state that the trainer cannot see.
+        if plan.error is not None or any(worker.latest for worker in plan.workers):
+            return None
+        config, epochs = plan.config, self._following(plan.start.epochs)
+        seeds, epoch = config.kind.seeds(Seeds(), epochs), epochs.epoch
+        if config.uses_threads:
+            self._attributes = AttributeWatch(config.shared_objects)
+        try:
+            batches = _batches(config, epochs)
+            substitutes = config.source.whole_epoch(epoch) if config.on_error == "replace" else None
+        except Exception:  # a user's sampler need have no such epoch
+            return None
+        progress = Progress(workers=(WorkerState(),) * len(plan.workers))
+        start = plan.start._replace(epochs=epochs, seeds=seeds, progress=progress)
+        epoch_config = plan.epoch_config._replace(
+            epoch=epoch,
+            seeds=seeds,
+            root=config.kind.root(seeds, epochs),
+            is_resumed=False,
+            substitutes=substitutes,
+            follows_batches=False,
+            draw_check=None,  # the trainer draws meanwhile, and the present pass has been checked
+        )
+        return MapStyleRun(config, start, epoch_config, batches)
+
+    def confirm(self, guessed: Plan, plan: Plan) -> bool:
+        assert isinstance(guessed, MapStyleRun)
+        if not isinstance(plan, MapStyleRun) or not plan.config.can_load_early:
+            return False
+        if _basis(guessed) != _basis(plan) or (self._attributes and self._attributes.has_changed()):
+            return False
+        begun = guessed.issued()
+        coming = plan.upcoming(len(begun))
+        if len(coming) < len(begun) or not all(map(_is_same, begun, coming)):
+            return False
+        plan.take(len(begun))
+        plan.epoch_config = plan.epoch_config._replace(draw_check=None)
+        return True
+
+    def _following(self, epochs: EpochState) -> EpochState:
+        """The next epoch, unless the loop has taken another step twice running, as for validation."""
+        steps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(self._passes)]
+        if len(steps) == 2 and steps[0] == steps[1]:
+            return epochs._replace(epoch=epochs.epoch + steps[0][0], repeat=epochs.repeat + steps[0][1])
+        return epochs._replace(epoch=epochs.epoch + 1, repeat=0)
+
+
+def _batches(config: Config, epochs: EpochState) -> Batches:
+    if config.source.is_indexed:
+        return IndexedBatches(config.source, epochs.epoch, Origin(), Progress())
+    source = config.source.copy_at(epochs.epoch)
+    keeps_earlier = config.on_error == "replace" and source.whole_epoch(epochs.epoch) is None
+    batches = IteratedBatches(config.kind.reader(source, None, epochs, True), 1, keeps_earlier=keeps_earlier)
+    batches.open(None)
+    batches.pace(Progress())
+    return batches
+
+
+def _basis(run: MapStyleRun) -> tuple[Any, ...]:
+    """All that a batch depends on besides its task."""
+    config, start, told = run.config, run.start, run.epoch_config
+    # What a function builds may have a `set_epoch`, which only a worker would know.
+    may_take_epoch = isinstance(config.dataset, LazyDataset) and not isinstance(config.dataset.factory, type)
+    given = told.dataset_epoch if may_take_epoch else None
+    return told.epoch, told.root, told.seeds, given, start.identity, start.batching, run.sampler_rank
+
+
+def _is_same(guessed: tuple[Any, ...], real: tuple[Any, ...]) -> bool:
+    """Indices may be arrays, which have no plain equality."""
+    (number, indices, position, earlier), (real_number, real_indices, real_position, real_earlier) = (
+        guessed,
+        real,
+    )
+    return (number, position) == (real_number, real_position) and (
+        canonical((indices, earlier)) == canonical((real_indices, real_earlier))
+    )

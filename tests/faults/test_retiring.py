@@ -75,10 +75,9 @@ def test_a_retired_worker_goes_unreported_and_its_number_is_free_at_once(worker)
         executor.start_worker(0)
         executor.primed()
         job.value = 2
-        before, pid = result_of(executor, worker), executor.pid(worker)
+        before, pid = result_of(executor, worker), watcher[worker]
         ask(executor, worker)
         executor.retire(worker)
-        assert executor.pid(worker) is None
         assert worker not in watcher
         executor.start_worker(worker)
         receive_until_reaped(executor, pid)
@@ -93,12 +92,12 @@ def test_a_retired_worker_goes_unreported_and_its_number_is_free_at_once(worker)
 
 def test_a_retired_worker_that_is_stuck_is_killed(monkeypatch):
     monkeypatch.setattr(process_executor, "_GRACE_SECONDS", 0)
-    job = Job()
-    executor = ProcessExecutor(None, job, 1, None)
+    job, watcher = Job(), Watcher()
+    executor = ProcessExecutor(None, job, 1, watcher)
     try:
         ask(executor, 0, "hang")
         assert job.is_hanging.wait(60)
-        pid = executor.pid(0)
+        pid = watcher[0]
         executor.retire(0)
         receive_until_reaped(executor, pid)
     finally:

@@ -436,3 +436,16 @@ def test_a_reply_and_a_request_cost_the_trainer_five_calls(ends):
         *("receive", "decode_result", "decode", "encode_message", "send")
     ]
     assert result.value["x"][0].min() == 1
+
+
+@pytest.mark.parametrize("before", [0, SIZE], ids=["aligned", "unaligned"])
+def test_making_a_blocks_pages_huge_changes_no_neighbour(ends, before, monkeypatch):
+    monkeypatch.setattr(arenas, "_IDLE_BYTES", 0)
+    monkeypatch.setattr(arenas, "_IDLE_MESSAGES", 0)
+    first, large, last = (pass_on(ends, full(n, size)) for n, size in [(1, before), (2, 5 << 20), (3, SIZE)])
+    place = large.data_ptr()
+    del large
+    pass_on(ends, None)  # its pages are given back
+    large = pass_on(ends, full(4, 5 << 20))
+    assert large.data_ptr() == place
+    assert [(part == n).all() for n, part in [(1, first), (4, large), (3, last)]] == [True] * 3

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.engine.process.executor import ProcessExecutor
 from stoker.engine.protocol import Executor, Job, Watcher
 from stoker.engine.threads import ThreadExecutor
+from stoker.transport.segment_store import SegmentStore
 
 if TYPE_CHECKING:
     from stoker.engine.ray.backend import RayBackend
@@ -22,11 +23,12 @@ def executor_kind(executor: object) -> str:
 
 
 class Backend:
-    """Starts the executors of one loader or stage. On Ray it keeps the actors from one to the next."""
+    """Starts the executors of one loader or stage, and keeps Ray's actors or shared memory between them."""
 
     def __init__(self, executor: Any, watcher: Watcher | None = None) -> None:
         self.executor, self._watcher = executor, watcher
         self._ray: RayBackend | None = None
+        self._store = SegmentStore()
         if executor_kind(executor) == "ray":
             from stoker.engine.ray.backend import RayBackend
             from stoker.engine.ray.placement import Settings
@@ -38,7 +40,9 @@ class Backend:
             return self._ray.start(job, num_workers)
         if self.executor == "thread":
             return ThreadExecutor(job, num_workers, self._watcher)
-        return ProcessExecutor(multiprocessing_context, job, num_workers, self._watcher)
+        return ProcessExecutor(multiprocessing_context, job, num_workers, self._watcher, self._store)
 
     def close(self, timeout: float | None) -> bool:
+        store, self._store = self._store, SegmentStore()  # a stage may start again
+        store.close()
         return self._ray is None or self._ray.close(timeout)

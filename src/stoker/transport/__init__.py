@@ -2,4 +2,5 @@
 
 value --encode--> Packed --Channel.send--> socket --Channel.receive--> Packed --decode--> value
                     '-- large buffers: Arena ==== shared memory ====> ArenaReader --'
+                                         '--<-- SegmentStore --<-----'  a former worker's memory
 """

@@ -79,6 +79,14 @@ class Arena:
         self._message_bytes = 0.0  # a fading maximum
         self._pid = os.getpid()
 
+    def adopt(self, descriptors: list[int]) -> None:
+        """Use the files of a former arena, whose pages are there already. It owns the descriptors."""
+        # Smallest first, so that a small block does not take the room of a large one.
+        for descriptor in sorted(descriptors, key=lambda descriptor: os.fstat(descriptor).st_size):
+            os.set_inheritable(descriptor, False)
+            with suppress(OSError):
+                self._add_segment(descriptor)
+
     def take(self, size: int) -> Block | None:
         """Uninitialised memory, or None if the system has no descriptor or address space for more."""
         capacity = capacity_for(size)
@@ -92,6 +100,7 @@ class Arena:
                     ref = emptied.pop() if (emptied := self._emptied[capacity]) else self._carve(capacity)
             except OSError:
                 return None
+            self.segments[ref[0]].populate(ref[1], size, capacity)
         else:
             if block.ref[2] == size:
                 return block
@@ -239,17 +248,19 @@ class Arena:
         number = next((number for number, left in enumerate(self._unused) if left >= capacity), None)
         if number is None:
             number = len(self.segments)
-            self._add_segment(capacity)
+            self._add_segment(self._create_file(capacity))
         offset = self.segments[number].size - self._unused[number]
         self._unused[number] -= capacity
         return number, offset, capacity
 
-    def _add_segment(self, least: int) -> None:
+    def _create_file(self, least: int) -> int:
         size = min(max(_SMALLEST_SEGMENT, sum(part.size for part in self.segments) // 4), _LARGEST_SEGMENT)
         file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # `ulimit -f` applies to memory files too
         if file_limit != resource.RLIM_INFINITY:
             size = min(size, file_limit)
-        descriptor = create_file(max(size, least))
+        return create_file(max(size, least))
+
+    def _add_segment(self, descriptor: int) -> None:
         try:
             self.segments.append(Segment(descriptor))
         except OSError:
@@ -258,7 +269,8 @@ class Arena:
         self._unused.append(self.segments[-1].size)
         self._descriptors[len(self.segments) - 1] = descriptor
         if len(self.segments) == 1:
-            self._frees_only_ends = not self.segments[0].discard(0, mmap.PAGESIZE)
+            last_page = (self.segments[0].size - 1) // mmap.PAGESIZE * mmap.PAGESIZE  # the least used
+            self._frees_only_ends = not self.segments[0].discard(last_page, mmap.PAGESIZE)
 
 
 def _highest_first(block: Block) -> tuple[int, int]:

@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 
 from stoker.transport.arena import BlockRef, capacity_for
+from stoker.transport.segment_store import WORKER_FILES, SegmentFile, SegmentStore, limit_open_files
 from stoker.transport.segments import Segment
 
 # Held strongly: the garbage collector clears weak references that are themselves garbage, and a reader
@@ -64,25 +65,37 @@ class BlockUse(weakref.ref):  # type: ignore[type-arg]
 class ArenaReader:
     """This process's mappings of a peer's `Arena`, and the blocks in use. Its `Channel` keeps the lists."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_files: bool) -> None:
         self.segments: list[Segment] = []
+        self._files: dict[int, SegmentFile] = {}  # by segment: the largest few, for a `SegmentStore`
+        self._most_files = WORKER_FILES if keeps_files else 0
         self.in_use: dict[BlockUse, BlockRef] = {}
         self.ended: deque[BlockUse] = deque()  # their arrays have died
         self.in_children: deque[BlockUse] = deque()  # ended here, and not in a forked child
         self._pid = os.getpid()
 
     def add_segment(self, descriptor: int) -> None:
-        try:
-            self.segments.append(Segment(descriptor))
-            _readers.add(self)
-        finally:
-            os.close(descriptor)
+        files = self._files
+        files[len(self.segments)] = SegmentFile(descriptor)
+        self.segments.append(Segment(descriptor))
+        _readers.add(self)
+        if len(files) > self._most_files or not limit_open_files():
+            files.pop(min(files, key=lambda number: files[number].size)).close()
 
-    def close(self) -> None:
-        """The peer is gone: free what is not in use now, and the rest as its arrays die."""
+    def close(self, store: SegmentStore | None = None) -> None:
+        """The peer is gone: free what is not in use now, and the rest as its arrays die.
+
+        Segments with no block in use go to the `store` instead. Give one only if the peer has exited.
+        """
         segments, self.segments = self.segments, []
-        if os.getpid() != self._pid or not segments:
-            return
+        try:
+            if os.getpid() == self._pid and segments:
+                self._release(segments, store)
+        finally:
+            while self._files:
+                self._files.popitem()[1].close()
+
+    def _release(self, segments: list[Segment], store: SegmentStore | None) -> None:
         uses = sorted((ref, use, use()) for use, ref in list(self.in_use.items()))
         self.in_use = {use: ref for ref, use, array in uses if array is not None}
         self.ended.clear()
@@ -94,8 +107,14 @@ class ArenaReader:
                 starts[number] = offset + capacity_for(size)
             if array is not None:
                 weakref.finalize(array, self._free, use, segments[number]).atexit = False
-        for segment, start in zip(segments, starts, strict=True):
-            segment.discard(start, segment.size - start)
+        unused = []
+        for number, (segment, start) in enumerate(zip(segments, starts, strict=True)):
+            if store and not start and number in self._files:
+                unused.append(number)
+            else:
+                segment.discard(start, segment.size - start)
+        if store and unused:
+            store.put(list(map(self._files.pop, unused)))
         if not self.in_use:
             _readers.discard(self)
 

@@ -24,6 +24,7 @@ import numpy as np
 
 from stoker.transport.arena import Arena, Block, BlockRef
 from stoker.transport.arena_reader import ArenaReader, BlockUse
+from stoker.transport.segment_store import SegmentStore
 from stoker.transport.segments import UINT8
 
 _LENGTH = struct.Struct("<Q")
@@ -48,14 +49,14 @@ class Channel:
     socket, and a connection that is lost shows in `ended`.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, *, keeps_files: bool = False) -> None:
         self.socket = connection
         connection.setblocking(True)  # each call says for itself whether it may block
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self.arena = Arena()
         self.ended = False  # the peer has closed its end
         self.has_unsent = False
-        self._reader = ArenaReader()
+        self._reader = ArenaReader(keeps_files=keeps_files)
         self._inbox = bytearray()
         self._outbox: deque[tuple[bytes | memoryview, list[int]]] = deque()
         self._sending = threading.Lock()
@@ -167,9 +168,12 @@ class Channel:
             messages.append(pickle.loads(body or buffers.pop()[0], buffers=buffers))
         return messages
 
-    def close(self) -> None:
-        """Call once the peer is gone. Messages that were received stay valid."""
+    def close(self, store: SegmentStore | None = None) -> None:
+        """Call once the peer is gone. Messages that were received stay valid.
+
+        With `keeps_files`, a `store` gets the peer's unused segments. The peer must have exited.
+        """
         self.socket.close()
         self._outbox.clear()
         self.arena.close()
-        self._reader.close()
+        self._reader.close(store)

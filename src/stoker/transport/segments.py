@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import sys
@@ -34,6 +35,8 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _memfd_create = getattr(_libc, "memfd_create", None)  # conda's builds of Python lack `os.memfd_create`
 _fallocate = getattr(_libc, "fallocate", None)
 _MFD_CLOEXEC, _PUNCH_HOLE = 1, 3
+_MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0x10, 22, 25  # Linux's; the last two since 5.14 and 6.1
+_HUGE_PAGE_SETTINGS = "/sys/kernel/mm/transparent_hugepage"
 
 
 def create_file(size: int, label: str = "stoker") -> int:
@@ -54,6 +57,36 @@ def discard_range(descriptor: int, offset: int, size: int) -> None:
     """Give a part of such a file back to the system, where the system can."""
     if _fallocate:
         _fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
+@functools.cache
+def huge_page_bytes() -> int:
+    """The size of a transparent huge page, or 0 where the system has none or has them turned off."""
+    try:
+        with open(f"{_HUGE_PAGE_SETTINGS}/enabled", "rb") as enabled:
+            if b"[never]" in enabled.read():
+                return 0
+        with open(f"{_HUGE_PAGE_SETTINGS}/hpage_pmd_size", "rb") as size:
+            return int(size.read())
+    except (OSError, ValueError):
+        return 0
+
+
+def _map(descriptor: int, size: int, flags: int) -> int:
+    """At a multiple of the huge page size if it can, since no other address can map huge pages."""
+    access, huge = mmap.PROT_READ | mmap.PROT_WRITE, huge_page_bytes()
+    if 0 < huge <= size and flags == mmap.MAP_SHARED:
+        length = size + -size % mmap.PAGESIZE
+        reserved = _libc.mmap(None, length + huge, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        if reserved != _MAP_FAILED:
+            before = -reserved % huge
+            address: int = _libc.mmap(reserved + before, size, access, flags | _MAP_FIXED, descriptor, 0)
+            if address != _MAP_FAILED:
+                _libc.munmap(reserved, before)
+                _libc.munmap(address + length, huge - before)
+                return address
+            _libc.munmap(reserved, length + huge)
+    return int(_libc.mmap(None, size, access, flags, descriptor, 0))
 
 
 class TensorBytes(np.ndarray):  # type: ignore[type-arg,unused-ignore]
@@ -80,8 +113,7 @@ class Segment:
 
     def __init__(self, descriptor: int, *, private: bool = False, size: int | None = None) -> None:
         self.size = size or os.fstat(descriptor).st_size
-        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        self.address = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        self.address = _map(descriptor, self.size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
         if self.address == _MAP_FAILED:
             code = ctypes.get_errno()
             advice = " Raise `ulimit -v`, or lower max_buffer_bytes." if code == errno.ENOMEM else ""
@@ -93,6 +125,22 @@ class Segment:
 
     def view(self, offset: int, size: int) -> Bytes:
         return np.ndarray(size, UINT8, self.memory, offset)
+
+    def populate(self, offset: int, size: int, capacity: int) -> None:
+        """Map pages for the first `size` bytes of a new block at once, and huge ones where they fit in it.
+
+        A fault for each small page costs more than filling it. This is advice, which a system may refuse.
+        """
+        if sys.platform != "linux":
+            return
+        if huge := huge_page_bytes():
+            start = offset + -offset % huge
+            end = min(offset + size + huge - 1, offset + capacity) // huge * huge
+            if start < end:
+                self.view(start, end - start)[::huge] = 0  # Linux does not collapse a range with no page
+                _libc.madvise(self.address + start, end - start, _MADV_COLLAPSE)
+        # Unlike a write, a read maps many existing pages to a fault. Shared memory comes writable either way.
+        _libc.madvise(self.address + offset, size, _MADV_POPULATE_READ)
 
     def discard(self, offset: int, size: int) -> bool:
         """Give whole pages back to the system, in every process that maps them.

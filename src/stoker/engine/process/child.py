@@ -20,6 +20,7 @@ from stoker.engine.worker import ReplyBatcher
 from stoker.interrupts import outlive_group_signals
 from stoker.transport import job_pickle
 from stoker.transport.channel import Channel
+from stoker.transport.segment_store import WORKER_FILES
 
 GAVE_UP = "cannot go on: "  # begins the last text of a worker that the system has refused something
 sent_fields = attrgetter(*Result.SENT)
@@ -43,7 +44,8 @@ def main(
     this_thread.context, this_thread.background = None, False
     connection, parent_watch, refresh = map(keep_private, ends)
     connection.setblocking(True)
-    _, descriptors, flags, _ = socket.recv_fds(connection, 1, 2)
+    # The status file, the pickled job unless it is inherited, and the segments of a former worker.
+    _, descriptors, flags, _ = socket.recv_fds(connection, 1, 2 + WORKER_FILES)
     if flags & socket.MSG_CTRUNC:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if not descriptors:
@@ -60,6 +62,7 @@ def main(
         return loaded
 
     channel = Channel(connection)
+    channel.arena.adopt(descriptors[2 if isinstance(job, job_pickle.Contents) else 1 :])
     env = WorkerEnv(worker_id, num_workers, True, reporter.status, channel.arena)
     loop = EncodingLoop(load_job, env, channel.arena.place)
     try:

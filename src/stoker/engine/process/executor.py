@@ -27,6 +27,7 @@ from stoker.resources import Deadline
 from stoker.transport.arena_reader import release_forked_holds
 from stoker.transport.channel import Channel
 from stoker.transport.names import Peer
+from stoker.transport.segment_store import SegmentFile, SegmentStore
 from stoker.transport.segments import create_file
 
 _GRACE_SECONDS = 5.0  # for a worker to finish its task, when closing has no time-out
@@ -50,8 +51,16 @@ class ProcessExecutor:
     # Those with workers. The collection that closes a dropped owner must not finalize their sockets first.
     _running: ClassVar[set[ProcessExecutor]] = set()
 
-    def __init__(self, context: Any, job: Job, num_workers: int, watcher: Watcher | None) -> None:
+    def __init__(
+        self,
+        context: Any,
+        job: Job,
+        num_workers: int,
+        watcher: Watcher | None,
+        store: SegmentStore | None = None,
+    ) -> None:
         self.num_workers, self.is_waiting = num_workers, False
+        self._store = store  # where its workers find shared memory, and leave theirs at `close`
         self._watcher, self._pid = watcher, os.getpid()
         self._handles: dict[int, WorkerHandle] = {}  # by worker
         self._polled: dict[int, WorkerHandle] = {}  # by descriptor
@@ -93,6 +102,8 @@ class ProcessExecutor:
                     self._woken.recv(4096)
                 continue
             channel = handle.channel
+            if handle.segment_files and event & select.POLLIN:
+                _close_each(handle.segment_files)
             if event & select.POLLOUT:
                 channel.flush()
                 if not channel.has_unsent:
@@ -144,9 +155,9 @@ class ProcessExecutor:
         self._running.add(self)
         with starting(f"DataLoader worker {worker}"):
             try:
-                handle = WorkerHandle(self._launcher, worker)
+                handle = WorkerHandle(self._launcher, worker, self._store)
             except ForkServerLost:
-                handle = WorkerHandle(self._launcher, worker)
+                handle = WorkerHandle(self._launcher, worker, self._store)
             self._unfinished.append(handle)
             self._poll.register(handle.channel.socket, select.POLLIN)
             self._handles[worker] = self._polled[handle.channel.socket.fileno()] = handle
@@ -162,7 +173,7 @@ class ProcessExecutor:
             for handle in self._unfinished:
                 handle.process.send_signal()
             for handle in self._unfinished[:]:
-                self._finish(handle)
+                self._finish(handle, self._store)
             self._files.close()
             if self in self._running:
                 self._running.remove(self)
@@ -193,8 +204,8 @@ class ProcessExecutor:
         if self._watcher:
             self._watcher.unwatch(handle.worker, handle.process.pid)
 
-    def _finish(self, handle: WorkerHandle) -> None:
-        if handle.finish():
+    def _finish(self, handle: WorkerHandle, store: SegmentStore | None = None) -> None:
+        if handle.finish(store):
             self._unfinished.remove(handle)
 
 
@@ -204,7 +215,7 @@ class WorkerHandle:
     If that fails half-way, the parent watch is closed, which ends whatever was started.
     """
 
-    def __init__(self, launcher: Launcher, worker: int) -> None:
+    def __init__(self, launcher: Launcher, worker: int, store: SegmentStore | None) -> None:
         self.worker, self._method = worker, launcher.method
         with ExitStack() as theirs, ExitStack() as ours:
             connection, far_connection = private_pair(ours, theirs)
@@ -213,8 +224,12 @@ class WorkerHandle:
             refresh.setblocking(False)
             status_file = ours.enter_context(keep_private(io.FileIO(create_file(STATUS_BYTES), "r+")))
             self.inspector = Inspector(status_file, partial(refresh.send, b".", _QUIETLY))
-            self.channel = Channel(connection)
-            socket.send_fds(connection, [b"."], [status_file.fileno(), *launcher.descriptors])
+            self.channel = Channel(connection, keeps_files=store is not None)
+            # A former worker's. They stay open until this one is heard from: see `WorkerEnds`.
+            self.segment_files = store.take() if store else []
+            ours.callback(_close_each, self.segment_files)
+            segments = [file.fileno() for file in self.segment_files]
+            socket.send_fds(connection, [b"."], [status_file.fileno(), *launcher.descriptors, *segments])
             self.process = launcher.start(WorkerEnds(far_connection, far_watch, far_refresh), worker)
             arm_parent_watch(far_watch, self.process.pid)
             self._files = ours.pop_all()
@@ -242,11 +257,16 @@ class WorkerHandle:
             self.hang_up(socket.SHUT_RD)
         return self.inspector.stack(process)
 
-    def finish(self) -> bool:
-        """Make sure that the process is gone, and free what it held. It may be called again."""
+    def finish(self, store: SegmentStore | None) -> bool:
+        """Make sure that the process is gone, and free or store what it held. It may be called again."""
         self.process.send_signal()
         is_gone = self.process.wait(_REAP_SECONDS)
-        self.channel.close()
+        if self.process.exit_code != 0:  # it may still write, or have died for want of memory
+            store = None
+        self.channel.close(store)
+        if store and self.segment_files:
+            unused, self.segment_files[:] = self.segment_files[:], []
+            store.put(unused)
         self._files.close()
         return is_gone
 
@@ -267,3 +287,8 @@ class WorkerHandle:
             how, is_fatal = how + _GUARD_ADVICE.format(method=self._method), True
         cause = f"DataLoader worker (pid {self.process.pid}) {how}"
         return Death(self.worker, cause, self.inspector.status.read(), is_fatal, stack)
+
+
+def _close_each(files: list[SegmentFile]) -> None:
+    while files:
+        files.pop().close()

@@ -81,7 +81,7 @@ class SegmentStore:
     def take(self) -> list[SegmentFile]:
         """The files for one new worker, which the caller closes or puts back."""
         for kept, store in _stored.copy().items():
-            if store is self and _stored.pop(kept, None):
+            if store is self and _stored.pop(kept, None) is not None:
                 return list(kept)
         return []
 

@@ -2,8 +2,10 @@
 
 import random
 import warnings
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -13,6 +15,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
 from stoker.integrations.loaders import OPTIONS
+from stoker.loader.next_epoch import NextEpoch
 
 BATCH = 2
 
@@ -31,6 +34,24 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         return sample(index)
+
+
+class Logged(Samples):
+    """Notes each load in a file, from any process."""
+
+    def __init__(self, size, path):
+        super().__init__(size)
+        self.path = path
+        path.touch()
+
+    def __getitem__(self, index):
+        with self.path.open("a") as file:
+            file.write(f"{stoker.context().epoch}\n")
+        return sample(index)
+
+    def loads(self):
+        """By epoch."""
+        return Counter(map(int, self.path.read_text().split()))
 
 
 class Stream(IterableDataset):
@@ -95,7 +116,7 @@ class Net(nn.Module):
 class Case:
     data: str = "sized"  # or "stream", "stateful" or "hugging face"
     randomness: str = "seed"  # or "generator" or "global"
-    workers: int = 0
+    workers: int | str = 0
     accumulation: int = 1
     size: int = 12
     options: dict = field(default_factory=dict)  # for the loader
@@ -145,9 +166,22 @@ def no_stoker_warnings():
         yield
 
 
-def check_resumes(train, case, folder):
+@contextmanager
+def early_work():
+    """Whether it was kept, for each pass that found some."""
+    verdicts, confirm = [], NextEpoch.confirm
+
+    def note(*arguments):
+        verdicts.append(confirm(*arguments))
+        return verdicts[-1]
+
+    with mock.patch.object(NextEpoch, "confirm", note):
+        yield verdicts
+
+
+def check_resumes(train, case, folder, stride=None):
     """`train(case, folder, checkpoint)` saves as it goes. Each resumed run has to end as the first did."""
-    stride = 3 if case.workers else 1  # starting workers takes most of the time
+    stride = stride or (3 if case.workers else 1)  # starting workers takes most of the time
     # All runs come before any assertion, so that a rank that fails does not leave the other one waiting.
     with no_stoker_warnings():
         unbroken = train(case, folder / "unbroken", None)
@@ -188,6 +222,7 @@ def every_option(folder):
     """None has its default value, except `executor`: `sample_timeout` needs processes."""
     options = {
         "seed": 9,
+        "prefetch_next_epoch": True,
         "executor": "process",
         "concurrency": 2,
         "max_buffer_bytes": 10**6,

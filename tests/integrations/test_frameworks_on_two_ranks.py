@@ -16,6 +16,12 @@ from transformers_runs import trainer_run
 import stoker
 
 pytestmark = [pytest.mark.foreign_resources, pytest.mark.timeout(600)]
+FRAMEWORKS = {  # with the name of the first checkpoint
+    "lightning": (fit, "1-batch.ckpt"),
+    "fabric": (fabric_loop, "1-batch.ckpt"),
+    "accelerate": (accelerate_loop, "1-batch"),
+    "transformers": (trainer_run, "checkpoint-1"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,16 +50,20 @@ def test_every_scenario(failures, subtests):
 
 def test_a_seeded_epoch_of_two_ranks_is_finished_by_one(failures, folder, tmp_path):
     order = list(stoker.DistributedSampler(range(12), 1, 0, seed=5))
-    for name, train, first_checkpoint in [
-        ("lightning", fit, "1-batch.ckpt"),
-        ("fabric", fabric_loop, "1-batch.ckpt"),
-        ("accelerate", accelerate_loop, "1-batch"),
-        ("transformers", trainer_run, "checkpoint-1"),
-    ]:
+    for name, (train, first_checkpoint) in FRAMEWORKS.items():
         with no_stoker_warnings():
             run = train(Case(), tmp_path, folder / f"{name}: seed" / "unbroken" / first_checkpoint)
         assert run.indices[:8] == order[4:], name
         assert sorted(run.indices[8:20]) == list(range(12)), name
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_drawn_seed_of_two_ranks_goes_on_with_one(failures, folder, tmp_path, framework):
+    train, first_checkpoint = FRAMEWORKS[framework]
+    with no_stoker_warnings():
+        run = train(two_ranks.AUTO, tmp_path, folder / f"{framework}: auto" / "unbroken" / first_checkpoint)
+    assert run.indices[:4] == list(stoker.DistributedSampler(range(8), 1, 0, seed=run.loader.seed))[4:]
+    assert sorted(run.indices[4:12]) == list(range(8))
 
 
 def test_streams_of_two_ranks_are_refused_by_one(failures, folder, tmp_path):

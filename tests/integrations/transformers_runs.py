@@ -47,11 +47,12 @@ def arguments(folder, **settings):
 
 def trainer_run(case, folder, checkpoint, kind=StokerTrainer, callbacks=(), saves=False):
     seed_everything(100 if checkpoint else 0)
-    settings = {"dataloader_num_workers": case.workers, "gradient_accumulation_steps": case.accumulation}
+    workers, own = (0, {"num_workers": "auto"}) if case.workers == "auto" else (case.workers, {})
+    settings = {"dataloader_num_workers": workers, "gradient_accumulation_steps": case.accumulation}
     settings |= case.settings | ({"save_strategy": "no"} if checkpoint and not saves else {})
     net = Net()
     notes = NoteSaves(net, folder)
-    options = {"stoker_options": case.stoker_options()} if issubclass(kind, StokerTrainerMixin) else {}
+    options = {"stoker_options": case.stoker_options() | own} if issubclass(kind, StokerTrainerMixin) else {}
     trainer = kind(
         net,
         arguments(folder, **settings),

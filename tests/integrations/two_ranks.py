@@ -5,6 +5,7 @@ import json
 import sys
 import traceback
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,23 +17,28 @@ import torch.distributed as dist
 from accelerate_runs import accelerate_loop, make_accelerator
 from framework_data import (
     Case,
+    Forwarding,
+    Net,
     Run,
     Samples,
     check_options_are_kept,
     check_resumes,
+    early_work,
     have_equal_weights,
     mark,
     seed_everything,
 )
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning_runs import Marking, Module, fabric_loop, fit, make_fabric, make_trainer, save_once, shard
-from transformers_runs import StockTrainer, trainer_run
+from transformers_runs import StockTrainer, StokerTrainer, arguments, trainer_run
 
 import stoker
 from stoker.integrations import ranks
 from stoker.integrations.accelerate import prepare
+from stoker.loader.options import AutoWorkers
 
 REPLAYED = {"snapshot_every_n_steps": None}
+AUTO = Case(randomness="global", workers="auto", size=8, options={"prefetch_next_epoch": True})
 
 
 def from_all_ranks(value):
@@ -151,6 +157,56 @@ def fabric_first_rank_saves_alone(folder):
     assert [each["index"].tolist() for each in second] == [each["index"].tolist() for each in batches]
 
 
+def lightning_rebuilds_auto(case, folder, checkpoint):
+    """At each epoch, from a subclass whose signature hides the options, and which a hook has made."""
+
+    class Data(lightning.LightningDataModule):
+        loader = None
+
+        def train_dataloader(self):
+            generator = torch.Generator().manual_seed(torch.initial_seed())
+            self.loader = self.loader or replace(case, options={"generator": generator}).loader(Forwarding)
+            return self.loader
+
+    run = fit(replace(case, settings={"reload_dataloaders_every_n_epochs": 1}), folder, checkpoint, Data)
+    assert type(run.loader.num_workers) is AutoWorkers
+    return run
+
+
+def early_work_is_kept(train, case, folder):
+    with early_work() as verdicts:
+        train(case, folder, None)
+    assert verdicts == [True, True]
+
+
+def auto_on_one_rank_alone(folder):
+    """It waits for no other, and the ranks still agree on their next loader."""
+    for rank in range(2):
+        if dist.get_rank() == rank:
+            trainer = lightning.Trainer(accelerator="cpu", devices=1, logger=False, enable_progress_bar=False)
+            trainer.predict(Marking(), AUTO.loader())
+            lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders(AUTO.loader())
+    seed_everything(dist.get_rank())
+    assert len(set(from_all_ranks(make_fabric().setup_dataloaders(AUTO.loader()).seed))) == 1
+
+
+def auto_without_sharding(folder):
+    seed_everything(dist.get_rank())
+    loader = make_fabric().setup_dataloaders(AUTO.loader(), use_distributed_sampler=False)
+    assert len(set(from_all_ranks(loader.seed))) == 2
+
+
+def transformers_first_rank_looks_ahead(folder):
+    options = AUTO.stoker_options() | {"num_workers": "auto"}
+    settings = arguments(folder, num_train_epochs=1, save_strategy="no")
+    trainer = StokerTrainer(net := Net(), settings, train_dataset=AUTO.dataset(), stoker_options=options)
+    if not dist.get_rank():
+        trainer.get_train_dataloader()
+    trainer.train()
+    first, second = from_all_ranks(Run(net, {}).indices)
+    assert sorted(first + second) == list(range(AUTO.size))
+
+
 def unshareable_loaders_are_refused(folder):
     dealt = stoker.DataLoader(data := Samples(8), 2, sampler=stoker.DistributedSampler(data))
     for settings, loader, advice in [
@@ -171,6 +227,7 @@ def _scenarios():
     shared = {
         "seed": Case(),
         "global generators and accumulation": Case(randomness="global", accumulation=2),
+        "auto": AUTO,
     }
     streams = {
         "stream": Case("stream", "global", size=8),
@@ -192,6 +249,7 @@ def _scenarios():
                 "dispatched map": Case(randomness="global", size=8, settings={"dispatch_batches": True}),
                 "stream on each rank": Case("stateful", "global", accumulation=2, settings=apart),
                 "hugging face": Case("hugging face", size=8, options=REPLAYED, settings=apart),
+                "auto, dispatched": replace(AUTO, settings={"dispatch_batches": True, "data_seed": 3}),
             },
         ),
         "transformers": (
@@ -208,6 +266,7 @@ def _scenarios():
         for label, case in by_label.items():
             yield f"{name}: {label}", partial(resumes, train, case)
         yield f"{name}: every option", partial(check_options_are_kept, train)
+        yield f"{name}: early work", partial(early_work_is_kept, train, AUTO)
         if train is not trainer_run:
             yield (
                 f"{name}: Stoker's sampler",
@@ -238,6 +297,14 @@ def _scenarios():
         "lightning: no answer",
         partial(alone, Case(randomness="global"), "on_before_backward", answers=False),
     )
+    unordered = replace(AUTO, options={"in_order": False, "prefetch_factor": 1})
+    yield "lightning: no answer, auto", partial(alone, unordered, "on_before_backward", answers=False)
+    yield "lightning: auto, rebuilt", partial(resumes, lightning_rebuilds_auto, AUTO)
+    in_order = replace(AUTO, options={**AUTO.options, "shuffle": False})
+    yield "fabric: early work, unshuffled", partial(early_work_is_kept, fabric_loop, in_order)
+    yield "auto on one rank alone", auto_on_one_rank_alone
+    yield "auto without sharding", auto_without_sharding
+    yield "transformers: auto, after a look on the first rank", transformers_first_rank_looks_ahead
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
     yield "fabric: alone", fabric_first_rank_saves_alone
 

@@ -181,6 +181,21 @@ def test_a_stoker_loader_passes_on_its_own_options_and_not_its_position():
     assert from_torch(used, generator=generator()).seed is None
 
 
+@pytest.mark.parametrize("name", ["defaults", "shuffled", "sampler"])
+def test_auto_acts_as_in_the_constructor(name):
+    ours = two_epochs(lambda: from_torch(DataLoader(**arguments(name)), num_workers="auto"))
+    assert_same(ours, two_epochs(lambda: stoker.DataLoader(**arguments(name), num_workers="auto")))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 0}, {"num_workers": 1}])
+def test_a_drawn_seed_is_passed_on(options):
+    used = stoker.DataLoader(
+        DATA, 3, True, num_workers="auto", generator=generator(), prefetch_next_epoch=True
+    )
+    with used, from_torch(used, **options) as copied:
+        assert_same(list(copied), list(used))
+
+
 def test_a_subclass_of_stokers_builds_itself():
     class Mine(stoker.DataLoader):
         pass

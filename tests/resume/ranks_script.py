@@ -24,6 +24,7 @@ PORTABLE = {
     "mixture": lambda: stoker.DataLoader(
         Noisy(SIZE), 2, sampler=stoker.MixtureSampler([40, 8], [1, 1]), seed=0
     ),
+    "auto": lambda: dealt(num_workers="auto", prefetch_next_epoch=True),
     "peers": lambda: stoker.DataLoader(Noisy(SIZE), 2, shuffle=True, seed=0),
 }
 PER_RANK = {
@@ -32,11 +33,21 @@ PER_RANK = {
     "torch's": lambda: stoker.DataLoader(
         Counting(SIZE), 2, sampler=torch.utils.data.DistributedSampler(range(SIZE)), seed=0
     ),
+    "own shuffle": lambda: stoker.DataLoader(Noisy(SIZE), 2, shuffle=True, num_workers="auto"),
+    "own draws": lambda: stoker.DataLoader(
+        Noisy(SIZE), 2, sampler=torch.utils.data.WeightedRandomSampler([1] * SIZE, SIZE), num_workers="auto"
+    ),
     "stream": lambda: stoker.DataLoader(CursorStream(10 + dist.get_rank()), 2, num_workers=1),
 }
 
 
 def save(folder):
+    for rank in range(dist.get_world_size()):  # none of these may wait for another rank
+        if dist.get_rank() == rank:
+            PER_RANK["own shuffle"]()
+            stoker.DataLoader(
+                Noisy(SIZE), sampler=stoker.DistributedSampler(range(SIZE), 1, 0), num_workers="auto"
+            )
     loaders = {name: build() for name, build in (PORTABLE | PER_RANK).items()}
     fresh_keys = {name: list(loader.state_dict()) for name, loader in loaders.items()}
     iterators, report = {}, {}
@@ -71,7 +82,7 @@ def resume(folder, builders=PORTABLE):
 if __name__ == "__main__":
     action, folder = sys.argv[1], Path(sys.argv[2])
     dist.init_process_group("gloo")
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(dist.get_rank() + 100 * (action == "resume"))
     report = {"save": save, "resume": resume}[action](folder)
     (folder / f"{action}{dist.get_rank()}.json").write_text(json.dumps(report))
     dist.barrier()

@@ -14,7 +14,8 @@ from support.resuming import indices
 
 pytestmark = pytest.mark.timeout(300)
 HERE = Path(__file__).parent
-PORTABLE, PER_RANK = ["seeded", "mixture", "peers"], ["unseeded", "skipping", "torch's", "stream"]
+PORTABLE = ["seeded", "mixture", "auto", "peers"]
+PER_RANK = ["unseeded", "skipping", "torch's", "own shuffle", "own draws", "stream"]
 
 
 def launch(action, folder, world):
@@ -61,6 +62,11 @@ def test_peers_get_equal_batches_and_data_parallel_ranks_other_noise(saved):
     assert len(np.unique(noise)) == np.size(noise)
 
 
+@pytest.mark.parametrize("name", ["own shuffle", "own draws"])
+def test_ranks_that_share_out_no_order_keep_their_own_drawn_seed(saved, name):
+    assert indices(saved[0][name]["resumed"]) != indices(saved[1][name]["resumed"])
+
+
 def test_another_ranks_stream_is_refused(saved):
     assert "rank differs (saved: 1, present: 0)" in saved[0]["stream"]["refusal"]
 
@@ -68,7 +74,7 @@ def test_another_ranks_stream_is_refused(saved):
 @pytest.mark.parametrize("world", [3, pytest.param(1, marks=pytest.mark.full)])
 def test_another_world_size(saved, folder, world):
     reports = launch("resume", folder, world)
-    for name in ("seeded", "mixture"):
+    for name in ("seeded", "mixture", "auto"):
         owed = [index for report in saved for index in indices(report[name]["after"])]
         assert sorted(index for report in reports for index in indices(report[name])) == sorted(owed)
     assert all(report["peers"] == saved[0]["peers"]["after"] for report in reports)

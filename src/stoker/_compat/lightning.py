@@ -74,6 +74,11 @@ def set_up_validation_loaders(trainer: Trainer, reload_epoch: float | None = Non
     trainer.training = True
 
 
+def drop_validation_loaders(trainer: Trainer) -> None:
+    """The next validation asks for them again."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
 def _in_reload_epoch(trainer: Trainer, epoch: float | None) -> AbstractContextManager[None]:
     """Between two reloads, a hook that reads `current_epoch` has to give the loader of the last one."""
     every = vars(trainer)["reload_dataloaders_every_n_epochs"]

@@ -108,6 +108,7 @@ def follow_first_rank(loader: DataLoader[Any], state: Mapping[str, Any]) -> bool
     try:
         loader.load_state_dict(state)
     except StateMismatch:
+        internals.adopt_seed(loader, state)
         epoch, batches = internals.place_in(state)
         is_lost = internals.carries_state(loader)
         return not is_lost and internals.seek(loader, epoch, batches or 0, was_torchs=False)

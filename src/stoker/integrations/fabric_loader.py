@@ -57,6 +57,7 @@ def set_up(
     compat.wrap_method(fabric, "load", _load)
     gradients.follow_optimizers()
     prepared = FabricLoader(fabric, loaders.repaired(rebuilt, loader), moves=wrapper.device is not None)
+    loaders.share_drawn_seed(prepared.loader, fabric.world_size)
     _wrappers[loader] = weakref.ref(prepared)
     return prepared
 

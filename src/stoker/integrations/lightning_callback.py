@@ -105,6 +105,7 @@ class _Run:
         self._trainer, self.callback = trainer, callback
         self.saver: Saver | None = None  # once `fit` has turned out to use Stoker
         self._prepared: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._given: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by rebuilt loader
         self._resume: Resume | None = None  # from loading a checkpoint until training goes on
         self._counters: dict[str, Any] | None = None  # of a checkpoint that was written without the callback
 
@@ -120,7 +121,10 @@ class _Run:
 
         is_ready = loaders.is_sharded(given.sampler) and stage != "predict"
         loader = given if is_ready else loaders.repaired(prepare(), given)
+        loaders.share_drawn_seed(loader, self._trainer.world_size)
         self._prepared.add(loader)
+        if loader is not given:
+            self._given[loader] = given
         return loader
 
     def load(self, checkpoint: dict[str, Any]) -> None:
@@ -145,7 +149,7 @@ class _Run:
         resume, self._resume = self._resume, None
         self.saver.start()
         if resume:
-            resume.restore(self.saver.marks)
+            resume.restore(self.saver.marks, self._given)
 
     def close(self) -> None:
         if self.saver:

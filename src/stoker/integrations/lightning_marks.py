@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from stoker._compat import lightning as compat
-from stoker._compat.torch import version_of
+from stoker._compat.torch import persistent_iterator, version_of
 from stoker.device.rng import TrainersGenerators
 from stoker.global_rng import RngStates
 from stoker.integrations import gradients
@@ -24,6 +24,7 @@ from stoker.integrations.buffers import BufferCopier, BufferCopy
 from stoker.integrations.lightning_callback import is_pipeline
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader
+from stoker.sampling.source import IndexSource
 from stoker.state.serialize import is_stateful
 
 if TYPE_CHECKING:
@@ -49,6 +50,14 @@ class LoaderMark(NamedTuple):
     rng_states: RngStates  # as that fetch found them, if Lightning has read ahead since
 
 
+class ValidationMark(NamedTuple):
+    """The validation loaders between two validations. The next may replace them, or start their workers."""
+
+    states: dict[int, internals.Bookmark]  # of each `stoker.DataLoader`, by number
+    reload_epoch: float
+    has_workers: bool  # persistent ones
+
+
 class Mark(NamedTuple):
     """A point of the run from which a resume can go on."""
 
@@ -58,7 +67,7 @@ class Mark(NamedTuple):
     is_over: bool  # the epoch's pass
     updates: tuple[int, int]  # see `Marks._updates`
     loaders: LoaderMark
-    validation: dict[int, internals.Bookmark]  # those loaders, by number
+    validation: ValidationMark
     rng_states: RngStates
     buffers: BufferCopy | None = None
     carried: gradients.Gradients | None = (
@@ -70,6 +79,10 @@ class Mark(NamedTuple):
 def has_training_loader(trainer: Trainer) -> bool:
     """One of Stoker's, or a pipeline."""
     return any(isinstance(each, DataLoader) or is_pipeline(each) for each in compat.training_loaders(trainer))
+
+
+def persistent_validation_loaders(trainer: Trainer) -> list[Any]:
+    return [each for each in compat.validation_loaders(trainer) if getattr(each, "persistent_workers", False)]
 
 
 class Marks:
@@ -84,7 +97,7 @@ class Marks:
         self.recent: deque[Mark] = deque(maxlen=3)
         self._generators = TrainersGenerators(trainer.strategy.root_device)
         self._buffers: BufferCopier | None = None
-        self._validation_loaders: dict[int, internals.Bookmark] = {}
+        self._validation_loaders = ValidationMark({}, compat.reload_epochs(trainer)[1], False)
         self._step: Mark | None = None  # before the first batch of the latest optimizer step
         self._validation: Mark | None = None  # before the validation that is under way
         self._fetch: LoaderMark | None = None  # before the fetch of the batch that Lightning holds ahead
@@ -141,7 +154,16 @@ class Marks:
     def _before_first_open(self) -> None:
         if has_training_loader(self._trainer):
             compat.drop_loader_states(self._trainer)  # it would load them too early, or not at all
+            if self._trainer.current_epoch == 0:
+                self._set_first_epoch()
             self._mark_before_opening()
+
+    def _set_first_epoch(self) -> None:
+        """Lightning does so only after it has opened the loaders, which would then load their start again."""
+        for loader in compat.training_loaders(self._trainer):
+            if isinstance(loader, DataLoader):
+                for shuffle in IndexSource(loader.sampler, loader.batch_sampler, None).seeded_shuffles:
+                    shuffle.set_epoch(0)
 
     def _before_epoch(self) -> None:
         trainer = self._trainer
@@ -245,9 +267,14 @@ class Marks:
                 mark.states.append(partial(deepcopy, deepcopy(loader.state_dict())))
         return mark
 
-    def _mark_validation_loaders(self) -> dict[int, internals.Bookmark]:
-        found = enumerate(compat.validation_loaders(self._trainer))
-        return {n: internals.bookmark_after_pass(each) for n, each in found if isinstance(each, DataLoader)}
+    def _mark_validation_loaders(self) -> ValidationMark:
+        trainer = self._trainer
+        found = enumerate(compat.validation_loaders(trainer))
+        return ValidationMark(
+            {n: internals.bookmark_after_pass(each) for n, each in found if isinstance(each, DataLoader)},
+            compat.reload_epochs(trainer)[1],
+            any(persistent_iterator(each) is not None for each in persistent_validation_loaders(trainer)),
+        )
 
     def _ended(self, found: list[Any]) -> list[bool]:
         trainer = self._trainer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,8 @@ from stoker.errors import StateMismatch
 from stoker.integrations import buffers, checkpoints, gradients, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
 from stoker.integrations.lightning_callback import is_pipeline
-from stoker.integrations.lightning_marks import NO_STATE, Marks
-from stoker.integrations.lightning_save import persistent_validation_loaders
-from stoker.loader import internals
+from stoker.integrations.lightning_marks import NO_STATE, Marks, persistent_validation_loaders
+from stoker.loader import drawn_seed, internals
 from stoker.loader.data_loader import DataLoader
 from stoker.state.resumable import END
 from stoker.state.serialize import VERSION_KEY, is_stateful
@@ -59,23 +59,33 @@ class Resume:
             set_up = partial(compat.set_up_training_loaders, trainer, saved["reload_epoch"])
             compat.call_before(trainer, "fitting", set_up, once=True)
 
-    def restore(self, marks: Marks) -> None:
-        """At `on_train_start`."""
+    def restore(self, marks: Marks, given: Mapping[Any, Any]) -> None:
+        """At `on_train_start`. `given` has the user's loader for each that Lightning has rebuilt."""
         trainer, saved = self._trainer, self._saved
         for problem in saved["problems"]:
             self._refuse(problem)
         self._restore_training_loaders(marks)
-        if saved["validation"] or saved["has_validation_workers"]:
-            compat.set_up_validation_loaders(trainer, saved["validation_reload_epoch"])
-        for number, loader in enumerate(compat.validation_loaders(trainer)):
-            if number in saved["validation"] and isinstance(loader, DataLoader):
-                loader.load_state_dict(saved["validation"][number], strict=False)
+        self._restore_validation_loaders()
+        for rebuilt, original in given.items():  # a reload rebuilds it from that again
+            if isinstance(rebuilt.seed, drawn_seed.DrawnSeed):
+                drawn_seed.replace(original, rebuilt.seed, is_shared=rebuilt.seed.is_shared)
         if saved["reload_epoch"] is not None:
             compat.set_reload_epochs(trainer, saved["reload_epoch"], saved["validation_reload_epoch"])
         self._restore_training()
         compat.continue_from(trainer, saved["moment"])
         # Only once the other on_train_start hooks have made their draws.
         compat.call_before(trainer, "epoch start hooks", self._restore_rng, once=True)
+
+    def _restore_validation_loaders(self) -> None:
+        """Making one may draw its seed, so they have to exist now only if they did in the saved run."""
+        trainer, saved = self._trainer, self._saved
+        if saved["validation"] or saved["has_validation_workers"]:
+            compat.set_up_validation_loaders(trainer, saved["validation_reload_epoch"])
+        elif any(isinstance(each, DataLoader) for each in compat.validation_loaders(trainer)):
+            compat.drop_validation_loaders(trainer)
+        for number, loader in enumerate(compat.validation_loaders(trainer)):
+            if number in saved["validation"] and isinstance(loader, DataLoader):
+                loader.load_state_dict(saved["validation"][number], strict=False)
 
     def _restore_training(self) -> None:
         """What Lightning leaves out of a checkpoint, besides the data."""

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 
 from stoker._compat import lightning as compat
-from stoker._compat.torch import persistent_iterator
 from stoker.integrations import checkpoints
 from stoker.integrations.lightning_marks import Mark, Marks
 from stoker.integrations.ranks import Exchange
@@ -77,7 +76,6 @@ class Saver:
         for part in present:
             part["other_states"] = {n: state for n, state in enumerate(part["states"]) if n not in ours}
         by_rank = ("generators", "generators_ahead", "ended", "other_states", "gradients", "metrics")
-        reload_epoch, validation_reload_epoch = compat.reload_epochs(trainer)
         return {
             **{name: [part and part.get(name) for part in parts] for name in by_rank},
             "loaders": ours,
@@ -88,13 +86,11 @@ class Saver:
             "buffers": mark.buffers.state() if mark.buffers else {},
             "validation": {
                 number: checkpoints.merged(part["validation"].get(number, {}) for part in present)
-                for number in mark.validation
+                for number in mark.validation.states
             },
-            "reload_epoch": reload_epoch,
-            "validation_reload_epoch": validation_reload_epoch,
-            "has_validation_workers": any(
-                persistent_iterator(each) is not None for each in persistent_validation_loaders(trainer)
-            ),
+            "reload_epoch": compat.reload_epochs(trainer)[0],
+            "validation_reload_epoch": mark.validation.reload_epoch,
+            "has_validation_workers": mark.validation.has_workers,
             "problems": list(mark.problems),
         }
 
@@ -113,10 +109,6 @@ class Saver:
             if _point(mark).startswith(f"{place}-") and _MOMENTS.index(mark.moment) >= _MOMENTS.index(moment):
                 return _part(mark)
         return None
-
-
-def persistent_validation_loaders(trainer: Trainer) -> list[Any]:
-    return [each for each in compat.validation_loaders(trainer) if getattr(each, "persistent_workers", False)]
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -138,5 +130,5 @@ def _part(mark: Mark) -> dict[str, Any]:
         "ended": mark.loaders.ended,
         "generators": mark.rng_states,
         "generators_ahead": mark.loaders.rng_states,
-        "validation": {number: state() for number, state in mark.validation.items()},
+        "validation": {number: state() for number, state in mark.validation.states.items()},
     }

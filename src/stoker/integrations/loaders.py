@@ -11,6 +11,7 @@ import torch.utils.data
 from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
+from stoker.sampling.source import IndexSource
 from stoker.state.user_states import takes_epoch
 
 OPTIONS = tuple(
@@ -48,7 +49,6 @@ def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[
     if rebuilt is original:
         return original
     loader = copy_with(rebuilt, **{name: getattr(original, name) for name in (*OPTIONS, "num_workers")})
-    drawn_seed.share(loader, "lightning")
     injected: Any = loader.sampler
     is_wrapper = type(injected).__name__ == "DistributedSamplerWrapper"  # of either Lightning package
     wraps_shuffle = is_wrapper and type(original.sampler) is SeededShuffle
@@ -63,6 +63,12 @@ def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[
         if loader.batch_sampler is not None:
             vars(loader.batch_sampler)["sampler"] = sampler
     return loader
+
+
+def share_drawn_seed(loader: DataLoader[Any], world: int) -> None:
+    """If the ranks share out its order. `world` is the framework's, which may run on one rank of a group."""
+    if world > 1 and IndexSource(loader.sampler, loader.batch_sampler, None).rank_and_replicas:
+        drawn_seed.share(loader, "lightning")
 
 
 def set_sampler_epoch(loader: Any, epoch: int) -> None:

@@ -113,7 +113,10 @@ class StokerTrainerMixin(compat.TrainerHooks):
                 )
         else:
             if options.get("seed") is None and options["num_workers"] == "auto":
-                options["seed"] = drawn_seed.draw(options["generator"])
+                # A call outside train(), as for a look at a batch, may come on the first rank alone.
+                occasion = "transformers" if self.is_in_train else "transformers, idle"
+                drawn = drawn_seed.draw(options["generator"])
+                options["seed"] = drawn_seed.of_first_rank(drawn, wrapper.dataset, occasion)
             if options.get("seed") is not None:
                 _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
             options["batch_sampler"] = wrapper.batch_sampler

@@ -16,6 +16,7 @@ from stoker.checks import group_rank, length_of
 from stoker.engine.supervisor import LONG_WAIT_SECONDS, warn_of_long_wait
 from stoker.errors import StokerError
 from stoker.sampling.source import IndexSource
+from stoker.state.progress import Checkpoint
 
 _agreements: Counter[str] = Counter()  # so far, by what they were for
 
@@ -40,27 +41,56 @@ def replace(loader: Any, seed: int, *, is_shared: bool) -> None:
             link.follow(seed)
 
 
-def share(loader: Any, occasion: str) -> None:
-    """Take the first rank's. Every rank calls it for the same loaders, and the first waits for none."""
-    rank, world = group_rank() or (0, 1)
-    if not isinstance(loader.seed, DrawnSeed) or loader.seed.is_shared or world == 1:
+def adopt(loader: Any, saved: Checkpoint) -> None:
+    """Take a state's, unless ranks that have their own would then all load the same batches."""
+    seed, (rank, world) = saved.identity.get("seed"), group_rank() or (0, 1)
+    if not isinstance(loader.seed, DrawnSeed) or type(seed) is not int:
         return
-    name, store = f"{occasion}/{length_of(loader.dataset)}", default_store()
+    is_shared = loader.seed.is_shared or (saved.is_portable and saved.batching["number of replicas"] > 1)
+    if is_shared or world == 1 or rank == (saved.location or {}).get("rank", 0):
+        replace(loader, seed, is_shared=is_shared)
+
+
+def share(loader: Any, occasion: str) -> None:
+    """Have the loader take the first rank's."""
+    seed = loader.seed
+    if (agreed := of_first_rank(seed, loader.dataset, occasion)) is not seed:
+        replace(loader, agreed, is_shared=True)
+
+
+def of_first_rank(seed: Any, dataset: Any, occasion: str) -> Any:
+    """Its counterpart there, if it was drawn. The first rank waits for no other.
+
+    Calls are matched by their order, among those for the same occasion and length of dataset.
+    """
+    rank, world = group_rank() or (0, 1)
+    if not isinstance(seed, DrawnSeed) or seed.is_shared or world == 1:
+        return seed
+    name, store = f"{occasion}/{length_of(dataset)}", default_store()
     _agreements[name] += 1
     key = f"stoker/seed/{name}/{_agreements[name]}"
     if rank == 0:
-        store.set(key, str(int(loader.seed)))
+        store.set(key, str(int(seed)))
+    else:
+        _wait_for(key, store)
+        seed = int(store.get(key))
+        if store.add(f"{key}/readers", 1) == world - 1:  # torchrun keeps the store when it restarts a job
+            store.delete_key(key)
+            store.delete_key(f"{key}/readers")
+    agreed = DrawnSeed(seed)
+    agreed.is_shared = True
+    return agreed
+
+
+def _wait_for(key: str, store: Any) -> None:
+    """Not the store's own wait, which would hold the client's lock against torch's use of it."""
+    cause = 'With num_workers="auto" all ranks take the first one\'s seed, and it has made no such loader.'
     started, has_warned = time.monotonic(), False
-    # Not a blocking wait, which would hold the client's lock against torch's own use of it.
     while not store.check([key]):
         waited = time.monotonic() - started
-        cause = (
-            'With num_workers="auto" all ranks take the first one\'s seed, and it has made no such loader.'
-        )
         if waited > store.timeout.total_seconds():
             raise StokerError(f"{cause} Make the loader on every rank, or pass seed=.")
         if waited > LONG_WAIT_SECONDS and not has_warned:
             has_warned = True
             warn_of_long_wait(cause)
         time.sleep(min(0.1, 0.001 + waited / 10))
-    replace(loader, int(store.get(key)), is_shared=True)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from stoker import global_rng
+from stoker.loader import drawn_seed
 from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.epochs import opened
@@ -94,9 +95,14 @@ def has_ended(loader: DataLoader[Any]) -> bool:
     return not position.loaded.is_open if position.loaded else bool(position.run and position.run.is_finished)
 
 
+def adopt_seed(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+    """Of the first rank's state, which this one cannot load, take a drawn seed that the ranks share."""
+    drawn_seed.adopt(loader, _of_first_rank(state))
+
+
 def place_in(state: Mapping[str, Any]) -> tuple[int, int | None]:
     """The epoch of a state's next batch, and the batches of it so far, or None between epochs."""
-    saved = loader_format.from_state(state, 0, lambda kind, text: Exception(text))
+    saved = _of_first_rank(state)
     if saved.is_open:
         return saved.epochs.epoch, saved.progress.numbers_done or saved.progress.batches
     return saved.epochs.epoch + (saved.epochs.epoch == saved.epochs.last), None
@@ -152,6 +158,10 @@ def seek(loader: DataLoader[Any], epoch: int, batches: int, *, was_torchs: bool)
     )
     loader.load_state_dict(loader_format.to_state(saved, config.rank))
     return True
+
+
+def _of_first_rank(state: Mapping[str, Any]) -> Checkpoint:
+    return loader_format.from_state(state, 0, lambda kind, text: Exception(text))
 
 
 def _has_own_sampler(config: Config) -> bool:

@@ -22,6 +22,7 @@ percent, use `bench.measure.alternate`.
 SECTIONS = {
     "Beside the peers": ("throughput",),
     "Beside torch, with the same arguments": ("drop_in", "frameworks"),
+    "Between epochs, and the number of workers": ("scheduling",),
     "The cache": ("cache", "shared_list"),
     "Python calls": ("calls",),
     "Size and time": ("scaling", "resume"),

@@ -1,4 +1,4 @@
-"""Kill workers at random, amid checkpoints and resumes, and compare every batch with an unbroken run.
+"""Kill workers at random, amid checkpoints, resumes and resizing, and compare with an unbroken run.
 
 Then kill and stop a cache's writers, fill its disk and damage its files, under two runs that share it.
 The seed fixes the cases, the faults and the steps of checkpoints; the machine adds the timing.
@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import cache_faults
 from soak_cases import KINDS, WORKERS, Case, Reaper, fingerprint
 
-EPOCHS = 2
+EPOCHS = 3
 HANG_SECONDS = 90
 MOST_GROWTH_MIB = 32
 

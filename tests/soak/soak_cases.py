@@ -10,14 +10,18 @@ from dataclasses import dataclass
 import psutil
 
 import stoker
+from stoker.loader.data_loader import state_of
 from support import faults
+from support.resizing import RandomAutoscaler
 
-WORKERS, LENGTH = 2, 96
+WORKERS, MOST_WORKERS, LENGTH = 2, 4, 96
 MEAN_LIFE_SECONDS = 0.03
-MAPS = ("seeded", "unseeded", "free order")
+MAPS = ("seeded", "unseeded", "free order", "auto", "auto in free order")
+EARLY = ("next epoch", "next epoch in free order", "auto and next epoch")
 STREAMS = {"stateless stream": faults.FaultyStream, "stateful stream": faults.StatefulFaultyStream}
 KINDS = [
     *((kind, persistent) for kind in (*MAPS, *STREAMS) for persistent in (False, True)),
+    *((kind, True) for kind in EARLY),
     ("pipeline", False),
     ("pipeline in free order", False),
 ]
@@ -27,9 +31,9 @@ class Reaper:
     """Kills in two ways: a timer in the worker, which hits it at work, and SIGKILL from the trainer."""
 
     def __init__(self, seed):
-        self._seed, self._armed = seed, None
-        self._pids = multiprocessing.RawArray("q", WORKERS)
-        self._starts = multiprocessing.RawArray("q", WORKERS)
+        self._seed, self._armed, self.draws = seed, None, random.Random(seed)
+        self._pids = multiprocessing.RawArray("q", MOST_WORKERS)
+        self._starts = multiprocessing.RawArray("q", MOST_WORKERS)
 
     def enlist(self, worker, *, may_time=True):
         if self._armed == os.getpid():
@@ -70,12 +74,14 @@ class Case:
         if self.kind.startswith("pipeline"):
             return self._pipeline(dataset, reaper)
         is_seeded = self.seed % 2 if self.kind in STREAMS else self.kind != "unseeded"
-        return faults.loader(
+        is_auto = reaper and "auto" in self.kind  # the unbroken run has neither option
+        loader = faults.loader(
             dataset,
-            num_workers=WORKERS,
+            num_workers="auto" if is_auto else WORKERS,
+            prefetch_next_epoch=bool(reaper) and self.kind in EARLY,
             multiprocessing_context="fork",
             seed=self.seed if is_seeded else None,
-            shuffle=self.kind in MAPS,
+            shuffle=self.kind not in STREAMS,
             in_order=self.in_order,
             persistent_workers=self.persistent,
             prefetch_factor=(None, 2, 4)[self.seed % 3],
@@ -83,6 +89,9 @@ class Case:
             worker_init_fn=reaper and reaper.enlist,
             max_retries=1000,  # no sample is poison, however often chance strikes it
         )
+        if is_auto:  # an epoch is too short for the real one to change its mind
+            state_of(loader)._autoscaler = RandomAutoscaler(reaper.draws.random(), MOST_WORKERS)
+        return loader
 
     def _pipeline(self, dataset, reaper):
         def load(index):

@@ -54,11 +54,18 @@ class ScriptedExecutor:
         self.inboxes[worker].clear()
 
     def busy(self):
-        return [n for n, inbox in self.inboxes.items() if any(isinstance(each, Request) for each in inbox)]
+        return list(filter(self.busy_with, self.inboxes))
+
+    def busy_with(self, worker):
+        return [each for each in self.inboxes[worker] if isinstance(each, Request)]
 
     def start_worker(self, worker):
         self.loops[worker] = WorkerLoop(lambda: self.job, WorkerEnv(worker, self.num_workers))
         self.inboxes[worker] = deque()
+
+    def retire(self, worker):
+        del self.loops[worker], self.inboxes[worker]
+        self.events = [event for event in self.events if event.worker != worker]
 
     def send(self, worker, message):
         self.inboxes[worker].append(message)
@@ -77,6 +84,8 @@ class ScriptedExecutor:
         self.loops[worker].env.status.cancel_before(generation)
 
     def activity(self, worker):
+        while (inbox := self.inboxes[worker]) and not self.busy_with(worker):  # an added worker starts
+            self.loops[worker].start_pass(inbox.popleft())
         return self.loops[worker].env.status.read()
 
     def kill(self, worker):

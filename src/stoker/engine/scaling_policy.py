@@ -15,14 +15,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _WAITING = 0.02  # of the loop; less is not worth a worker
-_AS_GOOD = 0.95  # of another count's rate
+_AS_GOOD, _NOISE = 0.97, 0.08  # of another count's rate, less the second for what one window may be off
+_SLACK = 0.03  # the present count is left for a larger one only if it falls short by this much more
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
+_PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
 _HEADROOM = 1.1
 _SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
 _MOST_GROWTH = 4
 _CHANGE = 1.6  # by this factor in a batch's cost or in the trainer's step, the work is other work
 _KEPT, _RECENT, _TO_SHRINK = 16, 4, 3  # windows
-_FIRST_DOUBT_SECONDS = 60.0  # until a step that did not help is tried again; it doubles each time
+_FIRST_DOUBT_SECONDS = 60.0  # until other counts are tried again; it doubles each time
 _ERROR, _MOST_TASKS = 0.15, 200  # a window's mean cost is known within the first, or from the second
 
 
@@ -42,6 +44,13 @@ class Window(NamedTuple):
     def since(self, earlier: Window) -> Window:
         return Window(*map(operator.sub, self, earlier))
 
+    def with_tasks_of(self, other: Window) -> Window:
+        return self._replace(
+            tasks=other.tasks,
+            task_seconds=other.task_seconds,
+            task_seconds_squared=other.task_seconds_squared,
+        )
+
     @property
     def rate(self) -> float:
         return self.batches / self.seconds
@@ -51,6 +60,13 @@ class Window(NamedTuple):
         """A worker's seconds for a batch, if it had a core whenever it wanted one."""
         running = 1 - self.queued / self.measured if self.measured else 1.0
         return max(self.task_seconds / self.tasks * max(running, 0.1), 1e-7)
+
+    @property
+    def variation(self) -> float:
+        """The standard deviation of a task's seconds, as a share of their mean."""
+        return math.sqrt(
+            max(self.task_seconds_squared * self.tasks / max(self.task_seconds**2, 1e-18) - 1, 0)
+        )
 
     @property
     def step(self) -> float:
@@ -90,10 +106,11 @@ class _Trial:
         """The median, so that one hiccup buys no worker."""
         return statistics.median_low(window.waited / window.seconds for window in self.recent)
 
-    def is_as_good_as(self, other: _Trial) -> bool:
-        if self.waiting <= _WAITING:
+    def is_as_good_as(self, other: _Trial, slack: float = 0.0) -> bool:
+        if self.waiting <= _WAITING or self.total.rate > (1 + _NOISE) * other.total.rate:
             return True
-        return self.total.rate >= _AS_GOOD * other.total.rate and other.waiting >= self.waiting / 2
+        share = _AS_GOOD - slack - _NOISE / math.sqrt(min(len(self.windows), len(other.windows)))
+        return self.total.rate >= share * other.total.rate and other.waiting >= self.waiting / 2
 
 
 class ScalingPolicy:
@@ -109,12 +126,8 @@ class ScalingPolicy:
 
     def least_batches(self) -> int:
         """For a window. Uneven costs need more."""
-        trial, least = self._trials.get(self.count), 2 * self.count
-        if trial is None:
-            return least
-        seen = trial.total
-        spread = seen.task_seconds_squared * seen.tasks / max(seen.task_seconds**2, 1e-18) - 1
-        return max(least, min(math.ceil(spread / _ERROR**2), _MOST_TASKS))
+        variation = trial.total.variation if (trial := self._trials.get(self.count)) else 0.0
+        return max(2 * self.count, min(math.ceil((variation / _ERROR) ** 2), _MOST_TASKS))
 
     def limit_to(self, most: int) -> None:
         if most < self.count:
@@ -137,9 +150,14 @@ class ScalingPolicy:
     def _record(self, window: Window) -> _Trial | None:
         trial, odd, self._odd = self._trials.get(self.count), self._odd, None
         if trial is None:
+            # More workers make no batch cheaper, so then the work has changed along with the count.
+            known, bound = self._trials.items(), _CHANGE * window.cost
+            self._trials = {n: each for n, each in known if n > self.count or each.total.cost < bound}
             trial = self._trials[self.count] = _Trial(window)
         elif not self._differs(window, trial.first):
-            trial.add(_total([odd, window]) if odd else window)
+            # A slow sample is part of the work. A pause of the trainer, as for a checkpoint, is not.
+            is_kept = odd and odd.seconds - odd.waited < _CHANGE * max(odd.waited, odd.batches * window.step)
+            trial.add(_total([odd, window]) if odd and is_kept else window)
         elif odd is None:
             self._odd = window
             return None
@@ -150,8 +168,7 @@ class ScalingPolicy:
         self._steady_seconds += window.seconds
         if self._steady_seconds > self._doubt_seconds:  # storage may have come to serve more readers
             self._doubt_seconds, self._steady_seconds = 2 * self._doubt_seconds, 0.0
-            self._trials = {count: each for count, each in self._trials.items() if count <= self.count}
-            self._returns = 0
+            self._trials, self._returns = {self.count: trial}, 0
         return trial
 
     def _differs(self, window: Window, known: Window) -> bool:
@@ -163,20 +180,23 @@ class ScalingPolicy:
         count, trials, seen = self.count, self._trials, trial.total
         is_sure = self._windows_here >= _TO_SHRINK * 2**self._returns
         smaller = [each for each in trials if each < count]
-        if good := [each for each in smaller if all(map(trials[each].is_as_good_as, trials.values()))]:
+        rivals = trials.values() if trial.waiting > _WAITING else [trial]
+        if good := [each for each in smaller if all(map(trials[each].is_as_good_as, rivals))]:
             return min(good) if is_sure else count
 
+        # Where workers hold each other up, as behind a lock, a batch costs more than it need.
+        totals = [each.total for each in trials.values()]
+        cost = min(seen.cost, *(each.cost * (1 + 2 * seen.variation / each.tasks**0.5) for each in totals))
         if trial.waiting > _WAITING:
             grown = math.ceil(count * min(_HEADROOM / max(1 - trial.waiting, 1e-9), _MOST_GROWTH))
             larger = [each for each in trials if each > count]
-            if better := [each for each in larger if not trial.is_as_good_as(trials[each])]:
+            if better := [each for each in larger if not trial.is_as_good_as(trials[each], _SLACK)]:
                 chosen = max(count, min(grown, most, math.ceil(math.sqrt(count * min(better)))))
-                return chosen if is_sure or not self._returns else count
-            if not larger and seen.task_seconds >= _BUSY * count * seen.seconds and count < most:
+                return chosen if is_sure else count
+            is_busy = seen.task_seconds >= _BUSY * count * seen.seconds
+            if not larger and is_busy and cost >= _PRODUCTIVE * seen.cost and count < most:
                 return min(grown, most)
 
-        # Where workers hold each other up, as behind a lock, a batch costs more than it need.
-        cost = min(each.total.cost for each in trials.values())
         needed = max(cost * window.rate for window in trial.recent)
         enough, too_few = math.ceil(needed * _HEADROOM) if needed > 1 else 1, max(smaller, default=0)
         if enough <= too_few:  # idle workers are of use too, as among slow samples

@@ -67,6 +67,7 @@ class Autoscaler:
         self._stats, self._survey, self._policy = stats, _Survey(thread), ScalingPolicy()
         self._most = self._most_useful = MOST_AUTO_WORKERS
         self._opened: Window | None = None  # the totals when the present window began
+        self._latest = Window()
         self._closes_at = 0  # the earliest batch at which it may end
         self._settled_at = 1  # the batch from which measurements are of the present count
         self._pass_opened: Window | None = None
@@ -132,8 +133,11 @@ class Autoscaler:
         if opened is None or stats.loop_seconds - opened.seconds < _WINDOW_SECONDS:
             return
         window = stats.totals().since(opened)
+        if not window.tasks:  # the workers have loaded so far ahead that they rest
+            window = window.with_tasks_of(self._latest)
         if capacity is None or stats.batches < self._closes_at or not window.tasks:
             return
+        self._latest = window
         self._policy.observe(window, capacity.cores, self._most_within(capacity))
         self._open_window()
         if self.count != count:

@@ -147,7 +147,7 @@ class IteratedBatches(Batches):
 
     def saved(self, progress: Progress) -> tuple[Progress, SamplerCursor | None, list[Any]]:
         # No lock, so that a signal handler can save: each of these is replaced whole.
-        start = self._serialized_start = self._serialized_start or serialize(vars(self._reader.start))
+        start = self._serialized_start = self._serialized_start or serialize(self._start_to_save())
         generators = self._generators_before_read or self.source.generator_states()
         reads, digest = self._reads
         if reads <= self._free:  # how far a pure sampler has been read depends on timing
@@ -161,6 +161,10 @@ class IteratedBatches(Batches):
         ]
         cursor = SamplerCursor(start, self._start_states, present.number, present.digest, serialize(owed))
         return progress._replace(sampler=present), cursor, generators
+
+    def _start_to_save(self) -> dict[str, Any]:
+        """A pure sampler's substitutes show how far it has been read, and a resume finds them again."""
+        return vars(self._reader.start) | ({"earlier": []} if self._free == math.inf else {})
 
     def _pace_to(self, reads: int) -> None:
         start = self._reader.start

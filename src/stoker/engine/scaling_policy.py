@@ -51,6 +51,11 @@ class Window(NamedTuple):
             task_seconds_squared=other.task_seconds_squared,
         )
 
+    def sustained_by(self, workers: int) -> Window:
+        """With the waiting that was only put off, by using up what had been loaded ahead."""
+        put_off = max(0.0, self.batches * self.task_seconds / self.tasks / workers - self.seconds)
+        return self._replace(seconds=self.seconds + put_off, waited=self.waited + put_off)
+
     @property
     def rate(self) -> float:
         return self.batches / self.seconds
@@ -135,7 +140,7 @@ class ScalingPolicy:
 
     def observe(self, window: Window, cores: float, most: int) -> None:
         """Take in a window at the present count, and choose the next: `most` at most, within `cores`."""
-        if trial := self._record(window):
+        if trial := self._record(window.sustained_by(self.count)):
             fitting = min(cores / trial.total.cores_a_worker + 0.2, 1 << 20)
             choice = self._choose(trial, max(1, min(most, int(fitting))))
             if self.count > _SURPLUS * fitting and self._windows_here >= _TO_SHRINK:
@@ -193,7 +198,7 @@ class ScalingPolicy:
             if better := [each for each in larger if not trial.is_as_good_as(trials[each], _SLACK)]:
                 chosen = max(count, min(grown, most, math.ceil(math.sqrt(count * min(better)))))
                 return chosen if is_sure else count
-            is_busy = seen.task_seconds >= _BUSY * count * seen.seconds
+            is_busy = seen.rate * seen.task_seconds / seen.tasks >= _BUSY * count
             if not larger and is_busy and cost >= _PRODUCTIVE * seen.cost and count < most:
                 return min(grown, most)
 

@@ -213,7 +213,7 @@ def test_the_mixin_must_come_first():
         type("Wrong", (Trainer, StokerTrainerMixin), {})
 
 
-@pytest.mark.parametrize("name", ["num_workers", "sede"])
+@pytest.mark.parametrize("name", ["persistent_workers", "sede"])
 def test_an_option_that_is_not_stokers_is_named(tmp_path, name):
     with pytest.raises(ValueError, match=f"cannot hold {name}.*TrainingArguments"):
         StokerTrainer(Net(), arguments(tmp_path), stoker_options={name: 1})

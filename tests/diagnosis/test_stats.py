@@ -18,6 +18,7 @@ from stoker.diagnostics.bottleneck import Circumstances, explained
 from stoker.diagnostics.counters import ConsumerCounters, Slow, Slowest
 from stoker.diagnostics.stats import Stats
 from stoker.fetch import probe
+from support import faults
 
 EXECUTORS = [{}, {"num_workers": 2}, {"num_workers": 2, "executor": "thread"}, {"concurrency": 4}]
 
@@ -284,3 +285,15 @@ def test_prefetch_blames_a_slow_source():
     with stoker.prefetch(map(pause, range(20))) as items:
         list(items)
         assert "the source" in items.stats().bottleneck
+
+
+@pytest.mark.fork
+def test_a_persistent_workers_replacement_is_not_taken_for_a_repeated_generator(tmp_path):
+    dataset = faults.Faulty(faults.Fault(tmp_path, "exit", index=0))
+    (tmp_path / "exit-fetch-0-0").touch()  # as if it had struck, for the first epoch
+    with faults.loader(dataset, persistent_workers=True, worker_init_fn=dataset.start) as loader:
+        list(loader)
+        (tmp_path / "exit-fetch-0-0").unlink()
+        list(loader)
+        assert loader.stats().restarts == 1
+        assert "shared-generator" not in [finding.kind for finding in loader.stats().findings]

@@ -302,6 +302,8 @@ def _scenarios():
     yield "lightning: auto, rebuilt", partial(resumes, lightning_rebuilds_auto, AUTO)
     in_order = replace(AUTO, options={**AUTO.options, "shuffle": False})
     yield "fabric: early work, unshuffled", partial(early_work_is_kept, fabric_loop, in_order)
+    yield "accelerate: early work, unshuffled", partial(early_work_is_kept, accelerate_loop, in_order)
+    yield "accelerate: auto, unshuffled", partial(resumes, accelerate_loop, in_order)
     yield "auto on one rank alone", auto_on_one_rank_alone
     yield "auto without sharding", auto_without_sharding
     yield "transformers: auto, after a look on the first rank", transformers_first_rank_looks_ahead

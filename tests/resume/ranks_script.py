@@ -3,7 +3,9 @@
 import itertools
 import json
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,9 +50,15 @@ def save(folder):
             stoker.DataLoader(
                 Noisy(SIZE), sampler=stoker.DistributedSampler(range(SIZE), 1, 0), num_workers="auto"
             )
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        of_one_rank = PER_RANK["own shuffle"]().state_dict()
+    dist.broadcast_object_list(states := [of_one_rank])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        (grown := PER_RANK["own shuffle"]()).load_state_dict(states[0], strict=False)
     loaders = {name: build() for name, build in (PORTABLE | PER_RANK).items()}
     fresh_keys = {name: list(loader.state_dict()) for name, loader in loaders.items()}
-    iterators, report = {}, {}
+    iterators, report = {}, {"seed from one rank": grown.seed}
     for name, loader in loaders.items():
         loader.set_epoch(1)
         iterators[name] = iter(loader)

@@ -67,6 +67,10 @@ def test_ranks_that_share_out_no_order_keep_their_own_drawn_seed(saved, name):
     assert indices(saved[0][name]["resumed"]) != indices(saved[1][name]["resumed"])
 
 
+def test_one_ranks_drawn_seed_does_not_give_all_the_same_batches(saved):
+    assert saved[0]["seed from one rank"] != saved[1]["seed from one rank"]
+
+
 def test_another_ranks_stream_is_refused(saved):
     assert "rank differs (saved: 1, present: 0)" in saved[0]["stream"]["refusal"]
 

@@ -48,8 +48,13 @@ class WorkerProbe:
         self._slow: list[tuple[float, int]] = []
         self._has_timed = False  # a sample of the present batch
 
-    def start_comparing(self, generators: Callable[[], Mapping[str, Any]], env: WorkerEnv) -> None:
-        """Before a new worker's first pass. `generators` gives the private ones that it has now."""
+    def start_comparing(
+        self, generators: Callable[[], Mapping[str, Any]], env: WorkerEnv, *, is_carried: bool
+    ) -> None:
+        """Before a new worker's first pass. `generators` gives the private ones that it has now.
+
+        With `is_carried` it goes on from a persistent worker's last epoch, and so shares that one's origin.
+        """
         config = self._config
         self._has_peers = env.num_workers > 1
         if not env.own_process or not (config.is_stream or config.seed is None):
@@ -57,7 +62,7 @@ class WorkerProbe:
         # The global ones differ by worker and epoch, unless the user's code seeds them.
         also = GLOBAL_GENERATORS if config.worker_init_fn and config.seed is None else {}
         self._private_generators = generators
-        if config.hints.compares_generators:
+        if config.hints.compares_generators and not is_carried:
             with contextlib.suppress(Exception):
                 self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_stream)
         if self._has_peers and self.info_reads is not None:

@@ -105,7 +105,9 @@ class LoaderRunner(ABC):
         self.probe.stop_comparing()
         if was_new:
             inner = self.inner
-            self.probe.start_comparing(lambda: inner.contents.generators, self.env)
+            opening = config.state.opening
+            is_carried = self.env.own_process and bool(opening.generators or opening.inner)
+            self.probe.start_comparing(lambda: inner.contents.generators, self.env, is_carried=is_carried)
         load = (was_new and self.env.own_process) or config.is_resumed or config.is_replacement
         if self.env.own_process and (
             self.config.rewinds or (self.config.is_stateful and not self.config.is_stream)

@@ -353,11 +353,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             saved = loader_format.from_state(
                 state, config.rank, lambda kind, text: with_message(kind, text, {})
             )
-            if (
-                isinstance(self.seed, drawn_seed.DrawnSeed)
-                and type(seed := saved.identity.get("seed")) is int
-            ):
-                drawn_seed.replace(self, seed, is_shared=saved.is_portable)
+            if isinstance(self.seed, drawn_seed.DrawnSeed):
+                drawn_seed.adopt(self, saved)
                 config = Config(self)
             fitted, problems = reshard.fit(saved, config)
         except StateMismatch as problem:
@@ -373,7 +370,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             for iterator in list(shared.iterators):
                 iterator.stop(deadline.left(), reason, rewind=False)
             shared.position.load(fitted, config, strict=strict)
-            if (kept := torch_private.persistent_iterator(self)) and kept.config.seed != config.seed:
+            kept = torch_private.persistent_iterator(self)
+            if kept is not None and kept.config.seed != config.seed:
                 torch_private.keep_iterator(self, None)
         return fitted is not None
 

@@ -33,6 +33,7 @@ from stoker.state.user_states import takes_epoch
 DRAWS_AT_START = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _EPOCH_NAMES = ("epoch", "_epoch")
 _PURE = (*DRAWS_AT_START, SequentialSampler, DistributedSampler, tuple, range)
+_DEALT_IN_ORDER = ["BatchSamplerShard", "BatchSampler", "SequentialSampler"]  # by Accelerate, among the ranks
 
 
 class IndexSource:
@@ -119,7 +120,7 @@ class IndexSource:
     def free_batches(self) -> float:
         """How many batches can be read early without anyone being able to tell."""
         sampler = self.iterable
-        if type(sampler) not in _PURE:
+        if not self._is_pure:
             return 0
         if type(sampler) is not RandomSampler or sampler.generator is None:
             return math.inf
@@ -130,8 +131,11 @@ class IndexSource:
     @property
     def can_be_foreseen(self) -> bool:
         """In a seeded pass, another epoch's order can be known without touching a sampler."""
-        is_pure = type(self.iterable) in _PURE and getattr(self.iterable, "generator", None) is None
-        return self.is_indexed or is_pure
+        return self.is_indexed or (self._is_pure and getattr(self.iterable, "generator", None) is None)
+
+    @property
+    def _is_pure(self) -> bool:
+        return type(self.iterable) in _PURE or [type(link).__name__ for link in self.chain] == _DEALT_IN_ORDER
 
     def copy_at(self, epoch: int) -> IndexSource:
         """Of one that `can_be_foreseen`: as it would be after `set_epoch`."""

@@ -111,8 +111,8 @@ def test_the_memory_goes_with_a_dropped_loader_or_pipeline(kept):
 def test_closing_frees_the_pages_of_a_file_that_is_still_in_use_elsewhere(kept):
     with stoker.DataLoader(Stamped(), 2, num_workers=1) as loader:
         run_epoch(loader)
-        (files,) = segment_store._stored
-        with open(os.dup(files[0].fileno()), "rb") as copy:
+        (file,) = segment_store._stored
+        with open(os.dup(file.fileno()), "rb") as copy:
             assert os.fstat(copy.fileno()).st_blocks
             loader.close()
             assert not os.fstat(copy.fileno()).st_blocks
@@ -237,13 +237,25 @@ def test_the_memory_does_not_grow_from_epoch_to_epoch(kept):
     def mapped_bytes():
         return sum(len(addresses) for addresses, _ in mappings())
 
-    before, most = mapped_bytes(), 0
+    before, most, files = mapped_bytes(), 0, {}
     with stoker.DataLoader(Stamped(), 2, num_workers=2) as loader:
         for _ in range(12):
-            for _ in loader:  # the last batch is still held when the next workers are forked
+            for _batch in loader:  # the last batch is still held when the next workers are forked
                 most = max(most, mapped_bytes() - before)
-            assert sum(kept().values()) <= 2 * SEGMENT
+            files |= kept()
+    assert sum(files.values()) == 3 * SEGMENT  # the worker of the last batch has two, in turn
     assert most < 4 * SEGMENT
+
+
+@pytest.mark.fork
+def test_a_batch_kept_from_each_epoch_costs_few_descriptors_and_stays_intact(kept, system):
+    dataset, held = Stamped(size=4), []
+    with stoker.DataLoader(dataset, 2, num_workers=1) as loader:
+        for dataset.stamp in range(12):
+            held.append(list(loader)[1][0])
+        assert len(kept()) == segment_store.WORKER_FILES
+    assert not kept()
+    assert [batch[:, -1].tolist() for batch in held] == [[1000 * n + 2, 1000 * n + 3] for n in range(12)]
 
 
 @pytest.mark.fork

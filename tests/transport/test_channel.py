@@ -21,6 +21,7 @@ from stoker.transport.arena_reader import release_forked_holds
 from stoker.transport.channel import Channel
 from stoker.transport.codec import decode, encode
 from stoker.transport.names import Peer
+from stoker.transport.segments import create_file
 
 SIZE = 100_000
 linux_only = pytest.mark.skipif(
@@ -442,6 +443,7 @@ def test_a_reply_and_a_request_cost_the_trainer_five_calls(ends):
 def test_making_a_blocks_pages_huge_changes_no_neighbour(ends, before, monkeypatch):
     monkeypatch.setattr(arenas, "_IDLE_BYTES", 0)
     monkeypatch.setattr(arenas, "_IDLE_MESSAGES", 0)
+    ends[0].arena.adopt([create_file(16 << 20)])
     first, large, last = (pass_on(ends, full(n, size)) for n, size in [(1, before), (2, 5 << 20), (3, SIZE)])
     place = large.data_ptr()
     del large

@@ -70,7 +70,7 @@ class Arena:
         self._unused: list[int] = []  # the bytes left at the end of each segment
         self._descriptors: dict[int, int] = {}  # by segment, for as long as they are needed
         self._announced = 0  # the segments that `end_message` has returned
-        self._frees_only_ends = False
+        self._frees_only_ends = self._has_adopted = False
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)  # by capacity, latest last
         self._emptied: defaultdict[int, list[BlockRef]] = defaultdict(list)  # free, and without pages
         self._dropped: deque[BlockRef] = deque()
@@ -80,7 +80,12 @@ class Arena:
         self._pid = os.getpid()
 
     def adopt(self, descriptors: list[int]) -> None:
-        """Use the files of a former arena, whose pages are there already. It owns the descriptors."""
+        """Use the files of a former arena, whose pages are there already. It owns the descriptors.
+
+        Only such an arena asks for huge pages. They save little where a block is mapped once, and getting
+        them can take long: the kernel may have to compact memory, or a hypervisor to supply it.
+        """
+        self._has_adopted = True
         # Smallest first, so that a small block does not take the room of a large one.
         for descriptor in sorted(descriptors, key=lambda descriptor: os.fstat(descriptor).st_size):
             os.set_inheritable(descriptor, False)
@@ -100,7 +105,8 @@ class Arena:
                     ref = emptied.pop() if (emptied := self._emptied[capacity]) else self._carve(capacity)
             except OSError:
                 return None
-            self.segments[ref[0]].populate(ref[1], size, capacity)
+            if self._has_adopted:
+                self.segments[ref[0]].populate(ref[1], size, capacity)
         else:
             if block.ref[2] == size:
                 return block

@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 
 from stoker.transport.arena import BlockRef, capacity_for
-from stoker.transport.segment_store import WORKER_FILES, SegmentFile, SegmentStore, limit_open_files
+from stoker.transport.segment_store import WORKER_FILES, Holder, Keep, SegmentFile, limit_open_files
 from stoker.transport.segments import Segment
 
 # Held strongly: the garbage collector clears weak references that are themselves garbage, and a reader
@@ -58,6 +58,10 @@ class BlockUse(weakref.ref):  # type: ignore[type-arg]
     __hash__, __eq__ = object.__hash__, object.__eq__  # an array has no hash
     forks: tuple[_Fork, ...] | None  # the children that share it; None until `decode` delivers it
 
+    def is_alive(self) -> bool:
+        """As a `Holder`, it lasts until `ArenaReader._free` has removed it."""
+        return True
+
     def is_in_a_child(self) -> bool:
         return any(fork.is_alive() for fork in self.forks or ())
 
@@ -82,46 +86,49 @@ class ArenaReader:
         if len(files) > self._most_files or not limit_open_files():
             files.pop(min(files, key=lambda number: files[number].size)).close()
 
-    def close(self, store: SegmentStore | None = None) -> None:
+    def close(self, keep: Keep | None = None) -> None:
         """The peer is gone: free what is not in use now, and the rest as its arrays die.
 
-        Segments with no block in use go to the `store` instead. Give one only if the peer has exited.
+        `keep` gets the files, and those with no block in use keep their pages. The peer must have exited.
         """
         segments, self.segments = self.segments, []
         try:
             if os.getpid() == self._pid and segments:
-                self._release(segments, store)
+                self._release(segments, self._files if keep else {})
+                if keep:
+                    files, self._files = self._files, {}
+                    keep(list(files.values()))
         finally:
             while self._files:
                 self._files.popitem()[1].close()
 
-    def _release(self, segments: list[Segment], store: SegmentStore | None) -> None:
+    def _release(self, segments: list[Segment], kept: dict[int, SegmentFile]) -> None:
         uses = sorted((ref, use, use()) for use, ref in list(self.in_use.items()))
         self.in_use = {use: ref for ref, use, array in uses if array is not None}
         self.ended.clear()
         self.in_children.clear()
         starts = [0] * len(segments)
         for (number, offset, size), use, array in uses:
+            holders = kept[number].holders if number in kept else set()
             if array is not None or use.is_in_a_child():  # what a child outlives goes with its segment
                 segments[number].discard(starts[number], offset - starts[number])
                 starts[number] = offset + capacity_for(size)
+                holders.update(use.forks or ())
             if array is not None:
-                weakref.finalize(array, self._free, use, segments[number]).atexit = False
-        unused = []
+                holders.add(use)
+                weakref.finalize(array, self._free, use, segments[number], holders).atexit = False
         for number, (segment, start) in enumerate(zip(segments, starts, strict=True)):
-            if store and not start and number in self._files:
-                unused.append(number)
-            else:
+            if start or number not in kept:
                 segment.discard(start, segment.size - start)
-        if store and unused:
-            store.put(list(map(self._files.pop, unused)))
         if not self.in_use:
             _readers.discard(self)
 
-    def _free(self, use: BlockUse, segment: Segment) -> None:
+    def _free(self, use: BlockUse, segment: Segment, holders: set[Holder]) -> None:
         _, offset, size = self.in_use.pop(use)
         if os.getpid() == self._pid and not use.is_in_a_child():
             segment.discard(offset, capacity_for(size))
+        holders.update(use.forks or ())
+        holders.discard(use)  # only now, since a new worker may then write to the block
         use.forks = None
         self.ended.clear()
         if not self.in_use:

@@ -24,7 +24,7 @@ import numpy as np
 
 from stoker.transport.arena import Arena, Block, BlockRef
 from stoker.transport.arena_reader import ArenaReader, BlockUse
-from stoker.transport.segment_store import SegmentStore
+from stoker.transport.segment_store import Keep
 from stoker.transport.segments import UINT8
 
 _LENGTH = struct.Struct("<Q")
@@ -168,12 +168,12 @@ class Channel:
             messages.append(pickle.loads(body or buffers.pop()[0], buffers=buffers))
         return messages
 
-    def close(self, store: SegmentStore | None = None) -> None:
+    def close(self, keep: Keep | None = None) -> None:
         """Call once the peer is gone. Messages that were received stay valid.
 
-        With `keeps_files`, a `store` gets the peer's unused segments. The peer must have exited.
+        With `keeps_files`, `keep` gets the files of the peer's segments. The peer must have exited.
         """
         self.socket.close()
         self._outbox.clear()
         self.arena.close()
-        self._reader.close(store)
+        self._reader.close(keep)

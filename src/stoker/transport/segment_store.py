@@ -2,8 +2,8 @@
 
     worker's Arena --announce--> trainer's ArenaReader --put--> SegmentStore --take--> a new worker's Arena
 
-A file is put here only once its worker has exited and no batch is left in it, so it has one writer at a time.
-The bounds are for the whole process, since a program may have many loaders. The oldest files go first.
+A file is put only once its worker has exited, and taken only once no batch is left in it, here or in a forked
+child. The bounds are for the whole process, since a program may have many loaders. The oldest files go first.
 """
 
 from __future__ import annotations
@@ -12,16 +12,24 @@ import io
 import math
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from stoker.rank_share import rank_share
 
-WORKER_FILES, _WORKER_BYTES = 8, 512 << 20  # the most that one worker leaves
+WORKER_FILES, _WORKER_BYTES = 8, 512 << 20  # the most that is kept for one worker
 _MEMORY_SHARE, _DESCRIPTOR_SHARE = 1 / 16, 1 / 8
 
 _open: set[SegmentFile] = set()
-# Oldest first. Whoever pops an entry owns its files: a lock could deadlock in a finalizer.
-_stored: dict[tuple[SegmentFile, ...], SegmentStore] = {}
+# The store and the worker of each, oldest first. Whoever pops a file owns it: a finalizer can take no lock.
+_stored: dict[SegmentFile, tuple[SegmentStore, int]] = {}
+
+
+class Holder(Protocol):
+    """A batch in a file, or a forked child that shares one."""
+
+    def is_alive(self) -> bool: ...
 
 
 class SegmentFile(io.FileIO):
@@ -31,72 +39,77 @@ class SegmentFile(io.FileIO):
         super().__init__(descriptor, "r+")
         os.set_inheritable(descriptor, False)
         self.size = os.fstat(descriptor).st_size
+        self.holders: set[Holder] = set()  # since its worker exited
         _open.add(self)
+
+    def is_held(self) -> bool:
+        return any(holder.is_alive() for holder in self.holders.copy())
 
     def close(self) -> None:
         _open.discard(self)
         super().close()
 
-    def free(self) -> None:
-        """Close it and give its pages back, even where a forked child still maps them."""
-        with suppress(OSError, ValueError), self:
-            self.truncate(0)
+
+Keep = Callable[[list[SegmentFile]], None]  # `SegmentStore.put`, for one worker
+
+
+class SegmentStore:
+    """One loader's files, by the number of the worker that left them. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._is_closed = False
+
+    def put(self, worker: int, files: list[SegmentFile]) -> None:
+        """Add files, and free what passes a bound: of a worker's, first the held ones, then the small."""
+        _stored.update(dict.fromkeys(files, (self, worker)))
+        own = sorted(self._files_of(worker), key=lambda file: (not file.is_held(), file.size))
+        for file in own[:-WORKER_FILES]:
+            _free(file)
+        _limit_bytes(own[-WORKER_FILES:], _WORKER_BYTES)
+        _limit_bytes(list(_stored), rank_share().memory * _MEMORY_SHARE)
+        if self._is_closed:
+            self.close()
+
+    def take(self, worker: int) -> list[SegmentFile]:
+        """The files for a new worker, which the caller closes or puts back."""
+        free = [file for file in self._files_of(worker) if not file.is_held()]
+        return [file for file in free[:WORKER_FILES] if _stored.pop(file, None) is not None]
+
+    def close(self) -> None:
+        """Free its files, and any that are put later."""
+        self._is_closed = True
+        for file, (store, _) in _stored.copy().items():
+            if store is self:
+                _free(file)
+
+    def _files_of(self, worker: int) -> list[SegmentFile]:
+        return [file for file, owner in _stored.copy().items() if owner == (self, worker)]
 
 
 def limit_open_files() -> bool:
     """Free stored files while too many are open. False if that is not enough."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     most = math.inf if limit == resource.RLIM_INFINITY else limit * _DESCRIPTOR_SHARE
-    for kept in list(_stored):
+    for file in list(_stored):
         if len(_open) > most:
-            _free(kept)
+            _free(file)
     return len(_open) <= most
 
 
-class SegmentStore:
-    """One loader's files, in a set for each former worker. Any thread may use it."""
-
-    def __init__(self) -> None:
-        self._is_closed = False
-
-    def put(self, files: list[SegmentFile]) -> None:
-        """Keep the largest that fit the bounds, and free the others."""
-        most, fitting = rank_share().memory * _MEMORY_SHARE, list[SegmentFile]()
-        room = min(_WORKER_BYTES, most)
-        for file in sorted(files, key=lambda file: -file.size):
-            if file.size <= room:
-                fitting.append(file)
-                room -= file.size
-            else:
-                file.free()
-        if fitting:
-            _stored[tuple(fitting)] = self
-        for kept in reversed(list(_stored)):
-            most -= sum(file.size for file in kept)
-            if most < 0:
-                _free(kept)
-        if self._is_closed:
-            self.close()
-
-    def take(self) -> list[SegmentFile]:
-        """The files for one new worker, which the caller closes or puts back."""
-        for kept, store in _stored.copy().items():
-            if store is self and _stored.pop(kept, None) is not None:
-                return list(kept)
-        return []
-
-    def close(self) -> None:
-        """Free its files, and any that are put later."""
-        self._is_closed = True
-        for kept, store in _stored.copy().items():
-            if store is self:
-                _free(kept)
+def _limit_bytes(files: list[SegmentFile], room: float) -> None:
+    """Keep those that fit, from the last to the first."""
+    for file in reversed(files):
+        if file.size <= room:
+            room -= file.size
+        else:
+            _free(file)
 
 
-def _free(kept: tuple[SegmentFile, ...]) -> None:
-    if _stored.pop(kept, None) is not None:
-        for file in kept:
-            file.free()
+def _free(file: SegmentFile) -> None:
+    if _stored.pop(file, None) is not None:
+        with suppress(OSError), file:
+            if not file.is_held():
+                file.truncate(0)  # a forked child may still map it, which would keep its pages
 
 
 def _close_in_child() -> None:

@@ -62,7 +62,8 @@ def main(
         return loaded
 
     channel = Channel(connection)
-    channel.arena.adopt(descriptors[2 if isinstance(job, job_pickle.Contents) else 1 :])
+    if segments := descriptors[2 if isinstance(job, job_pickle.Contents) else 1 :]:
+        channel.arena.adopt(segments)
     env = WorkerEnv(worker_id, num_workers, True, reporter.status, channel.arena)
     loop = EncodingLoop(load_job, env, channel.arena.place)
     try:

@@ -226,7 +226,7 @@ class WorkerHandle:
             self.inspector = Inspector(status_file, partial(refresh.send, b".", _QUIETLY))
             self.channel = Channel(connection, keeps_files=store is not None)
             # A former worker's. They stay open until this one is heard from: see `WorkerEnds`.
-            self.segment_files = store.take() if store else []
+            self.segment_files = store.take(worker) if store else []
             ours.callback(_close_each, self.segment_files)
             segments = [file.fileno() for file in self.segment_files]
             socket.send_fds(connection, [b"."], [status_file.fileno(), *launcher.descriptors, *segments])
@@ -261,12 +261,12 @@ class WorkerHandle:
         """Make sure that the process is gone, and free or store what it held. It may be called again."""
         self.process.send_signal()
         is_gone = self.process.wait(_REAP_SECONDS)
-        if self.process.exit_code != 0:  # it may still write, or have died for want of memory
-            store = None
-        self.channel.close(store)
-        if store and self.segment_files:
+        # Any other may still write, or have died for want of memory.
+        keep = partial(store.put, self.worker) if store and self.process.exit_code == 0 else None
+        self.channel.close(keep)
+        if keep and self.segment_files:
             unused, self.segment_files[:] = self.segment_files[:], []
-            store.put(unused)
+            keep(unused)
         self._files.close()
         return is_gone
 

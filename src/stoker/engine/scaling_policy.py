@@ -19,12 +19,13 @@ _AS_GOOD, _NOISE = 0.97, 0.08  # of another count's rate, less the second for wh
 _SLACK = 0.03  # the present count is left for a larger one only if it falls short by this much more
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
 _PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
+_MOST_RESERVE = 1.5
 _HEADROOM = 1.1
 _SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
 _MOST_GROWTH = 4
 _CHANGE = 1.6  # by this factor in a batch's cost or in the trainer's step, the work is other work
 _KEPT, _RECENT, _TO_SHRINK = 16, 4, 3  # windows
-_FIRST_DOUBT_SECONDS = 60.0  # until other counts are tried again; it doubles each time
+_FIRST_RETRY_SECONDS = 60.0  # until other counts are tried again; it doubles each time
 _ERROR, _MOST_TASKS = 0.15, 200  # a window's mean cost is known within the first, or from the second
 
 
@@ -45,16 +46,24 @@ class Window(NamedTuple):
         return Window(*map(operator.sub, self, earlier))
 
     def with_tasks_of(self, other: Window) -> Window:
-        return self._replace(
-            tasks=other.tasks,
-            task_seconds=other.task_seconds,
-            task_seconds_squared=other.task_seconds_squared,
-        )
+        """As many as its batches, at the other's costs."""
+        scale = self.batches / other.tasks
+        seconds, squared = scale * other.task_seconds, scale * other.task_seconds_squared
+        return self._replace(tasks=self.batches, task_seconds=seconds, task_seconds_squared=squared)
 
     def sustained_by(self, workers: int) -> Window:
-        """With the waiting that was only put off, by using up what had been loaded ahead."""
-        put_off = max(0.0, self.batches * self.task_seconds / self.tasks / workers - self.seconds)
-        return self._replace(seconds=self.seconds + put_off, waited=self.waited + put_off)
+        """As it would be if no more and no less were loaded ahead at its end than at its start."""
+        own = self.seconds - self.waited
+        if self.tasks > self.batches:
+            loading = self.seconds * self.batches / self.tasks
+        else:
+            loading = max(self.seconds, self.batches * self.task_seconds / self.tasks / workers)
+        return self._replace(seconds=max(own, loading), waited=max(0.0, loading - own))
+
+    @property
+    def long_task(self) -> float:
+        """The seconds of the task that a busy worker is on, on average. Rare slow ones weigh heavily."""
+        return self.task_seconds_squared / self.task_seconds if self.task_seconds else 0.0
 
     @property
     def rate(self) -> float:
@@ -112,7 +121,7 @@ class _Trial:
         return statistics.median_low(window.waited / window.seconds for window in self.recent)
 
     def is_as_good_as(self, other: _Trial, slack: float = 0.0) -> bool:
-        if self.waiting <= _WAITING or self.total.rate > (1 + _NOISE) * other.total.rate:
+        if self.waiting <= _WAITING or self.total.rate > (1 + _NOISE) * other.total.rate * max(1, 1 - slack):
             return True
         share = _AS_GOOD - slack - _NOISE / math.sqrt(min(len(self.windows), len(other.windows)))
         return self.total.rate >= share * other.total.rate and other.waiting >= self.waiting / 2
@@ -125,7 +134,7 @@ class ScalingPolicy:
         self.count = 1
         self._trials: dict[int, _Trial] = {}
         self._odd: Window | None = None  # unlike those before it: a hiccup, unless the next is too
-        self._doubt_seconds, self._steady_seconds = _FIRST_DOUBT_SECONDS, 0.0
+        self._retry_seconds, self._steady_seconds = _FIRST_RETRY_SECONDS, 0.0
         self._windows_here = 0  # since the latest step
         self._returns = 0  # to a known count. Noise causes some, so each doubles the evidence needed.
 
@@ -167,43 +176,73 @@ class ScalingPolicy:
             self._odd = window
             return None
         else:
-            trial, self._doubt_seconds = _Trial(window), _FIRST_DOUBT_SECONDS
+            trial, self._retry_seconds = _Trial(window), _FIRST_RETRY_SECONDS
             self._trials, self._windows_here, self._returns = {self.count: trial}, 0, 0
         self._windows_here += 1
         self._steady_seconds += window.seconds
-        if self._steady_seconds > self._doubt_seconds:  # storage may have come to serve more readers
-            self._doubt_seconds, self._steady_seconds = 2 * self._doubt_seconds, 0.0
+        if self._steady_seconds > self._retry_seconds:  # storage may have come to serve more readers
+            self._retry_seconds, self._steady_seconds = 2 * self._retry_seconds, 0.0
             self._trials, self._returns = {self.count: trial}, 0
         return trial
 
+    def _doubt(self, *windows: Window) -> float:
+        """The factor by which chance may have put the costs of these windows off, or apart."""
+        variation = max(
+            each.variation for each in (*windows, *(each.total for each in self._trials.values()))
+        )
+        return 1 + 2 * variation * math.sqrt(sum(1 / window.tasks for window in windows))
+
     def _differs(self, window: Window, known: Window) -> bool:
         negligible = known.cost / self.count / 2  # a step this short makes no difference to the choice
-        ratios = window.cost / known.cost, max(window.step, negligible) / max(known.step, negligible)
-        return not all(1 / _CHANGE < ratio < _CHANGE for ratio in ratios)
+        steps = abs(math.log(max(window.step, negligible) / max(known.step, negligible)))
+        costs = abs(math.log(window.cost / known.cost)) - math.log(self._doubt(window, known))
+        return max(steps, costs) > math.log(_CHANGE)
 
     def _choose(self, trial: _Trial, most: int) -> int:
-        count, trials, seen = self.count, self._trials, trial.total
+        """Growth needs little evidence, since it is cheap to undo. Anything else needs several windows."""
+        count, trials, is_waiting = self.count, self._trials, trial.waiting > _WAITING
         is_sure = self._windows_here >= _TO_SHRINK * 2**self._returns
-        smaller = [each for each in trials if each < count]
-        rivals = trials.values() if trial.waiting > _WAITING else [trial]
-        if good := [each for each in smaller if all(map(trials[each].is_as_good_as, rivals))]:
-            return min(good) if is_sure else count
-
-        # Where workers hold each other up, as behind a lock, a batch costs more than it need.
-        totals = [each.total for each in trials.values()]
-        cost = min(seen.cost, *(each.cost * (1 + 2 * seen.variation / each.tasks**0.5) for each in totals))
-        if trial.waiting > _WAITING:
-            grown = math.ceil(count * min(_HEADROOM / max(1 - trial.waiting, 1e-9), _MOST_GROWTH))
+        rivals = list(trials.values()) if is_waiting else [trial]
+        for smaller in sorted(each for each in trials if each < count):
+            slack = 1 - self._doubt(trials[smaller].total)
+            if all(trials[smaller].is_as_good_as(rival, slack) for rival in rivals):
+                return smaller if is_sure else count
+        if is_waiting:
+            grown = min(most, math.ceil(count * min(_HEADROOM / max(1 - trial.waiting, 1e-9), _MOST_GROWTH)))
             larger = [each for each in trials if each > count]
             if better := [each for each in larger if not trial.is_as_good_as(trials[each], _SLACK)]:
-                chosen = max(count, min(grown, most, math.ceil(math.sqrt(count * min(better)))))
-                return chosen if is_sure else count
-            is_busy = seen.rate * seen.task_seconds / seen.tasks >= _BUSY * count
-            if not larger and is_busy and cost >= _PRODUCTIVE * seen.cost and count < most:
-                return min(grown, most)
+                return max(count, min(grown, _between(count, min(better)))) if is_sure else count
+            if not larger and grown > count and self._are_productive(trial.total):
+                return grown
+        return self._fewer(trial) if is_sure else count
 
-        needed = max(cost * window.rate for window in trial.recent)
-        enough, too_few = math.ceil(needed * _HEADROOM) if needed > 1 else 1, max(smaller, default=0)
-        if enough <= too_few:  # idle workers are of use too, as among slow samples
-            needed, enough = too_few + 1, math.ceil(math.sqrt(too_few * count))
-        return enough if is_sure and enough < count and count > _SURPLUS * needed else count
+    def _least_cost(self, seen: Window) -> float:
+        """Where workers hold each other up, as behind a lock, a batch costs more than it has with fewer."""
+        return min(
+            seen.cost, *(each.total.cost * self._doubt(each.total, seen) for each in self._trials.values())
+        )
+
+    def _are_productive(self, seen: Window) -> bool:
+        is_busy = seen.rate * seen.task_seconds / seen.tasks >= _BUSY * self.count / _reserve(seen)
+        return is_busy and self._least_cost(seen) >= _PRODUCTIVE * seen.cost
+
+    def _fewer(self, trial: _Trial) -> int:
+        """The count to try next, if the present one seems too large."""
+        count, cost, is_waiting = self.count, self._least_cost(trial.total), trial.waiting > _WAITING
+        needed = max(cost * window.rate for window in trial.recent) * (
+            _reserve(trial.total) if is_waiting else 1
+        )
+        enough = math.ceil(needed * _HEADROOM) if needed > 1 else 1
+        too_few = max((each for each in self._trials if each < count), default=0)
+        if enough <= too_few:  # so idle workers are of use too
+            needed, enough = too_few + 1, _between(too_few, count)
+        return enough if enough < count and count > _SURPLUS * needed else count
+
+
+def _reserve(seen: Window) -> float:
+    """Workers for each that is busy on average. Among slow samples, idle ones shorten an epoch's end."""
+    return 1 + min(seen.variation, _MOST_RESERVE)
+
+
+def _between(low: int, high: int) -> int:
+    return math.ceil(math.sqrt(low * high))

@@ -21,8 +21,9 @@ from stoker.resources import ThreadPool
 
 logger = logging.getLogger("stoker")
 
-_WINDOW_SECONDS = 0.2
-_SHORT_PASS_SECONDS = 1.0  # the start of such a pass is much of its time, so windows are whole passes
+_WINDOW_SECONDS, _WINDOW_TASKS = 0.2, 1.5  # a window lasts at least this long, and this many long tasks
+# The start and the end of a pass that is shorter than either are much of it, so windows are whole passes.
+_SHORT_PASS_SECONDS, _SHORT_PASS_TASKS = 1.0, 6
 _JOIN_SECONDS, _JOIN_STARTS = 60.0, 4  # an added worker may take the first, and this many first starts
 # The pause between two measurements of memory, in seconds and in multiples of the time that one takes.
 _PAUSE_WITH_ROOM, _PAUSE_NEAR_LIMIT = (1.0, 100), (0.1, 10)
@@ -89,7 +90,10 @@ class Autoscaler:
             return
         if self._is_by_pass:
             self._close_window()
-        is_short = last.seconds < _SHORT_PASS_SECONDS or last.batches < 4 * self.count
+        is_short = (
+            last.seconds < max(_SHORT_PASS_SECONDS, _SHORT_PASS_TASKS * last.long_task)
+            or last.batches < 4 * self.count
+        )
         if not (is_short and self._is_by_pass):
             self._opened = None
         self._is_by_pass = is_short
@@ -133,9 +137,11 @@ class Autoscaler:
         if opened is None or stats.loop_seconds - opened.seconds < _WINDOW_SECONDS:
             return
         window = stats.totals().since(opened)
-        if not window.tasks:  # the workers have loaded so far ahead that they rest
+        if self._latest.tasks and not window.tasks:  # the workers have loaded so far ahead that they rest
             window = window.with_tasks_of(self._latest)
         if capacity is None or stats.batches < self._closes_at or not window.tasks:
+            return
+        if window.seconds < _WINDOW_TASKS * window.long_task and not self._is_by_pass:
             return
         self._latest = window
         self._policy.observe(window, capacity.cores, self._most_within(capacity))

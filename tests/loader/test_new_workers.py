@@ -144,7 +144,8 @@ def test_the_memory_of_a_worker_that_had_to_be_killed_is_not_passed_on(kept):
 
 
 @pytest.mark.fork
-def test_a_batch_that_only_a_forked_child_holds_outlives_later_epochs(system):
+@pytest.mark.parametrize("read_first", [0, 12], ids=["forked in the pass", "forked after it"])
+def test_a_batch_that_only_a_forked_child_holds_outlives_later_epochs(system, read_first):
     def check():
         assert go.wait(60)
         assert (held[0][0].numpy().T == [0, 1]).all()
@@ -153,10 +154,11 @@ def test_a_batch_that_only_a_forked_child_holds_outlives_later_epochs(system):
     with stoker.DataLoader(dataset, 2, num_workers=1) as loader:
         batches = iter(loader)
         held = take(batches, 1)
+        take(batches, read_first)
         child = multiprocessing.Process(target=check, daemon=True)
         child.start()
         held.clear()
-        assert sum(map(len, batches)) == 22
+        take(batches, 12)
         for dataset.stamp in (1, 2):
             run_epoch(loader)
     go.set()

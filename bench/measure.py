@@ -111,10 +111,11 @@ def tree_descriptors() -> int:
 class Budget:
     """The seconds that each part of a measurement may take."""
 
-    warm_up: float = 1.0  # or the first epoch, if that ends sooner
+    warm_up: float = 1.0  # or `warm_up_epochs`, if those end sooner
     at_least: float = 1.0
     at_most: float = 4.0  # a slow loader is cut off here, inside its epoch
     memory: float = 0.4
+    warm_up_epochs: int = 1
 
 
 QUICK = Budget(warm_up=0.3, at_least=0.3, at_most=1.0, memory=0.1)
@@ -138,9 +139,10 @@ def steady_run(loader: Iterable, budget: Budget, started: float) -> Run:
     """
     with contextlib.closing(_endless(loader)) as steps:
         next(steps)
-        first_arrival = time.perf_counter()
+        first_arrival, epochs = time.perf_counter(), 0
         for place, _ in steps:
-            if place == 0 or time.perf_counter() - first_arrival > budget.warm_up:
+            epochs += place == 0
+            if epochs == budget.warm_up_epochs or time.perf_counter() - first_arrival > budget.warm_up:
                 break
 
         start, first_place, samples = time.perf_counter(), place, 0

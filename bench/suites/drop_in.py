@@ -31,6 +31,8 @@ SIZES = {
     "padded": 8_000,
     "iterable": 2_000,
 }
+# Persistent workers load 48 clips in about the time that forking and ending new ones takes.
+LONGER_SIZES = {"clips": 256}
 # With no workers both run much the same code, so their epochs alternate. These take 20 to 300 ms.
 ALTERNATING_SIZES = {
     "photos": 64,
@@ -41,12 +43,14 @@ ALTERNATING_SIZES = {
     "padded": 3_200,
     "iterable": 1_000,
 }
+NEW, PERSISTENT = "2 workers", "2 persistent workers"
 WORKERS = {
-    "2 workers": {"num_workers": 2, "persistent_workers": False},
-    "2 persistent workers": {"num_workers": 2, "persistent_workers": True},
+    NEW: {"num_workers": 2, "persistent_workers": False},
+    PERSISTENT: {"num_workers": 2, "persistent_workers": True},
 }
 FIRST_BATCH_REPEATS = {"photos": 3, "clips": 3}  # the others' few milliseconds vary more, and get up to 9
-BUDGET = Budget(warm_up=0.1, at_least=0.3, at_most=2.0, memory=0)
+# Stoker's new workers set up their shared memory during the first three epochs, once for the whole run.
+BUDGET = Budget(warm_up=2.0, warm_up_epochs=4, at_least=0.5, at_most=2.0, memory=0)
 TRAINING_STEPS = {"tokens": 0.02, "clips": 0.15}  # seconds, long enough for either loader to keep ahead
 
 
@@ -87,16 +91,32 @@ def no_workers(options: Options) -> Table:
 
 def with_workers(options: Options) -> Table:
     rows = []
-    for workload in filter(options.wants, SIZES):
-        progress(f"{workload}: with workers")
-        for description, settings in WORKERS.items():
-            arguments = (workload, settings, BUDGET, SIZES[workload])
-            runs = interleave(
-                {name: (run_loader, name, *arguments) for name in libraries(options)}, options.repeats
+    epochs = [(workload, workload, size) for workload, size in SIZES.items()]
+    epochs += [(f"{workload} in epochs of {size}", workload, size) for workload, size in LONGER_SIZES.items()]
+    for label, workload, size in epochs:
+        if not options.wants(workload):
+            continue
+        progress(f"{label}: with workers")
+        calls = {
+            (description, name): (run_loader, name, workload, settings, BUDGET, size)
+            for description, settings in WORKERS.items()
+            for name in libraries(options)
+        }
+        rates = {key: [run.rate for run in runs] for key, runs in interleave(calls, options.repeats).items()}
+        new, persistent = (
+            compare(
+                f"{label}, {description}", {name: rates[description, name] for name in libraries(options)}
             )
-            rates = {name: [run.rate for run in repeats] for name, repeats in runs.items()}
-            rows.append(compare(f"{workload}, {description}", rates))
-    return Table("Samples a second with workers", rows, "Short epochs.")
+            for description in WORKERS
+        )
+        share = median(rates[NEW, "Stoker"]) / median(rates[PERSISTENT, "Stoker"])
+        rows += [new | {"of persistent": f"{share:.2f}"}, persistent]
+    return Table(
+        "Samples a second with workers",
+        rows,
+        "Short epochs, timed after the first four or after 2 s. `of persistent` is Stoker's rate with new "
+        "workers each epoch over its rate with persistent ones.",
+    )
 
 
 def milliseconds_to_first_batch(library: str, workload: str, settings: dict) -> float:

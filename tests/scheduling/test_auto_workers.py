@@ -75,6 +75,12 @@ def test_a_new_epoch_starts_with_the_count_of_the_last():
         assert {int(row[2]) for row in itertools.islice(loader, count)} == set(range(count))
 
 
+def test_it_grows_inside_the_pass_after_a_look_at_one_batch():
+    with auto(Reads(), None) as loader:
+        next(iter(loader))
+        until(loader, lambda count: count > 1, iter(loader))
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_an_added_worker_has_the_dataset_as_the_first_had_it(method):
     with auto(dataset := Reads(), None, multiprocessing_context=method) as loader:
@@ -169,6 +175,17 @@ def test_workers_are_retired_when_something_else_takes_the_containers_memory(mon
         until(loader, lambda count: count == 1, batches)
 
 
+@linux_only
+def test_a_new_epochs_workers_are_as_many_as_there_is_room_for_by_then(monkeypatch, tmp_path):
+    limit = psutil.virtual_memory().total // 2
+    pretend_host(monkeypatch, tmp_path, files={"memory.max": limit, "memory.stat": "anon 0"})
+    with auto(Reads(), None) as loader:
+        until(loader, lambda count: count > 1)
+        (tmp_path / "sys/fs/cgroup/memory.stat").write_text(f"anon {limit}")
+        iter(loader)
+        assert loader.stats().num_workers == 1
+
+
 def test_a_worker_counts_with_its_peak_and_with_the_size_of_the_largest():
     workers = [capacity.Footprint(120, 100, 50), capacity.Footprint(30, 10, 0)]
     assert capacity.fitting(workers, 10, 530) == capacity.Capacity(float("inf"), 2, 160)
@@ -211,6 +228,12 @@ def test_a_state_that_is_refused_leaves_the_seed():
     with pytest.raises(stoker.StateMismatch, match="dataset length"):
         loader.load_state_dict(auto(Noisy(21), shuffle=True).state_dict())
     assert list(steps(loader)) == expected
+
+
+def test_another_loaders_sampler_keeps_its_seed():
+    sampler = stoker.DataLoader(Noisy(), shuffle=True, seed=5).sampler
+    auto(Noisy(), sampler=sampler).load_state_dict(auto(Noisy(), sampler=sampler).state_dict())
+    assert sampler.seed == 5
 
 
 def test_a_seed_of_the_users_does_not_give_way():

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 import stoker
 from stoker.engine.backend import Backend
@@ -67,9 +67,7 @@ def wait_for(dataset, epoch):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"executor": "thread"}, {"device": "cpu"}, {"concurrency": 3}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"concurrency": 3}], ids=str)
 def test_workers_start_on_the_next_epoch_and_their_work_is_used(data, options):
     with early(data, **options) as loader:
         assert loader.persistent_workers
@@ -111,11 +109,31 @@ def test_another_step_between_epochs_is_learned(data, step):
     assert data.loads().total() - before == SIZE  # those of the pass after it
 
 
-@pytest.mark.usefixtures("scripted")
-def test_it_does_nothing_where_the_dataset_has_set_epoch(tmp_path):
-    with early(data := WithEpoch(tmp_path / "log")) as loader:
-        list(loader)
-    assert data.loads() == {0: SIZE}
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_it_does_nothing_where_the_dataset_has_set_epoch(tmp_path, is_nested):
+    data = WithEpoch(tmp_path / "log")
+    with early(Subset(data, range(SIZE)) if is_nested else data, "sequential") as loader:
+        for scale in (1, 100):
+            data.set_epoch(scale)
+            assert torch.cat(list(loader)).floor().tolist() == [scale * index for index in range(SIZE)]
+    assert data.loads() == {0: SIZE, 1: SIZE}
+
+
+def build_logged(kind, log):
+    return kind(log)
+
+
+@pytest.mark.parametrize("kind", [Logged, WithEpoch])
+def test_a_dataset_that_only_workers_see_is_loaded_early_unless_it_has_set_epoch(data, kind):
+    with early(stoker.LazyDataset(build_logged, (kind, data.log), length=SIZE), "sequential") as loader:
+        for epoch in range(1, 4):
+            batches = iter(loader)
+            loader.set_epoch(epoch)
+            scale = epoch if kind is WithEpoch else 1
+            assert torch.cat(list(batches)).floor().tolist() == [scale * index for index in range(SIZE)]
+            if kind is Logged:
+                wait_for(data, epoch + 1)
+    assert data.loads()[3] == SIZE if kind is Logged else not data.loads()[4]
 
 
 @pytest.mark.usefixtures("scripted")
@@ -139,7 +157,7 @@ def test_a_samplers_set_epoch_is_called_by_the_user_alone(data):
 def test_threads_see_a_change_of_the_dataset_between_epochs(data):
     with early(data, "sequential", executor="thread") as loader:
         list(loader)
-        wait_for(data, 1)
+        assert data.loads() == {0: SIZE}
         data.scale = 100
         assert torch.cat(list(loader)).floor().tolist() == [100 * index for index in range(SIZE)]
 

@@ -7,7 +7,8 @@ from itertools import groupby, pairwise
 
 import pytest
 
-from stoker.engine.scaling_policy import ScalingPolicy, Window
+from stoker.engine.scaling_policy import ScalingPolicy
+from stoker.engine.window import Window
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,15 @@ def test_it_follows_a_change_that_comes_while_it_searches(change, windows):
         run(policy, world, 1e-9)
     run(policy, world := replace(world, **change), 55)
     assert is_fitting(policy.count, world)
+
+
+def test_workers_whose_waiting_is_no_longer_measured_are_not_taken_to_compute():
+    policy, world = ScalingPolicy(), WORLDS["waiting on I/O"]
+    settled = run(policy, world, 20, noise=0)[-1][0]
+    for _ in range(40):
+        window = world.window(settled, 100, random.Random(0), 0)
+        policy.observe(window._replace(measured=0, blocked=0, queued=0), world.cores, world.most)
+    assert policy.count == settled
 
 
 def test_a_pause_of_the_trainer_costs_no_worker():

@@ -13,7 +13,7 @@ class RandomAutoscaler:
         self._draws, self._most, self._chance = random.Random(seed), most, chance
         self.count, self.resizes = self._draws.randint(1, most), 0
 
-    def before_pass(self, tasks):
+    def before_pass(self, tasks, starts_processes):
         pass
 
     def after_batch(self, scheduler):

@@ -57,25 +57,45 @@ def fitting(workers: Sequence[Footprint], bytes_ahead: int, free: float) -> Capa
 
 def on_this_host(pids: Sequence[int], bytes_ahead: int) -> Capacity | None:
     """Within this rank's share, for workers among this process's descendants. None if one has ended."""
-    share, used = rank_share(), 0
     try:
         workers = list(map(footprint, pids))
     except (psutil.Error, OSError):
         return None
-    for process in _this_ranks_processes():
-        with suppress(psutil.Error, OSError):
-            used += 0 if process.pid in pids else footprint(process.pid).proportional
-    used += sum(worker.proportional for worker in workers)
-    # What else runs on the host may leave less than the share.
-    margin = (1 - _USABLE) * share.memory
-    by_memory = fitting(workers, bytes_ahead, min(share.memory - used, free_memory()) - margin)
-    return Capacity(share.cores, min(by_memory.more, _by_descriptors()), by_memory.worker_bytes)
+    others = [process for process in _this_ranks_processes() if process.pid not in pids]
+    used = _used(others, is_exact=True) + sum(worker.proportional for worker in workers)
+    by_memory = fitting(workers, bytes_ahead, _room(used))
+    return Capacity(rank_share().cores, min(by_memory.more, _by_descriptors()), by_memory.worker_bytes)
+
+
+def before_start(count: int, worker_bytes: int) -> Capacity:
+    """As `on_this_host` would be once `count` new workers of that size have started."""
+    processes, wanted = list(_this_ranks_processes()), count * worker_bytes
+    room = _room(_used(processes, is_exact=False))
+    if room < 2 * wanted:
+        room = _room(_used(processes, is_exact=True))
+    more = min((room - wanted) / max(worker_bytes, 1), max(0.0, _by_descriptors() - count))
+    return Capacity(rank_share().cores, more, worker_bytes)
 
 
 def on_a_node(pids: Sequence[int], bytes_ahead: int) -> Capacity:
     """On a machine that only lends workers, whoever else's these are."""
     margin = (1 - _USABLE) * rank_share().memory
     return fitting(list(map(footprint, pids)), bytes_ahead, free_memory() - margin)
+
+
+def _used(processes: Sequence[psutil.Process], *, is_exact: bool) -> int:
+    """Resident sizes are quick to read, and count a shared page once for each process."""
+    used = 0
+    for process in processes:
+        with suppress(psutil.Error, OSError):
+            used += footprint(process.pid).proportional if is_exact else process.memory_info().rss
+    return used
+
+
+def _room(used: int) -> float:
+    """What else runs on the host may leave less than this rank's share."""
+    share = rank_share().memory
+    return min(share - used, free_memory()) - (1 - _USABLE) * share
 
 
 def _this_ranks_processes() -> Iterator[psutil.Process]:

@@ -8,17 +8,17 @@ that has been tried is not tried again until the work changes, so the choice doe
 from __future__ import annotations
 
 import math
-import operator
 import statistics
 from collections import deque
-from collections.abc import Iterable
-from typing import NamedTuple
+
+from stoker.engine.window import Window, total
 
 _WAITING = 0.02  # of the loop; less is not worth a worker
 _AS_GOOD, _NOISE = 0.97, 0.08  # of another count's rate, less the second for what one window may be off
 _SLACK = 0.03  # the present count is left for a larger one only if it falls short by this much more
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
 _PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
+_SPARE_WORKER = 0.2  # so that two workers that only compute fit on two cores, with some error
 _MOST_RESERVE = 1.5
 _HEADROOM = 1.1
 _SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
@@ -27,75 +27,6 @@ _CHANGE = 1.6  # by this factor in a batch's cost or in the trainer's step, the 
 _KEPT, _RECENT, _TO_SHRINK = 16, 4, 3  # windows
 _FIRST_RETRY_SECONDS = 60.0  # until other counts are tried again; it doubles each time
 _ERROR, _MOST_TASKS = 0.15, 200  # a window's mean cost is known within the first, or from the second
-
-
-class Window(NamedTuple):
-    """What happened in some stretch of the trainer's loop. All fields are sums."""
-
-    seconds: float = 0.0
-    waited: float = 0.0
-    batches: float = 0.0  # that the trainer received
-    tasks: float = 0.0  # that the workers finished
-    task_seconds: float = 0.0
-    task_seconds_squared: float = 0.0
-    measured: float = 0.0  # the seconds of some of the tasks, and the parts of those:
-    blocked: float = 0.0  # spent asleep or waiting for I/O
-    queued: float = 0.0  # spent waiting for a core
-
-    def since(self, earlier: Window) -> Window:
-        return Window(*map(operator.sub, self, earlier))
-
-    def with_tasks_of(self, other: Window) -> Window:
-        """As many as its batches, at the other's costs."""
-        scale = self.batches / other.tasks
-        seconds, squared = scale * other.task_seconds, scale * other.task_seconds_squared
-        return self._replace(tasks=self.batches, task_seconds=seconds, task_seconds_squared=squared)
-
-    def sustained_by(self, workers: int) -> Window:
-        """As it would be if no more and no less were loaded ahead at its end than at its start."""
-        own = self.seconds - self.waited
-        if self.tasks > self.batches:
-            loading = self.seconds * self.batches / self.tasks
-        else:
-            loading = max(self.seconds, self.batches * self.task_seconds / self.tasks / workers)
-        return self._replace(seconds=max(own, loading), waited=max(0.0, loading - own))
-
-    @property
-    def long_task(self) -> float:
-        """The seconds of the task that a busy worker is on, on average. Rare slow ones weigh heavily."""
-        return self.task_seconds_squared / self.task_seconds if self.task_seconds else 0.0
-
-    @property
-    def rate(self) -> float:
-        return self.batches / self.seconds
-
-    @property
-    def cost(self) -> float:
-        """A worker's seconds for a batch, if it had a core whenever it wanted one."""
-        running = 1 - self.queued / self.measured if self.measured else 1.0
-        return max(self.task_seconds / self.tasks * max(running, 0.1), 1e-7)
-
-    @property
-    def variation(self) -> float:
-        """The standard deviation of a task's seconds, as a share of their mean."""
-        return math.sqrt(
-            max(self.task_seconds_squared * self.tasks / max(self.task_seconds**2, 1e-18) - 1, 0)
-        )
-
-    @property
-    def step(self) -> float:
-        """The trainer's own seconds for a batch."""
-        return (self.seconds - self.waited) / self.batches
-
-    @property
-    def cores_a_worker(self) -> float:
-        """That a busy worker uses. Until that is measured, it is taken to compute all the time."""
-        wanted = self.measured - self.queued
-        return max(1 - self.blocked / wanted, 1e-3) if wanted > 0 else 1.0
-
-
-def _total(windows: Iterable[Window]) -> Window:
-    return Window(*map(sum, zip(*windows, strict=True)))
 
 
 class _Trial:
@@ -108,7 +39,7 @@ class _Trial:
     def add(self, window: Window) -> None:
         is_young = len(self.windows) < _RECENT
         self.windows.append(window)
-        self.total = _total(self.windows)
+        self.total = total(self.windows)
         self.first = self.total if is_young else self.first
 
     @property
@@ -135,6 +66,7 @@ class ScalingPolicy:
         self._trials: dict[int, _Trial] = {}
         self._odd: Window | None = None  # unlike those before it: a hiccup, unless the next is too
         self._retry_seconds, self._steady_seconds = _FIRST_RETRY_SECONDS, 0.0
+        self._cores_a_worker = 1.0  # as last measured; a worker's first batch never is
         self._windows_here = 0  # since the latest step
         self._returns = 0  # to a known count. Noise causes some, so each doubles the evidence needed.
 
@@ -144,13 +76,16 @@ class ScalingPolicy:
         return max(2 * self.count, min(math.ceil((variation / _ERROR) ** 2), _MOST_TASKS))
 
     def limit_to(self, most: int) -> None:
-        if most < self.count:
-            self._move_to(max(1, most))
+        """Where there is room again, it grows as if the larger counts had never been tried."""
+        if (most := max(1, most)) < self.count:
+            self._trials = {count: each for count, each in self._trials.items() if count < most}
+            self._move_to(most)
 
     def observe(self, window: Window, cores: float, most: int) -> None:
         """Take in a window at the present count, and choose the next: `most` at most, within `cores`."""
         if trial := self._record(window.sustained_by(self.count)):
-            fitting = min(cores / trial.total.cores_a_worker + 0.2, 1 << 20)
+            self._cores_a_worker = trial.total.cores_a_worker or self._cores_a_worker
+            fitting = min(cores / self._cores_a_worker + _SPARE_WORKER, 1 << 20)
             choice = self._choose(trial, max(1, min(most, int(fitting))))
             if self.count > _SURPLUS * fitting and self._windows_here >= _TO_SHRINK:
                 choice = min(choice, max(1, int(fitting)))
@@ -171,7 +106,7 @@ class ScalingPolicy:
         elif not self._differs(window, trial.first):
             # A slow sample is part of the work. A pause of the trainer, as for a checkpoint, is not.
             is_kept = odd and odd.seconds - odd.waited < _CHANGE * max(odd.waited, odd.batches * window.step)
-            trial.add(_total([odd, window]) if odd and is_kept else window)
+            trial.add(total([odd, window]) if odd and is_kept else window)
         elif odd is None:
             self._odd = window
             return None

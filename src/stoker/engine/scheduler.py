@@ -76,6 +76,7 @@ class Scheduler(BaseScheduler):
         self.resizer = Resizer(executor, self._workers)
         self._next_pass, self._may_guess = next_pass, False
         self._early: _EarlyWork | None = None
+        self._has_dropped = False  # early work, which a worker may have to finish before its next task
         self._ended_at = self._pause = 0.0  # the latest pass's end, and the seconds between two passes
         self._budget = Budget(limits, executor.message_seconds)
         self._budget.update(len(self._workers), [])
@@ -114,6 +115,7 @@ class Scheduler(BaseScheduler):
                     if early and self._next_pass and self._next_pass.confirm(early.plan, plan):
                         self._take_over(early, plan)
                     else:
+                        self._has_dropped = early is not None
                         self._forget_tasks()
                         for worker in self._workers.values():
                             self._take_back(worker)
@@ -215,7 +217,7 @@ class Scheduler(BaseScheduler):
             worker.plan = plan if worker.plan is early.plan else None
         self._waiting = sorted(entry for entry in self._waiting if entry[0] >= first)
         self._supervisor.deaths = {seq: deaths[seq] for seq in deaths if seq >= first}
-        self._ready, self._early, self._head = early.ready, None, first
+        self._ready, self._early, self._head, self._has_dropped = early.ready, None, first, False
         self._ahead = len(self._ready) + sum(len(worker.sent) for worker in workers)
         self._ready_bytes = self._counters.buffered_bytes = sum(each.nbytes for each in self._ready.values())
         self._is_plan_empty = False
@@ -251,7 +253,7 @@ class Scheduler(BaseScheduler):
     def _wait(self, plan: Plan, now: float) -> bool:
         """Block until a result can be delivered. False if none will come."""
         ready, budget, supervisor = self._ready, self._budget, self._supervisor
-        alarm_at = now + supervisor.patience
+        alarm_at = now + supervisor.patience * (2 if self._has_dropped else 1)
         while not (self._head in ready if self._limits.in_order else ready):
             self._is_woken, look_at = False, now + self._resize(plan) if self.resizer.is_busy else math.inf
             # An idle worker whose results wait behind the head is ahead, and can wait for a whole request.

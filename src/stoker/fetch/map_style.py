@@ -31,7 +31,7 @@ from stoker.resources import ThreadPool
 from stoker.state.cursors import unsaved_cursor
 from stoker.state.progress import Snapshot, WorkerState
 from stoker.state.serialize import deserialize, is_stateful, serialize
-from stoker.state.user_states import state_if_opened
+from stoker.state.user_states import state_if_opened, takes_epoch
 
 _CLOSE_SECONDS = 1.0
 
@@ -50,6 +50,7 @@ class MapStyleRunner(LoaderRunner):
     def go_to(self, state: WorkerState, *, load: bool) -> None:
         self._refuse_lost_cursor()
         self._is_stateful = is_stateful(self.dataset)
+        self._hides_epoch = self.dataset is not self.config.dataset and takes_epoch(self.dataset)
         self._whole_batches = self.config.is_batched and fetches_whole_batches(self.dataset)
         self._can_gather = self.has_stock_collate and can_gather(self.dataset)
         self._cancel_early()
@@ -131,10 +132,21 @@ class MapStyleRunner(LoaderRunner):
             return Result(error=needs_fixed_workers(f"loading changes the state of {holder}"))
         slow, readings = self.probe.finish_batch(self.fetch_seconds, len(batch.indices))
         meta = None
-        if is_changed or slow or readings or batch.bad:
+        if is_changed or slow or readings or batch.bad or self._hides_epoch:
             snapshot = Snapshot(self.randomness.capture(), state, inner=self._inner) if is_changed else None
             is_unsaved = self._is_stateful and not self.config.is_stateful
-            meta = BatchMeta(0, value is SKIPPED, snapshot, slow, readings, "", None, batch.bad, is_unsaved)
+            meta = BatchMeta(
+                0,
+                value is SKIPPED,
+                snapshot,
+                slow,
+                readings,
+                "",
+                None,
+                batch.bad,
+                is_unsaved,
+                self._hides_epoch,
+            )
         timings = (batch.count, self.fetch_seconds, self.collate_seconds, self.transform_seconds)
         result = Result(None if value is SKIPPED else value, error, meta, timings)
         # Outside a worker, an error that is no sample's stays exactly as torch would raise it.

@@ -117,3 +117,4 @@ class BatchMeta(NamedTuple):
     draws: Serialized | None = None  # see `WorkerState.draws`
     bad: tuple[BadSample, ...] = ()
     has_unsaved_state: bool = False
+    takes_epoch: bool = False  # a `LazyDataset` has built a dataset with a `set_epoch`

@@ -8,13 +8,16 @@ All of it runs inside the trainer's `next()`, but for measuring memory, which is
 from __future__ import annotations
 
 import logging
+import math
 import time
 import weakref
 from functools import partial
 
+from stoker.engine import capacity
 from stoker.engine.capacity import Capacity
-from stoker.engine.scaling_policy import ScalingPolicy, Window
+from stoker.engine.scaling_policy import ScalingPolicy
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.window import Window
 from stoker.fetch.messages import MOST_AUTO_WORKERS
 from stoker.loader.statistics import StatsCollector
 from stoker.resources import ThreadPool
@@ -36,6 +39,7 @@ class _Survey:
         self._thread, self._is_running, self._serial = thread, False, 0
         self._due = 0.0
         self.latest: Capacity | None = None
+        self.worker_bytes = 0  # as last measured, of whichever workers
 
     def forget(self) -> None:
         """The workers are no longer those that were measured."""
@@ -54,7 +58,7 @@ class _Survey:
                 found = scheduler.capacity()
         except Exception:  # as when Ray has been shut down; the trainer hears of that by itself
             logger.debug("The workers could not be measured.", exc_info=True)
-        now = time.monotonic()
+        now, self.worker_bytes = time.monotonic(), found.worker_bytes if found else self.worker_bytes
         if serial == self._serial:
             seconds, times = _PAUSE_WITH_ROOM if found and found.more > count + 1 else _PAUSE_NEAR_LIMIT
             self._due, self.latest = now + max(seconds, times * (now - started)), found or self.latest
@@ -68,11 +72,11 @@ class Autoscaler:
         self._stats, self._survey, self._policy = stats, _Survey(thread), ScalingPolicy()
         self._most = self._most_useful = MOST_AUTO_WORKERS
         self._opened: Window | None = None  # the totals when the present window began
-        self._latest = Window()
+        self._latest = Window()  # the window before it
         self._closes_at = 0  # the earliest batch at which it may end
         self._settled_at = 1  # the batch from which measurements are of the present count
-        self._pass_opened: Window | None = None
-        self._is_by_pass = False
+        self._pass_opened = Window()
+        self._is_by_pass = False  # windows open and close only between passes
         self._joining_since = 0.0  # in the loop's seconds
         self._first_seconds = 0.0  # until the very first batch
         stats.set_num_workers(self.count)
@@ -81,22 +85,20 @@ class Autoscaler:
     def count(self) -> int:
         return self._policy.count
 
-    def before_pass(self, tasks: int) -> None:
+    def before_pass(self, tasks: int, *, starts_processes: bool) -> None:
         """`tasks` is the most that can be under way at once, as when an epoch has no more batches."""
-        self._most_useful = max(1, tasks)
-        stats, totals = self._stats, self._stats.totals()
-        last, self._pass_opened = self._pass_opened and totals.since(self._pass_opened), totals
-        if last is None or not last.batches:
+        stats, survey, self._most_useful = self._stats, self._survey, max(1, tasks)
+        if starts_processes and survey.worker_bytes:  # the trainer or another loader may have taken the room
+            survey.latest = capacity.before_start(self.count, survey.worker_bytes)
+            self._shrink_if_short_of_memory()
+        has_run, is_short = stats.batches > self._pass_opened.batches, self._is_pass_short()
+        self._pass_opened = stats.totals()
+        if not has_run:
             return
-        if self._is_by_pass:
+        if self._is_by_pass and is_short:
             self._close_window()
-        is_short = (
-            last.seconds < max(_SHORT_PASS_SECONDS, _SHORT_PASS_TASKS * last.long_task)
-            or last.batches < 4 * self.count
-        )
-        if not (is_short and self._is_by_pass):
-            self._opened = None
-        self._is_by_pass = is_short
+        else:
+            self._opened, self._is_by_pass = None, is_short
         if not is_short:
             self._settled_at = stats.batches + self.count
         elif self._opened is None and stats.batches >= self._settled_at:
@@ -104,7 +106,7 @@ class Autoscaler:
 
     def after_batch(self, scheduler: Scheduler) -> bool:
         """True if the scheduler is to be resized to `count`."""
-        stats, policy, resizer = self._stats, self._policy, scheduler.resizer
+        stats, resizer = self._stats, scheduler.resizer
         self._first_seconds = self._first_seconds or stats.loop_seconds
         if resizer.was_refused:
             self._give_up(resizer.wanted)
@@ -115,45 +117,58 @@ class Autoscaler:
                 self._give_up(resizer.started)
         elif stats.batches >= self._settled_at and resizer.wanted == self.count:
             self._survey.keep_fresh(scheduler, self.count)
-            if (capacity := self._survey.latest) and capacity.more < 0 and self.count > 1:
-                policy.limit_to(self._most_within(capacity))
-                self._count_changed()
-            elif self._is_by_pass:
-                pass
-            elif self._opened is None:
-                self._open_window()
-            elif stats.batches >= self._closes_at:
-                self._close_window()
+            if not self._shrink_if_short_of_memory():
+                self._measure()
         if is_due := resizer.wanted != self.count or resizer.was_refused:
             self._joining_since = stats.loop_seconds
         return is_due
+
+    def _is_pass_short(self) -> bool:
+        so_far = self._stats.totals().since(self._pass_opened)
+        least_seconds = max(_SHORT_PASS_SECONDS, _SHORT_PASS_TASKS * so_far.long_task)
+        return so_far.seconds < least_seconds or so_far.batches < _SHORT_PASS_TASKS * self.count
+
+    def _measure(self) -> None:
+        if self._is_by_pass:
+            seconds = self._stats.loop_seconds - self._pass_opened.seconds
+            if seconds > _SHORT_PASS_SECONDS and not self._is_pass_short():  # the last was, as for a look
+                self._is_by_pass = False
+                self._open_window()
+        elif self._opened is None:
+            self._open_window()
+        elif self._stats.batches >= self._closes_at:
+            self._close_window()
 
     def _open_window(self) -> None:
         self._opened = self._stats.totals()
         self._closes_at = self._stats.batches + self._policy.least_batches()
 
     def _close_window(self) -> None:
-        stats, opened, capacity, count = self._stats, self._opened, self._survey.latest, self.count
-        if opened is None or stats.loop_seconds - opened.seconds < _WINDOW_SECONDS:
+        """Unless it is too short, or the workers' memory is not known yet."""
+        stats, opened, room, count = self._stats, self._opened, self._survey.latest, self.count
+        if opened is None or room is None or stats.loop_seconds - opened.seconds < _WINDOW_SECONDS:
             return
         window = stats.totals().since(opened)
         if self._latest.tasks and not window.tasks:  # the workers have loaded so far ahead that they rest
             window = window.with_tasks_of(self._latest)
-        if capacity is None or stats.batches < self._closes_at or not window.tasks:
+        is_brief = window.seconds < _WINDOW_TASKS * window.long_task and not self._is_by_pass
+        if is_brief or stats.batches < self._closes_at or not window.tasks:
             return
-        if window.seconds < _WINDOW_TASKS * window.long_task and not self._is_by_pass:
-            return
+        # Only half of the room at a time, since workers may yet grow.
+        more = max(1, int(min(room.more / 2, MOST_AUTO_WORKERS))) if room.more >= 1 else 0
+        self._policy.observe(window, room.cores, min(self._most, self._most_useful, count + more))
         self._latest = window
-        self._policy.observe(window, capacity.cores, self._most_within(capacity))
         self._open_window()
         if self.count != count:
             self._count_changed()
 
-    def _most_within(self, capacity: Capacity) -> int:
-        """Growth takes only half of the room at a time, since workers may yet grow too."""
-        more = min(capacity.more, MOST_AUTO_WORKERS)
-        fitting = self.count + int(max(1, more / 2) if more >= 1 else more // 1)
-        return min(self._most, self._most_useful, fitting)
+    def _shrink_if_short_of_memory(self) -> bool:
+        room = self._survey.latest
+        if room is None or room.more >= 0 or self.count == 1:
+            return False
+        self._policy.limit_to(self.count + math.floor(room.more))
+        self._count_changed()
+        return True
 
     def _give_up(self, most: int) -> None:
         """The system did not start another worker, so it is not asked again."""

@@ -24,14 +24,13 @@ from stoker.fetch.messages import MOST_AUTO_WORKERS, ProbeHints, WorkerConfig
 from stoker.fetch.runner import contents_of
 from stoker.fetch.streams import StreamRunner
 from stoker.loader.drawn_seed import DrawnSeed
-from stoker.loader.options import AutoWorkers, DefaultPrefetch, keeps_state, state_holder
+from stoker.loader.options import AutoWorkers, DefaultPrefetch, has_set_epoch, keeps_state, state_holder
 from stoker.loader.pass_kinds import SeededPass, TorchPass
 from stoker.sampling.samplers import SeededShuffle
 from stoker.sampling.source import IndexSource
 from stoker.state.contents import Contents
 from stoker.state.inner import InnerState
 from stoker.state.serialize import is_stateful
-from stoker.state.user_states import takes_epoch
 
 # How far a sampler is read ahead may show in its indices, so under "auto" that is as for this many workers.
 _AUTO_AS_IF = 16
@@ -138,11 +137,10 @@ class Config:
     @property
     def can_load_early(self) -> bool:
         """With a seed, batches of another epoch could be loaded now, and dropped, without that showing."""
-        factory = self.dataset.factory if isinstance(self.dataset, LazyDataset) else None
-        if self.leaves_trace or takes_epoch(self.dataset) or takes_epoch(factory):
+        # Threads read the trainer's own objects, which it may change between two epochs.
+        if not self.uses_processes or self.leaves_trace or has_set_epoch(self.dataset, self.contents):
             return False
-        shares_generators = self.uses_threads and bool(self.contents.generators)
-        return self.source.can_be_foreseen and not (shares_generators or self._has_shared_values)
+        return self.source.can_be_foreseen and not self._has_shared_values
 
     @property
     def can_be_auto(self) -> bool:
@@ -173,11 +171,6 @@ class Config:
         if self.uses_processes:
             return None
         return self.dataset.instance() if isinstance(self.dataset, LazyDataset) else self.dataset
-
-    @property
-    def shared_objects(self) -> dict[str, Any]:
-        """The trainer's own objects that loading reads, by name."""
-        return {name: getattr(self, name) for name in ("shared_dataset", "collate_fn", "batch_transform")}
 
     @property
     def pins_batches(self) -> bool:
@@ -310,7 +303,7 @@ class Config:
         source = self.source
         if not (source.is_indexed or source.free_batches):
             return self.workers * self.prefetch_factor
-        return source.count_batches() * (2 if self.prefetches_next_epoch else 1)
+        return source.count_batches() * (2 if self.prefetches_next_epoch and self.can_load_early else 1)
 
     def limits(self) -> Limits:
         batch_size = self.batching()["batch size"] or (self.concurrency if self.source.is_batched else 1)

@@ -188,13 +188,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             multiprocessing_context=multiprocessing_context,
             generator=generator,
             prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers or bool(prefetch_next_epoch),
+            persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
         if prefetch_factor is None and self.prefetch_factor is not None:
             vars(self)["prefetch_factor"] = options.DefaultPrefetch(self.prefetch_factor)
         options.check(self)
+        if options.implies_persistence(self):
+            vars(self)["persistent_workers"] = True
         if seed is not None and sampler is None and isinstance(self.sampler, RandomSampler):
             shuffled = vars(self)["sampler"] = SeededShuffle(self.sampler.data_source, seed)
             if self.batch_sampler is not None:

@@ -15,6 +15,7 @@ from stoker._compat.torch import default_store
 from stoker.checks import group_rank, length_of
 from stoker.engine.supervisor import LONG_WAIT_SECONDS, warn_of_long_wait
 from stoker.errors import StokerError
+from stoker.sampling.samplers import IndexedSampler
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import Checkpoint
 
@@ -34,10 +35,11 @@ def draw(generator: torch.Generator | None) -> DrawnSeed:
 
 def replace(loader: Any, seed: int, *, is_shared: bool) -> None:
     """Give another to the loader, and to the samplers that were made from its seed."""
+    before = loader.seed
     drawn = vars(loader)["seed"] = DrawnSeed(seed)
     drawn.is_shared = is_shared
     for link in IndexSource(loader.sampler, loader.batch_sampler, None).chain:
-        if getattr(link, "follows_loader", False) is True:
+        if isinstance(link, IndexedSampler) and link.loaders_seed == before:
             link.follow(seed)
 
 

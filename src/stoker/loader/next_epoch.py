@@ -12,7 +12,6 @@ from typing import Any
 from stoker.call_context import canonical
 from stoker.engine.protocol import Plan
 from stoker.fetch.lazy import LazyDataset
-from stoker.loader.attributes import AttributeWatch
 from stoker.loader.config import Config
 from stoker.loader.runs import MapStyleRun
 from stoker.sampling.indexed import Batches, IndexedBatches
@@ -25,24 +24,27 @@ class NextEpoch:
     """The `NextPass` of one set of persistent workers."""
 
     def __init__(self, config: Config) -> None:
-        self._has_cursor = unsaved_cursor(config.dataset) is not None
+        self._is_ruled_out = unsaved_cursor(config.dataset) is not None
         self._passes: list[tuple[int, int]] = []  # the epoch and the repeat of the latest three
-        self._attributes: AttributeWatch | None = None  # where threads read the trainer's own objects
+        self._before: MapStyleRun | None = None  # the pass that the guess follows
 
     def note(self, epochs: EpochState) -> None:
         """A pass has been asked for its first batch."""
         self._passes = [*self._passes[-2:], (epochs.epoch, epochs.repeat)]
 
     def guess(self, plan: Plan) -> Plan | None:
-        if not isinstance(plan, MapStyleRun) or self._has_cursor or not plan.config.can_load_early:
+        if not isinstance(plan, MapStyleRun) or self._is_ruled_out or not plan.config.can_load_early:
             return None
-        # A worker may have found a state that the trainer cannot see.
-        if plan.error is not None or any(worker.latest for worker in plan.workers):
+        # A worker may have found a `set_epoch` or a state that the trainer cannot see.
+        if (
+            plan.error is not None
+            or plan.dataset_takes_epoch
+            or any(worker.latest for worker in plan.workers)
+        ):
             return None
         config, epochs = plan.config, self._following(plan.start.epochs)
         seeds, epoch = config.kind.seeds(Seeds(), epochs), epochs.epoch
-        if config.uses_threads:
-            self._attributes = AttributeWatch(config.shared_objects)
+        self._before = plan
         try:
             batches = _batches(config, epochs)
             substitutes = config.source.whole_epoch(epoch) if config.on_error == "replace" else None
@@ -57,7 +59,6 @@ class NextEpoch:
             is_resumed=False,
             substitutes=substitutes,
             follows_batches=False,
-            draw_check=None,  # the trainer draws meanwhile, and the present pass has been checked
         )
         return MapStyleRun(config, start, epoch_config, batches)
 
@@ -65,14 +66,19 @@ class NextEpoch:
         assert isinstance(guessed, MapStyleRun)
         if not isinstance(plan, MapStyleRun) or not plan.config.can_load_early:
             return False
-        if _basis(guessed) != _basis(plan) or (self._attributes and self._attributes.has_changed()):
+        before, self._before = self._before, None
+        self._is_ruled_out |= bool(before and before.dataset_takes_epoch)
+        is_known = before is not None and before.dataset_takes_epoch is False
+        may_take_epoch = isinstance(plan.config.dataset, LazyDataset) and not is_known
+        if may_take_epoch and guessed.epoch_config.dataset_epoch != plan.epoch_config.dataset_epoch:
+            return False
+        if _basis(guessed) != _basis(plan):
             return False
         begun = guessed.issued()
         coming = plan.upcoming(len(begun))
         if len(coming) < len(begun) or not all(map(_is_same, begun, coming)):
             return False
         plan.take(len(begun))
-        plan.epoch_config = plan.epoch_config._replace(draw_check=None)
         return True
 
     def _following(self, epochs: EpochState) -> EpochState:
@@ -96,11 +102,8 @@ def _batches(config: Config, epochs: EpochState) -> Batches:
 
 def _basis(run: MapStyleRun) -> tuple[Any, ...]:
     """All that a batch depends on besides its task."""
-    config, start, told = run.config, run.start, run.epoch_config
-    # What a function builds may have a `set_epoch`, which only a worker would know.
-    may_take_epoch = isinstance(config.dataset, LazyDataset) and not isinstance(config.dataset.factory, type)
-    given = told.dataset_epoch if may_take_epoch else None
-    return told.epoch, told.root, told.seeds, given, start.identity, start.batching, run.sampler_rank
+    start, told = run.start, run.epoch_config
+    return told.epoch, told.root, told.seeds, start.identity, start.batching, run.sampler_rank
 
 
 def _is_same(guessed: tuple[Any, ...], real: tuple[Any, ...]) -> bool:

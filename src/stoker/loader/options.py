@@ -21,6 +21,7 @@ from stoker.rank_share import rank_share
 from stoker.state.contents import Contents
 from stoker.state.cursors import unsaved_cursor
 from stoker.state.serialize import is_stateful
+from stoker.state.user_states import takes_epoch
 
 
 class DefaultPrefetch(int):
@@ -51,6 +52,20 @@ def state_holder(dataset: Any, contents: Contents) -> str | None:
     """What has a `state_dict` on the way to a batch, modules apart."""
     has_own = keeps_state(dataset) or contents.has_lazy_state
     return "the dataset" if has_own else next(iter(contents.stateful), None)
+
+
+def has_set_epoch(dataset: Any, contents: Contents) -> bool:
+    """It or anything else on the way to a batch."""
+    factory = dataset.factory if isinstance(dataset, LazyDataset) else None
+    return takes_epoch(dataset) or takes_epoch(factory) or contents.takes_epoch
+
+
+def implies_persistence(loader: Any) -> bool:
+    """`prefetch_next_epoch` does, unless kept workers would miss the trainer's own calls of a `set_epoch`."""
+    if not loader.prefetch_next_epoch:
+        return False
+    contents = contents_of(loader.dataset, loader.collate_fn, loader.batch_transform, is_read_here=False)
+    return not has_set_epoch(loader.dataset, contents)
 
 
 def check(loader: Any) -> None:

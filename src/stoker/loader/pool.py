@@ -74,7 +74,8 @@ class WorkerPool:
         config, scheduler, shared, started = self._config, self.scheduler, self._shared, None
         if config.is_auto:
             self.autoscaler = shared.autoscaler()
-            self.autoscaler.before_pass(config.most_tasks())
+            is_new = (scheduler is None or scheduler.closed) and config.executor == "process"
+            self.autoscaler.before_pass(config.most_tasks(), starts_processes=is_new)
             run.follow_count(self.autoscaler.count)
         with ExitStack() as copying:
             if scheduler is None or scheduler.closed:

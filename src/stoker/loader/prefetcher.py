@@ -152,7 +152,10 @@ class DevicePrefetcher:
             return None
         assert isinstance(scheduler, InlineScheduler)
         self._wait(self.jobs[-1], "is_copied", None)  # a collator may fill the same buffer again
-        attributes = self._attributes = self._attributes or AttributeWatch(self._config.shared_objects)
+        roots = {
+            name: getattr(self._config, name) for name in ("shared_dataset", "collate_fn", "batch_transform")
+        }
+        attributes = self._attributes = self._attributes or AttributeWatch(roots)
         generators.watch()
         try:
             result = self._get()

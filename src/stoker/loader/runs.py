@@ -136,6 +136,7 @@ class MapStyleRun(EpochRun):
         self._torchs_depth = config.prefetch_factor * config.workers
         self._depth = self._torchs_depth if config.is_paced else math.inf
         self._in_flight: dict[int, Task] = {}  # issued and not received, by number
+        self.dataset_takes_epoch: bool | None = None  # as a `LazyDataset`'s workers say, once one has
         self._recuts: list[tuple[int, dict[str, Any]]] = []  # what changes in checkpoints from a number on
         self.allows_more = config.is_paced or batches.paced_from < math.inf
         # torch fixes the size for a pass with drop_last. In free order its batches depend on timing anyway.
@@ -195,6 +196,8 @@ class MapStyleRun(EpochRun):
 
     def arrived(self, results: list[Result]) -> None:
         for result in results:
+            if self.dataset_takes_epoch is None and result.timings:
+                self.dataset_takes_epoch = bool(result.meta and result.meta.takes_epoch)
             if snapshot := result.meta and result.meta.snapshot:
                 self.workers[result.worker] = self.workers[result.worker]._replace(latest=snapshot)
 

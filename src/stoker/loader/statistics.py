@@ -22,7 +22,7 @@ from stoker.diagnostics.counters import (
 from stoker.diagnostics.findings import Finding, printable
 from stoker.diagnostics.stats import Stats, share
 from stoker.engine.protocol import Result
-from stoker.engine.scaling_policy import Window
+from stoker.engine.window import Window
 from stoker.fetch.batch import as_list
 from stoker.fetch.messages import WHOLE_BATCH, ProbeHints
 from stoker.fetch.probe import TIMED_SECONDS
@@ -70,7 +70,7 @@ class StatsCollector(ConsumerCounters):
             is_seeded=config.seed is not None,
             has_generator=config.generator is not None,
             prefetches_next_epoch=config.prefetches_next_epoch,
-            can_prefetch_next_epoch=bool(config.workers) and config.can_load_early,
+            can_prefetch_next_epoch=config.can_load_early,
             cores=rank_share().cores if config.executor == "process" and config.workers else math.inf,
         )
         self._comparison = self._comparison.for_next_pass(config.workers)

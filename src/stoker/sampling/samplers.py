@@ -26,7 +26,7 @@ class IndexedSampler(Sampler[int], ABC):
     num_replicas: int = 1
     uneven: Uneven = "pad"
     torch_seed: int | None = None  # of a framework's sampler that it stands in for; see `TorchShuffle`
-    follows_loader = False  # its seed is made from its loader's
+    loaders_seed: int | None = None  # if its own is made from that
     data_seed: int | None = None  # a framework's, which goes into that too
     _found_no_group = False  # and so took itself for the only rank
 
@@ -42,9 +42,8 @@ class IndexedSampler(Sampler[int], ABC):
         self.epoch = checked_int("epoch", epoch)
 
     def follow(self, loaders_seed: int) -> None:
-        seed = int(loaders_seed)
+        seed = self.loaders_seed = int(loaders_seed)
         self.seed = seed if self.data_seed is None else derived_seed(seed, "data_seed", self.data_seed)
-        self.follows_loader = True
 
     def check_ranks(self) -> None:
         """For a loader that reads it directly. A framework that wraps it does the sharding itself."""

@@ -67,6 +67,7 @@ class Contents:
         self.hugging_face: dict[str, Any] = {}  # its streams
         self.has_lazy_state = False  # a `LazyDataset` inside will have one, once it is built
         self.shared: list[str] = []  # values that the trainer can change under a worker
+        self.takes_epoch = False  # something has a `set_epoch`
         self.has_queue = False  # or a pipe or a socket
         self.unrepeatable: list[str] = []  # why a stream will not give the same samples again
         self._roots, self._skip, self._is_read_here = roots, skip, is_read_here
@@ -103,6 +104,7 @@ class Contents:
             return True
         if kind in (list, dict, tuple) or (kind is np.ndarray and value.base is None):
             return False
+        self.takes_epoch |= hasattr(kind, "set_epoch") and not hasattr(kind, "_built_here")
         self.has_queue |= issubclass(kind, self._types[1])
         if private_rng.is_generator(value):
             self.generators[path] = value

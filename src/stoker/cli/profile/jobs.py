@@ -29,7 +29,7 @@ from stoker.engine.process import tuning
 from stoker.fetch.generator_watch import checksum_of
 from stoker.fetch.runner import contents_of
 from stoker.loader.data_loader import DataLoader
-from stoker.loader.options import AutoWorkers, state_holder
+from stoker.loader.options import AutoWorkers, has_set_epoch, state_holder
 from stoker.pipeline.api import Pipeline
 from stoker.resources import start_thread
 from stoker.state.contents import Contents
@@ -52,12 +52,11 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     kept = {name: _spelled(name, value) for name, value in given.items() if name not in _TRIED}
     workers = given.get("num_workers", 0) if subject.is_loader else None
     parts = subject.dataset, given.get("collate_fn"), given.get("batch_transform")
-    is_plain = not (
-        subject.is_stream or state_holder(subject.dataset, contents_of(*parts, is_read_here=False))
-    )
-    has_set_epoch = callable(getattr(subject.dataset, "set_epoch", None))
+    contents = contents_of(*parts, is_read_here=False)
+    is_plain = not (subject.is_stream or state_holder(subject.dataset, contents))
+    takes_epoch = has_set_epoch(subject.dataset, contents)
     count = None if workers is None else int(workers)
-    emit(Facts(kept, count, subject.is_stream, is_plain, _is_auto(subject), has_set_epoch))
+    emit(Facts(kept, count, subject.is_stream, is_plain, _is_auto(subject), takes_epoch))
 
 
 def draws(subject: Subject, emit: Emit, batch_size: int) -> None:

@@ -59,7 +59,7 @@ class Facts:
             options['num_workers="auto"'] = (
                 "fits the count to the training step as it runs, and implies a seed"
             )
-        if setting.workers and self.is_plain and not self.has_set_epoch and _PREFETCH not in given:
+        if self._allows_auto(setting) and not self.has_set_epoch and _PREFETCH not in given:
             seed = "" if _has_seed(given) else ", seed=0"
             instead = " (the seed replaces generator=)" if seed and "generator" in given else ""
             options[f"{_PREFETCH}=True{seed}"] = (

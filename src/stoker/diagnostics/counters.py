@@ -85,16 +85,10 @@ class WorkerCounters:
     def __init__(self) -> None:
         self.busy_seconds: defaultdict[int, float] = defaultdict(float)
         self.tasks = 0  # whose results have arrived
-        self.task_seconds = self.task_seconds_squared = 0.0  # sums over those
+        self.task_seconds_squared = 0.0  # summed over those
         self.buffered_bytes = 0
         self.restarts = 0
         self.span: Callable[[str, str, float, float], None] | None = None  # takes trace events
-
-    def add(self, worker: int, tasks: int, seconds: float, seconds_squared: float) -> None:
-        self.busy_seconds[worker] += seconds
-        self.tasks += tasks
-        self.task_seconds += seconds
-        self.task_seconds_squared += seconds_squared
 
 
 class WorkerCounts:

@@ -16,6 +16,7 @@ from stoker.engine.window import Window, total
 _WAITING = 0.02  # of the loop; less is not worth a worker
 _AS_GOOD, _NOISE = 0.97, 0.08  # of another count's rate, less the second for what one window may be off
 _SLACK = 0.03  # the present count is left for a larger one only if it falls short by this much more
+_CLEARLY_WORSE = 0.82  # of a larger count's rate, which one window is enough to show
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
 _PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
 _SPARE_WORKER = 0.2  # so that two workers that only compute fit on two cores, with some error
@@ -146,7 +147,10 @@ class ScalingPolicy:
             grown = min(most, math.ceil(count * min(_HEADROOM / max(1 - trial.waiting, 1e-9), _MOST_GROWTH)))
             larger = [each for each in trials if each > count]
             if better := [each for each in larger if not trial.is_as_good_as(trials[each], _SLACK)]:
-                return max(count, min(grown, _between(count, min(better)))) if is_sure else count
+                rate, nearest = trial.total.rate * self._doubt(trial.total), min(better)
+                if rate < _CLEARLY_WORSE * trials[nearest].total.rate:
+                    return max(count, min(grown, nearest))
+                return max(count, min(grown, _between(count, nearest))) if is_sure else count
             if not larger and grown > count and self._are_productive(trial.total):
                 return grown
         return self._fewer(trial) if is_sure else count

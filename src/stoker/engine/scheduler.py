@@ -303,7 +303,9 @@ class Scheduler(BaseScheduler):
                     deaths.pop(result.seq, None)
                 if counters.span:
                     counters.span(f"worker {worker.number}", "load", result.started, result.seconds)
-            counters.add(worker.number, len(results), busy, squares)
+            counters.busy_seconds[worker.number] += busy
+            counters.tasks += len(results)
+            counters.task_seconds_squared += squares
             counters.buffered_bytes, worker.failed_starts = self._ready_bytes, 0
             self._budget.update(len(self._workers), results)
             plan.arrived([result for result in results if result.seq < early.first] if early else results)
@@ -355,48 +357,31 @@ class Scheduler(BaseScheduler):
         while waiting and len(entries) < room:
             entries.append(heapq.heappop(waiting))
         if len(entries) < room and not plan.exhausted:
-            self._take(plan, entries, room)
-        if self._may_guess and self._next_pass and plan.exhausted and len(entries) < room:
-            self._may_guess, guessed = False, self._next_pass.guess(plan)
-            self._early = _EarlyWork(guessed, self._next_seq) if guessed else None
-        if early := self._early:
-            if len(entries) < room and not early.plan.exhausted:
-                self._take(early.plan, entries, room)
-            self._send(plan, [entry for entry in entries if entry[0] < early.first], free)
-            self._send(early.plan, [entry for entry in entries if entry[0] >= early.first], free)
-        else:
-            self._send(plan, entries, free)
-
-    def _holds_up(self, seq: int) -> bool:
-        """What fills the budget may be unable to leave it before this task is done."""
-        return seq == self._head if self._limits.in_order else bool(self._early and seq < self._early.first)
-
-    def _take(self, plan: Plan, entries: list[tuple[int, Task]], room: int) -> None:
-        self._is_plan_empty = True  # first, since a `wake` during `take` has to clear it
-        tasks = plan.take(room - len(entries))
-        entries += enumerate(tasks, self._next_seq)
-        self._next_seq += len(tasks)
-        if len(entries) == room:
-            self._is_plan_empty = False
-        else:
-            self._is_saturated = False
-
-    def _send(self, plan: Plan, entries: list[tuple[int, Task]], free: list[tuple[int, int]]) -> None:
-        """Each task goes to its own worker, or else to the one of `free` that has least to do."""
-        budget, workers = self._budget, self._workers
+            self._is_plan_empty = True  # first, since a `wake` during `take` has to clear it
+            tasks = plan.take(room - len(entries))
+            entries += enumerate(tasks, self._next_seq)
+            self._next_seq += len(tasks)
+            if len(entries) == room:
+                self._is_plan_empty = False
+            else:
+                self._is_saturated = False
+        if self._next_pass and plan.exhausted and len(entries) < room:
+            entries += self._take_early(self._next_pass, plan, room - len(entries))
         self._ahead += len(entries)
-        handed: dict[int, dict[int, Task]] = {}
+
+        early = self._early
+        handed: dict[tuple[int, Plan], dict[int, Task]] = {}
         for seq, task in entries:
             number = task.worker
             if number is None:
                 load, number = free[0]
                 heapq.heapreplace(free, (load + 1, number))
-            handed.setdefault(number, {})[seq] = task
+            handed.setdefault((number, early.plan if early and seq >= early.first else plan), {})[seq] = task
         seconds_limit, deaths = math.inf if plan.is_pinned else budget.seconds_limit, self._supervisor.deaths
-        for number, given in handed.items():
+        for (number, owner), given in handed.items():
             worker, seqs = workers[number], list(given)
-            if worker.plan is not plan:
-                self._greet(plan, worker)
+            if worker.plan is not owner:
+                self._greet(owner, worker)
             worker.sent.update(given)
             payloads = list(map(attrgetter("payload"), given.values()))
             # An even split, so that a remainder does not travel alone. While work is redone, each task does.
@@ -407,3 +392,18 @@ class Scheduler(BaseScheduler):
                     worker.generation, seqs[part], payloads[part], lost, budget.byte_limit, seconds_limit
                 )
                 self._executor.send(number, request)
+
+    def _holds_up(self, seq: int) -> bool:
+        """What fills the budget may be unable to leave it before this task is done."""
+        return seq == self._head if self._limits.in_order else bool(self._early and seq < self._early.first)
+
+    def _take_early(self, next_pass: NextPass, plan: Plan, most: int) -> list[tuple[int, Task]]:
+        if self._may_guess:
+            self._may_guess, guessed = False, next_pass.guess(plan)
+            self._early = _EarlyWork(guessed, self._next_seq) if guessed else None
+        if self._early is None or self._early.plan.exhausted:
+            return []
+        entries = list(enumerate(self._early.plan.take(most), self._next_seq))
+        self._next_seq += len(entries)
+        self._is_plan_empty = len(entries) < most
+        return entries

@@ -81,7 +81,7 @@ class StatsCollector(ConsumerCounters):
     def totals(self) -> Window:
         workers = self.workers
         loop = self.loop_seconds, self.wait_seconds, self.batches
-        tasks = workers.tasks, workers.task_seconds, workers.task_seconds_squared
+        tasks = workers.tasks, sum(workers.busy_seconds.copy().values()), workers.task_seconds_squared
         return Window(*loop, *tasks, self._measured, self._blocked, self._queued)
 
     def hints(self) -> ProbeHints:

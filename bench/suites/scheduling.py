@@ -6,6 +6,7 @@ import itertools
 import math
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import median
@@ -25,6 +26,7 @@ FIXED_COUNTS = {
 
 
 def open_loader(library: str, dataset, batch_size: int, **options):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     if library == "torch":
         from torch.utils.data import DataLoader
 

@@ -75,7 +75,9 @@ def settled_rate(name: str, workers: int | str, warm_up: float, seconds: float) 
             sum(map(consume, loader))
             last = time.perf_counter() - began if last else 1e-9  # the first is no guide
         start, samples = time.perf_counter(), 0
+        epochs = itertools.count(1_000_000)  # the same for all: the shuffle decides where stragglers fall
         while (elapsed := time.perf_counter() - start) < seconds:
+            loader.set_epoch(next(epochs))
             samples += sum(map(consume, loader))
         return samples / elapsed, loader.stats().num_workers
 
@@ -161,9 +163,9 @@ def auto_row(name: str, options: Options) -> dict:
     warm_up = 4.0 if name in ("stragglers", "latency") else 1.0
     fixed = {n: in_fresh_process(settled_rate, name, n, warm_up, seconds)[0] for n in FIXED_COUNTS[name]}
     best = max(fixed, key=fixed.__getitem__)
-    # The best of several runs is partly luck, so that count is measured again, in turns with "auto".
+    # The best of several runs is partly luck, so that count is measured again, just as "auto" is.
     calls = {
-        "fixed": (settled_rate, name, best, warm_up, seconds),
+        "fixed": (settled_rate, name, best, SETTLE_SECONDS, seconds),
         "auto": (settled_rate, name, "auto", SETTLE_SECONDS, seconds),
     }
     runs = interleave(calls, options.repeats)

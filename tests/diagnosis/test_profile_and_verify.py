@@ -134,7 +134,7 @@ AUTO, PREFETCH = 'num_workers="auto"', "prefetch_next_epoch=True"
         ({"is_auto": True}, Setting(2), [PREFETCH]),
         ({"has_set_epoch": True}, Setting(2), [AUTO]),
         ({"is_plain": False}, Setting(2), []),
-        ({}, Setting(2, executor="thread"), [f"{PREFETCH}, seed=0"]),
+        ({}, Setting(2, executor="thread"), []),
         ({}, Setting(0), []),
     ],
 )

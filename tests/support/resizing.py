@@ -9,6 +9,8 @@ from support.resuming import plain
 class RandomAutoscaler:
     """Takes the `Autoscaler`'s place, and changes the count after some of the batches."""
 
+    due_at = 0.0
+
     def __init__(self, seed, most=4, chance=0.3):
         self._draws, self._most, self._chance = random.Random(seed), most, chance
         self.count, self.resizes = self._draws.randint(1, most), 0

@@ -20,7 +20,7 @@ _CLEARLY_WORSE = 0.82  # of a larger count's rate, which one window is enough to
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
 _PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
 _SPARE_WORKER = 0.2  # so that two workers that only compute fit on two cores, with some error
-_MOST_RESERVE = 1.5
+_MOST_RESERVE = 1.0
 _HEADROOM = 1.1
 _SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
 _MOST_GROWTH = 4
@@ -152,7 +152,7 @@ class ScalingPolicy:
                     return max(count, min(grown, nearest))
                 return max(count, min(grown, _between(count, nearest))) if is_sure else count
             if not larger and grown > count and self._are_productive(trial.total):
-                return grown
+                return min(grown, max(count + 1, math.ceil(_MOST_GROWTH * _busy(trial.total))))
         return self._fewer(trial) if is_sure else count
 
     def _least_cost(self, seen: Window) -> float:
@@ -162,7 +162,7 @@ class ScalingPolicy:
         )
 
     def _are_productive(self, seen: Window) -> bool:
-        is_busy = seen.rate * seen.task_seconds / seen.tasks >= _BUSY * self.count / _reserve(seen)
+        is_busy = _busy(seen) >= _BUSY * self.count / _reserve(seen)
         return is_busy and self._least_cost(seen) >= _PRODUCTIVE * seen.cost
 
     def _fewer(self, trial: _Trial) -> int:
@@ -176,6 +176,11 @@ class ScalingPolicy:
         if enough <= too_few:  # so idle workers are of use too
             needed, enough = too_few + 1, _between(too_few, count)
         return enough if enough < count and count > _SURPLUS * needed else count
+
+
+def _busy(seen: Window) -> float:
+    """How many workers are at work on average."""
+    return seen.rate * seen.task_seconds / seen.tasks
 
 
 def _reserve(seen: Window) -> float:

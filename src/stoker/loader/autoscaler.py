@@ -27,6 +27,7 @@ logger = logging.getLogger("stoker")
 _WINDOW_SECONDS, _WINDOW_TASKS = 0.2, 1.5  # a window lasts at least this long, and this many long tasks
 # The start and the end of a pass that is shorter than either are much of it, so windows are whole passes.
 _SHORT_PASS_SECONDS, _SHORT_PASS_TASKS = 1.0, 6
+_PAUSE_SECONDS = 1e-3
 _JOIN_SECONDS, _JOIN_STARTS = 60.0, 4  # an added worker may take the first, and this many first starts
 # The pause between two measurements of memory, in seconds and in multiples of the time that one takes.
 _PAUSE_WITH_ROOM, _PAUSE_NEAR_LIMIT = (1.0, 100), (0.1, 10)
@@ -78,6 +79,7 @@ class Autoscaler:
         self._pass_opened = Window()
         self._is_by_pass = False  # windows open and close only between passes
         self._joining_since = 0.0  # in the loop's seconds
+        self.due_at = 0.0  # `after_batch` may be left out until then, so that cheap batches pay little
         self._first_seconds = 0.0  # until the very first batch
         stats.set_num_workers(self.count)
 
@@ -106,7 +108,7 @@ class Autoscaler:
 
     def after_batch(self, scheduler: Scheduler) -> bool:
         """True if the scheduler is to be resized to `count`."""
-        stats, resizer = self._stats, scheduler.resizer
+        stats, resizer, self.due_at = self._stats, scheduler.resizer, time.monotonic() + _PAUSE_SECONDS
         self._first_seconds = self._first_seconds or stats.loop_seconds
         if resizer.was_refused:
             self._give_up(resizer.wanted)

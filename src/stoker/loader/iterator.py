@@ -155,7 +155,7 @@ class LoaderIterator:
                 if is_batch and (pool.stage or self.config.reported_length is not None):
                     self._hand_over(result, progress)
                 stats.add(result, run, started if is_batch else None)
-                if pool.autoscaler and is_batch:
+                if pool.autoscaler and is_batch and time.monotonic() >= pool.autoscaler.due_at:
                     pool.resize(pool.autoscaler, run)
 
                 # From here on nothing is called, so no signal handler can run: see `stoker.interrupts`.

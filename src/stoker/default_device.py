@@ -32,3 +32,9 @@ def iter_on_cpu(sampler: Iterable[Any]) -> Iterator[Any]:
             return next(indices, None)
 
     return iter(step, None) if may_be_set() else indices
+
+
+def draw_seed(generator: torch.Generator | None = None) -> torch.Tensor:
+    """One int64, as torch's loader and samplers draw their seeds: by default from the CPU's generator."""
+    device = CPU if generator is None else generator.device
+    return torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)

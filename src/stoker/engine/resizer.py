@@ -33,7 +33,9 @@ class Resizer:
         """From any thread."""
         self.wanted, self.is_busy, self.was_refused = count, True, False
 
-    def step(self, greet: Callable[[WorkerRecord], None], take_back: Callable[[WorkerRecord], None]) -> bool:
+    def step(
+        self, send_start: Callable[[WorkerRecord], None], take_back: Callable[[WorkerRecord], None]
+    ) -> bool:
         """Start at most one worker, so that the trainer is not held up. True if more are to be started."""
         executor, workers, wanted = self._executor, self._workers, self.wanted
         while len(workers) > wanted:
@@ -45,7 +47,7 @@ class Resizer:
             except (OSError, StokerError):
                 self.wanted, self.was_refused = number, True
             else:
-                greet(workers.setdefault(number, WorkerRecord(number, is_joining=True)))
+                send_start(workers.setdefault(number, WorkerRecord(number, is_joining=True)))
         for worker in workers.values():
             if worker.is_joining and (activity := executor.activity(worker.number)):
                 worker.is_joining = activity.phase < Phase.IDLE

@@ -20,14 +20,14 @@ _CLEARLY_WORSE = 0.82  # of a larger count's rate, which one window is enough to
 _BUSY = 0.7  # below this share of their time, more workers would only be idle too
 _PRODUCTIVE = 0.5  # of a batch's cost, the least that it has had; below this, more workers only queue
 _SPARE_WORKER = 0.2  # so that two workers that only compute fit on two cores, with some error
-_MOST_RESERVE = 1.0
-_HEADROOM = 1.1
+_MOST_RESERVE = 1.0  # idle workers for each busy one, where a few samples are slow
+_HEADROOM = 1.1  # on the count that would just keep up
 _SURPLUS = 1.3  # workers for each that is needed, beyond which some are given back
 _MOST_GROWTH = 4
 _CHANGE = 1.6  # by this factor in a batch's cost or in the trainer's step, the work is other work
 _KEPT, _RECENT, _TO_SHRINK = 16, 4, 3  # windows
 _FIRST_RETRY_SECONDS = 60.0  # until other counts are tried again; it doubles each time
-_ERROR, _MOST_TASKS = 0.15, 200  # a window's mean cost is known within the first, or from the second
+_ERROR, _MOST_TASKS = 0.15, 200  # a window has tasks enough for this error of their mean cost
 
 
 class _Trial:

@@ -119,7 +119,7 @@ class Scheduler(BaseScheduler):
                         self._forget_tasks()
                         for worker in self._workers.values():
                             self._take_back(worker)
-                            self._greet(plan, worker)
+                            self._send_start(plan, worker)
                     self._dispatch(plan)
                     self._executor.primed()
                 self._is_intact = True
@@ -224,14 +224,14 @@ class Scheduler(BaseScheduler):
         for result in self._ready.values():
             plan.arrived([result])
 
-    def _greet(self, plan: Plan, worker: WorkerRecord) -> None:
+    def _send_start(self, plan: Plan, worker: WorkerRecord) -> None:
         """Tell a worker which pass its next requests belong to."""
         worker.plan = plan
         self._executor.send(worker.number, StartPass(plan.pass_config(worker.number)))
 
     def _resize(self, plan: Plan) -> float:
         """Returns how soon to call it again."""
-        has_more = self.resizer.step(partial(self._greet, plan), self._take_back)
+        has_more = self.resizer.step(partial(self._send_start, plan), self._take_back)
         self._budget.update(len(self._workers), [])
         self._is_saturated = False
         return 0.0 if has_more else _JOIN_SECONDS
@@ -325,7 +325,7 @@ class Scheduler(BaseScheduler):
         except OSError as error:
             raise StokerError(f"{death.cause} No replacement could be started: {error}") from error
         self._take_back(worker)
-        self._greet(plan, worker)
+        self._send_start(plan, worker)
 
     def _take_back(self, worker: WorkerRecord) -> None:
         self._ahead -= len(worker.sent)
@@ -381,7 +381,7 @@ class Scheduler(BaseScheduler):
         for (number, owner), given in handed.items():
             worker, seqs = workers[number], list(given)
             if worker.plan is not owner:
-                self._greet(owner, worker)
+                self._send_start(owner, worker)
             worker.sent.update(given)
             payloads = list(map(attrgetter("payload"), given.values()))
             # An even split, so that a remainder does not travel alone. While work is redone, each task does.

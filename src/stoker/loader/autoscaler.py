@@ -27,8 +27,8 @@ logger = logging.getLogger("stoker")
 _WINDOW_SECONDS, _WINDOW_TASKS = 0.2, 1.5  # a window lasts at least this long, and this many long tasks
 # The start and the end of a pass that is shorter than either are much of it, so windows are whole passes.
 _SHORT_PASS_SECONDS, _SHORT_PASS_TASKS = 1.0, 6
-_PAUSE_SECONDS = 1e-3
-_JOIN_SECONDS, _JOIN_STARTS = 60.0, 4  # an added worker may take the first, and this many first starts
+_PAUSE_SECONDS = 1e-3  # between two calls of `after_batch`, at least
+_JOIN_SECONDS, _JOIN_STARTS = 60.0, 4  # an added worker's time to start: seconds, or times the first's
 # The pause between two measurements of memory, in seconds and in multiples of the time that one takes.
 _PAUSE_WITH_ROOM, _PAUSE_NEAR_LIMIT = (1.0, 100), (0.1, 10)
 
@@ -77,7 +77,7 @@ class Autoscaler:
         self._closes_at = 0  # the earliest batch at which it may end
         self._settled_at = 1  # the batch from which measurements are of the present count
         self._pass_opened = Window()
-        self._is_by_pass = False  # windows open and close only between passes
+        self._uses_whole_passes = False  # windows open and close only between passes
         self._joining_since = 0.0  # in the loop's seconds
         self.due_at = 0.0  # `after_batch` may be left out until then, so that cheap batches pay little
         self._first_seconds = 0.0  # until the very first batch
@@ -97,10 +97,10 @@ class Autoscaler:
         self._pass_opened = stats.totals()
         if not has_run:
             return
-        if self._is_by_pass and is_short:
+        if self._uses_whole_passes and is_short:
             self._close_window()
         else:
-            self._opened, self._is_by_pass = None, is_short
+            self._opened, self._uses_whole_passes = None, is_short
         if not is_short:
             self._settled_at = stats.batches + self.count
         elif self._opened is None and stats.batches >= self._settled_at:
@@ -131,10 +131,11 @@ class Autoscaler:
         return so_far.seconds < least_seconds or so_far.batches < _SHORT_PASS_TASKS * self.count
 
     def _measure(self) -> None:
-        if self._is_by_pass:
+        if self._uses_whole_passes:
             seconds = self._stats.loop_seconds - self._pass_opened.seconds
-            if seconds > _SHORT_PASS_SECONDS and not self._is_pass_short():  # the last was, as for a look
-                self._is_by_pass = False
+            # The last pass was short and this one is not, as after a single `next(iter(loader))`.
+            if seconds > _SHORT_PASS_SECONDS and not self._is_pass_short():
+                self._uses_whole_passes = False
                 self._open_window()
         elif self._opened is None:
             self._open_window()
@@ -153,7 +154,7 @@ class Autoscaler:
         window = stats.totals().since(opened)
         if self._latest.tasks and not window.tasks:  # the workers have loaded so far ahead that they rest
             window = window.with_tasks_of(self._latest)
-        is_brief = window.seconds < _WINDOW_TASKS * window.long_task and not self._is_by_pass
+        is_brief = window.seconds < _WINDOW_TASKS * window.long_task and not self._uses_whole_passes
         if is_brief or stats.batches < self._closes_at or not window.tasks:
             return
         # Only half of the room at a time, since workers may yet grow.

@@ -33,7 +33,7 @@ from stoker.state.inner import InnerState
 from stoker.state.serialize import is_stateful
 
 # How far a sampler is read ahead may show in its indices, so under "auto" that is as for this many workers.
-_AUTO_AS_IF = 16
+_AUTO_READ_AHEAD_WORKERS = 16
 
 
 class LoaderJob(WorkerConfig):
@@ -58,7 +58,7 @@ class Config:
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self.batch_transform = loader.batch_transform
         self.is_auto = isinstance(loader.num_workers, AutoWorkers)
-        self.workers = _AUTO_AS_IF if self.is_auto else operator.index(loader.num_workers)
+        self.workers = _AUTO_READ_AHEAD_WORKERS if self.is_auto else operator.index(loader.num_workers)
         self.executor, self.multiprocessing_context = loader.executor, loader.multiprocessing_context
         self.persistent = bool(loader.persistent_workers and self.workers)
         self.prefetches_next_epoch = loader.prefetch_next_epoch and self.persistent

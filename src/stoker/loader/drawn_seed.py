@@ -13,6 +13,7 @@ import torch
 
 from stoker._compat.torch import default_store
 from stoker.checks import group_rank, length_of
+from stoker.default_device import draw_seed
 from stoker.engine.supervisor import LONG_WAIT_SECONDS, warn_of_long_wait
 from stoker.errors import StokerError
 from stoker.sampling.samplers import IndexedSampler
@@ -29,8 +30,7 @@ class DrawnSeed(int):
 
 
 def draw(generator: torch.Generator | None) -> DrawnSeed:
-    device = "cpu" if generator is None else generator.device
-    return DrawnSeed(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator).item())
+    return DrawnSeed(draw_seed(generator).item())
 
 
 def replace(loader: Any, seed: int, *, is_shared: bool) -> None:

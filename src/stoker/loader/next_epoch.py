@@ -75,8 +75,7 @@ class NextEpoch:
         if _basis(guessed) != _basis(plan):
             return False
         begun = guessed.issued()
-        coming = plan.upcoming(len(begun))
-        if len(coming) < len(begun) or not all(map(_is_same, begun, coming)):
+        if canonical(begun) != canonical(plan.upcoming(len(begun))):  # arrays have no plain equality
             return False
         plan.take(len(begun))
         return True
@@ -104,14 +103,3 @@ def _basis(run: MapStyleRun) -> tuple[Any, ...]:
     """All that a batch depends on besides its task."""
     start, told = run.start, run.epoch_config
     return told.epoch, told.root, told.seeds, start.identity, start.batching, run.sampler_rank
-
-
-def _is_same(guessed: tuple[Any, ...], real: tuple[Any, ...]) -> bool:
-    """Indices may be arrays, which have no plain equality."""
-    (number, indices, position, earlier), (real_number, real_indices, real_position, real_earlier) = (
-        guessed,
-        real,
-    )
-    return (number, position) == (real_number, real_position) and (
-        canonical((indices, earlier)) == canonical((real_indices, real_earlier))
-    )

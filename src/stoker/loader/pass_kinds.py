@@ -12,12 +12,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from stoker.call_context import derived_seed
 from stoker.checks import group_rank
+from stoker.default_device import draw_seed
 from stoker.sampling.reader import SamplerReader, SeededSamplerReader
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import EpochState, Seeds
@@ -70,7 +70,7 @@ class TorchPass(PassKind):
         if kept.base is not None:
             return Seeds(kept.base, shared)
         open_sampler()
-        base = int(self._draw().item())
+        base = int(draw_seed(self._generator).item())
         if self._workers:
             self._draw_shared()  # torch draws it again once new workers have the first
         return Seeds(base, shared)
@@ -92,14 +92,10 @@ class TorchPass(PassKind):
     def depends_on_epoch(self, source: IndexSource) -> bool:
         return bool(source.epoch_holders) or takes_epoch(self._dataset)
 
-    def _draw(self) -> torch.Tensor:
-        device = "cpu" if self._generator is None else self._generator.device
-        return torch.empty((), dtype=torch.int64, device=device).random_(generator=self._generator)
-
     def _draw_shared(self) -> int | None:
         if not self._is_datapipe:
             return None
-        seed = self._draw()
+        seed = draw_seed(self._generator)
         if (group_rank() or (0, 1))[1] > 1:
             dist.broadcast(seed, src=0, group=_gloo_group(dist.group.WORLD))
         return int(seed.item())

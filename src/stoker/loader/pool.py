@@ -40,7 +40,7 @@ class WorkerPool:
         self._left: EpochRun | None = None  # the pass before, if its workers have yet to rewind
         self.autoscaler: Autoscaler | None = None
         self._next_epoch = NextEpoch(config) if config.prefetches_next_epoch else None
-        self._is_put_off = False
+        self._is_put_off = False  # the workers are told of the pass only at its first `next()`
 
     def start(self, run: EpochRun) -> None:
         """Have the workers go on from the run's position. The first call starts them."""
@@ -64,7 +64,7 @@ class WorkerPool:
             self.start_reading(run)
 
     def resize(self, autoscaler: Autoscaler, run: EpochRun) -> None:
-        """Under "auto", after each batch."""
+        """Under "auto", after a batch: give the scheduler the autoscaler's count, if that has changed."""
         scheduler = self.scheduler
         if isinstance(scheduler, Scheduler) and autoscaler.after_batch(scheduler):
             run.follow_count(autoscaler.count)

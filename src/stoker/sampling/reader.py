@@ -15,7 +15,7 @@ from torch.utils.data import RandomSampler
 
 from stoker import global_rng
 from stoker.call_context import canonical, canonical_batches, derive, this_thread
-from stoker.default_device import CPU, iter_on_cpu
+from stoker.default_device import CPU, draw_seed, iter_on_cpu
 from stoker.global_rng import RngStates
 from stoker.interrupts import is_interrupt
 from stoker.sampling.drawn_order import DrawnOrder
@@ -130,7 +130,7 @@ class SamplerReader(Resumable):
     def _shuffle(self) -> Iterator[Iterator[Any]]:
         """RandomSampler's own draw, made here so that the state holds one number for it."""
         if self.start.shuffle_seed is None:
-            self.start.shuffle_seed = int(torch.empty((), dtype=torch.int64, device=CPU).random_().item())
+            self.start.shuffle_seed = int(draw_seed().item())
         yield _iterate_with_seed(self.source, self.start.shuffle_seed)
 
 

@@ -33,7 +33,7 @@ from stoker.state.user_states import takes_epoch
 DRAWS_AT_START = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _EPOCH_NAMES = ("epoch", "_epoch")
 _PURE = (*DRAWS_AT_START, SequentialSampler, DistributedSampler, tuple, range)
-_DEALT_IN_ORDER = ["BatchSamplerShard", "BatchSampler", "SequentialSampler"]  # by Accelerate, among the ranks
+_ACCELERATE_UNSHUFFLED = ["BatchSamplerShard", "BatchSampler", "SequentialSampler"]
 
 
 class IndexSource:
@@ -135,7 +135,10 @@ class IndexSource:
 
     @property
     def _is_pure(self) -> bool:
-        return type(self.iterable) in _PURE or [type(link).__name__ for link in self.chain] == _DEALT_IN_ORDER
+        return (
+            type(self.iterable) in _PURE
+            or [type(link).__name__ for link in self.chain] == _ACCELERATE_UNSHUFFLED
+        )
 
     def copy_at(self, epoch: int) -> IndexSource:
         """Of one that `can_be_foreseen`: as it would be after `set_epoch`."""

@@ -1,0 +1,1 @@
+"""`stoker.Files`: the records of Parquet, JSON Lines, text and tar files, local or remote."""

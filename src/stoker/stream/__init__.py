@@ -1,0 +1,1 @@
+"""`stoker.Stream` and `stoker.pack`."""

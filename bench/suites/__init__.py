@@ -24,6 +24,7 @@ SECTIONS = {
     "Beside torch, with the same arguments": ("drop_in", "frameworks"),
     "Between epochs, and the number of workers": ("scheduling",),
     "The cache": ("cache", "shared_list"),
+    "Streams from files": ("streams",),
     "Python calls": ("calls",),
     "Size and time": ("scaling", "resume"),
     "Other libraries' datasets": ("libraries",),

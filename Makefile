@@ -48,7 +48,8 @@ test-full: $(INSTALLED) $(LIBRARIES_INSTALLED)
 	$(MAKE) test-newest
 
 # The core on the oldest and on the newest Python and libraries. The oldest has the frameworks and Ray too.
-CORE := resume faults cache loader scheduling pipeline diagnosis monitor combined device engine state sampling transport compat
+CORE := resume faults cache loader scheduling pipeline diagnosis monitor combined device engine state sampling \
+	transport compat files stream uneven
 WITHOUT_EXTRAS := $(foreach name,accelerate lightning ray transformers,--ignore=tests/compat/test_compat_$(name).py)
 OLDEST_VERSION := 3.10
 NEWEST_VERSION := 3.15

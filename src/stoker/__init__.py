@@ -19,10 +19,13 @@ if TYPE_CHECKING:
     from stoker.diagnostics.monitor import Monitor
     from stoker.fetch.lazy import LazyDataset
     from stoker.fetch.ray_cluster import RayCluster
+    from stoker.files.api import Files
     from stoker.loader.data_loader import DataLoader
     from stoker.pipeline.api import Pipeline, prefetch
     from stoker.sampling.mixture import ConcatIndices, MixtureSampler
     from stoker.sampling.samplers import DistributedSampler
+    from stoker.stream.api import Stream
+    from stoker.stream.packing import pack
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "ConcatIndices",
     "DataLoader",
     "DistributedSampler",
+    "Files",
     "LazyDataset",
     "MixtureSampler",
     "Monitor",
@@ -38,8 +42,10 @@ __all__ = [
     "SharedList",
     "StateMismatch",
     "StokerError",
+    "Stream",
     "WorkerDied",
     "context",
+    "pack",
     "prefetch",
 ]
 
@@ -48,12 +54,15 @@ _MODULES = {
     "ConcatIndices": "sampling.mixture",
     "DataLoader": "loader.data_loader",
     "DistributedSampler": "sampling.samplers",
+    "Files": "files.api",
     "LazyDataset": "fetch.lazy",
     "MixtureSampler": "sampling.mixture",
     "Monitor": "diagnostics.monitor",
     "Pipeline": "pipeline.api",
     "RayCluster": "fetch.ray_cluster",
     "SharedList": "cache.shared_list",
+    "Stream": "stream.api",
+    "pack": "stream.packing",
     "prefetch": "pipeline.api",
 }
 

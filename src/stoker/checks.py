@@ -39,6 +39,11 @@ def length_of(value: Any) -> int | None:
         return None
 
 
+def is_read_in_chunks(dataset: Any) -> bool:
+    """It is a `stoker.Stream`. Asking imports nothing."""
+    return getattr(type(dataset), "is_read_in_chunks", False) is True
+
+
 def warn_user(message: str) -> None:
     """Warn at the nearest line outside Stoker."""
     frame, level = inspect.currentframe(), 1

@@ -84,7 +84,7 @@ class WorkerCounters:
 
     def __init__(self) -> None:
         self.busy_seconds: defaultdict[int, float] = defaultdict(float)
-        self.tasks = 0  # whose results have arrived
+        self.tasks = 0.0  # whose results have arrived; a `StagedPlan` counts each as its share of a batch
         self.task_seconds_squared = 0.0  # summed over those
         self.buffered_bytes = 0
         self.restarts = 0

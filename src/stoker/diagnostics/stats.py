@@ -24,6 +24,14 @@ class StageStats:
     get_seconds: float  # the next stage waited for it
 
 
+@dataclasses.dataclass(frozen=True)
+class SourceStats:
+    """The totals of one source of a `Stream`."""
+
+    samples: int  # that this loader has given
+    passes: int  # whole ones over the source, with those before a resume
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stats:
     """Totals over all passes. The loop is the time from `iter()` to the latest batch of each."""
@@ -58,6 +66,7 @@ class Stats:
     worker_counts: tuple[tuple[float, int], ...] = ()  # from which second of the loop, how many
     worker_busy: tuple[float, ...] = ()
     stages: tuple[StageStats, ...] = ()
+    sources: dict[str, SourceStats] = dataclasses.field(default_factory=dict)
     slowest: tuple[Slow, ...] = ()
     findings: tuple[Finding, ...] = ()
     bottleneck: str = "Nothing has been received yet."
@@ -75,6 +84,8 @@ class Stats:
         flat = {name: value for name, value in vars(self).items() if isinstance(value, (int, float))}
         flat |= {f"worker{number}_busy": busy for number, busy in enumerate(self.worker_busy)}
         flat |= {f"stage{number}_{stage.name}_busy": stage.busy for number, stage in enumerate(self.stages)}
+        for name, source in self.sources.items():
+            flat |= {f"source_{name}_samples": source.samples, f"source_{name}_passes": source.passes}
         flat["slowest_seconds"] = self.slowest[0].seconds if self.slowest else 0.0
         return {prefix + name: value for name, value in flat.items()}
 
@@ -100,6 +111,10 @@ class Stats:
             ("workers busy", " ".join(f"{busy:.0%}" for busy in self.worker_busy)),
             ("stages busy", ", ".join(f"{stage.name} {stage.busy:.0%}" for stage in self.stages)),
             ("cache", f"{self.cache_hit_rate:.0%} hit rate; {calls:,} calls" if calls else ""),
+            *(
+                ("source", printable(f"{name}: {source.samples:,} samples, {source.passes:,} whole passes"))
+                for name, source in self.sources.items()
+            ),
             ("buffered", format_bytes(self.buffered_bytes)),
             ("faults", f"{self.restarts:,} restarts, {self.errors:,} errors"),
             *(("" if place else "slowest", str(slow)) for place, slow in enumerate(self.slowest[:_SHOWN])),

@@ -46,13 +46,13 @@ def _encode_payload(payload: Any, place: Place, peer: Peer) -> Packed | Failure:
         return Failure.of(error, "the trainer", "pickling a task for a worker")
 
 
-def decode_result(result: Result) -> None:
-    """In the trainer, at delivery: undo `EncodingLoop.prepare`."""
+def decode_result(result: Result, *, borrows: bool = False) -> None:
+    """In the trainer, at delivery: undo `EncodingLoop.prepare`. See `decode` for `borrows`."""
     if isinstance(result.error, Failure):
         result.error = result.error.rebuild()
     elif result.error is None:
         try:
-            result.value = decode(result.value)
+            result.value = decode(result.value, borrows)
         except Exception as error:
             if is_interrupt(error):
                 raise
@@ -67,7 +67,7 @@ class EncodingLoop(WorkerLoop):
         self, load_job: Callable[[], Job], env: WorkerEnv, place: Place, peer: Peer = Peer.FORKED
     ) -> None:
         super().__init__(load_job, env)
-        self._place, self._peer = place, peer
+        self._place, env.peer = place, peer
         self._pid = os.getpid()
 
     def let_through(self, error: BaseException) -> None:
@@ -100,7 +100,7 @@ class EncodingLoop(WorkerLoop):
             try:
                 if type(result.value) is not Packed:
                     self.env.status.enter(Phase.SENDING)
-                    result.value = encode(result.value, self._place, self._peer)  # it drops the batch
+                    result.value = encode(result.value, self._place, self.env.peer)  # it drops the batch
                     if self.env.arena is not None:
                         self.env.arena.unshare(result.value.buffers)
                 result.value, result.nbytes = result.value[:], result.value.nbytes

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, Protocol
 from stoker.engine.capacity import Capacity
 from stoker.engine.status import Activity, WorkerStatus
 from stoker.transport.arena import Arena
+from stoker.transport.names import Peer
 
 
 class Task(NamedTuple):
     """One piece of work, such as a batch."""
 
     payload: Any  # goes to the worker
-    worker: int | None = None  # the only one that may do it; such tasks run in the order given
+    worker: int | None = None  # the one to do it, in the order given; in a plan that is not pinned, a wish
     position: Any = None  # stays in the trainer, for the plan
 
 
@@ -94,6 +95,7 @@ class WorkerEnv:
     own_process: bool = False  # the global generators and torch's worker info are this worker's alone
     status: WorkerStatus = field(default_factory=WorkerStatus)
     arena: Arena | None = None  # memory that reaches the trainer without a copy
+    peer: Peer = Peer.FORKED  # how the trainer is related to a worker process
 
 
 class Runner(Protocol):

@@ -60,10 +60,10 @@ class _Trial:
 
 
 class ScalingPolicy:
-    """The number of workers of one loader, from epoch to epoch. It begins with one."""
+    """The number of workers of one loader, from epoch to epoch. It begins with `count`."""
 
-    def __init__(self) -> None:
-        self.count = 1
+    def __init__(self, count: int = 1) -> None:
+        self.count = count
         self._trials: dict[int, _Trial] = {}
         self._odd: Window | None = None  # unlike those before it: a hiccup, unless the next is too
         self._retry_seconds, self._steady_seconds = _FIRST_RETRY_SECONDS, 0.0

@@ -43,7 +43,7 @@ from stoker.engine.supervisor import Supervisor, WaitTimedOut, WorkerRecord
 from stoker.errors import StokerError
 from stoker.resources import DROP_SECONDS
 
-_RECEIVE_SECONDS = 1e-3  # how long ready results are given without looking for more
+RECEIVE_SECONDS = 1e-3  # how long ready results are given without looking for more
 _JOIN_SECONDS = 0.01  # between two looks at the workers that are starting
 _sent = attrgetter("sent")
 
@@ -144,7 +144,7 @@ class Scheduler(BaseScheduler):
                     if not self._wait(plan, now):
                         self._is_intact = True
                         return None
-                elif now - self._received_at > _RECEIVE_SECONDS and len(ready) <= budget.size // 2:
+                elif now - self._received_at > RECEIVE_SECONDS and len(ready) <= budget.size // 2:
                     self._receive(plan, 0)
                 result = ready.pop(self._head if in_order else next(iter(ready)))
                 self._head += 1
@@ -373,7 +373,7 @@ class Scheduler(BaseScheduler):
         handed: dict[tuple[int, Plan], dict[int, Task]] = {}
         for seq, task in entries:
             number = task.worker
-            if number is None:
+            if number is None or number >= len(workers):  # or that one has been retired
                 load, number = free[0]
                 heapq.heapreplace(free, (load + 1, number))
             handed.setdefault((number, early.plan if early and seq >= early.first else plan), {})[seq] = task

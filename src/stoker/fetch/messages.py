@@ -28,8 +28,8 @@ NEXT, STOP = 0, 1  # the payloads of a stream's tasks: load a batch, or end the 
 
 def needs_fixed_workers(cause: str) -> ValueError:
     return ValueError(
-        f'num_workers="auto" adds and retires workers, so it needs a stateless map-style dataset, but '
-        f"{cause}. Give num_workers a number."
+        f'num_workers="auto" adds and retires workers, so it needs a stateless map-style dataset or a '
+        f"stoker.Stream, but {cause}. Give num_workers a number."
     )
 
 
@@ -103,6 +103,7 @@ class BadSample(NamedTuple):
     slot: int
     failure: Failure  # with the exception's own message
     trace: str
+    place: str = ""  # in a `Stream`, which has no indices
 
 
 class BatchMeta(NamedTuple):

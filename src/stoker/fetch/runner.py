@@ -24,6 +24,7 @@ from torch.utils.data import (
 from stoker import global_rng
 from stoker._compat import torch as torch_private
 from stoker.call_context import CacheUse, Context, this_thread
+from stoker.checks import is_read_in_chunks
 from stoker.collate.collator import Collator
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.ray import built
@@ -53,7 +54,7 @@ def contents_of(
     """All that is on the way to a batch. These names begin the paths in a stored state."""
     roots = {"dataset": dataset, "collate_fn": collate_fn, "batch_transform": batch_transform}
     roots = {name: root for name, root in roots.items() if root is not None and root is not default_collate}
-    stream = "dataset" if isinstance(dataset, IterableDataset) else None
+    stream = "dataset" if isinstance(dataset, IterableDataset) and not is_read_in_chunks(dataset) else None
     return Contents(roots, stream=stream, apart="dataset", is_read_here=is_read_here)
 
 

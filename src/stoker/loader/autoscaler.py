@@ -69,8 +69,8 @@ class _Survey:
 class Autoscaler:
     """The worker count of one loader. It outlives the workers, so that a new epoch starts with that count."""
 
-    def __init__(self, stats: StatsCollector, thread: ThreadPool) -> None:
-        self._stats, self._survey, self._policy = stats, _Survey(thread), ScalingPolicy()
+    def __init__(self, stats: StatsCollector, thread: ThreadPool, count: int = 1) -> None:
+        self._stats, self._survey, self._policy = stats, _Survey(thread), ScalingPolicy(count)
         self._most = self._most_useful = MOST_AUTO_WORKERS
         self._opened: Window | None = None  # the totals when the present window began
         self._latest = Window()  # the window before it

@@ -7,14 +7,14 @@ import operator
 import threading
 from dataclasses import fields
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset
 
 from stoker._compat import datasets as hugging_face
 from stoker._compat import torch as torch_private
-from stoker.checks import group_rank, length_of
+from stoker.checks import group_rank, is_read_in_chunks, length_of
 from stoker.engine.backend import executor_kind
 from stoker.engine.budget import TORCH_PREFETCH_FACTOR, Limits
 from stoker.engine.protocol import Runner, WorkerEnv
@@ -26,14 +26,20 @@ from stoker.fetch.streams import StreamRunner
 from stoker.loader.drawn_seed import DrawnSeed
 from stoker.loader.options import AutoWorkers, DefaultPrefetch, has_set_epoch, keeps_state, state_holder
 from stoker.loader.pass_kinds import SeededPass, TorchPass
+from stoker.rank_share import rank_share
 from stoker.sampling.samplers import SeededShuffle
 from stoker.sampling.source import IndexSource
 from stoker.state.contents import Contents
 from stoker.state.inner import InnerState
 from stoker.state.serialize import is_stateful
+from stoker.stream.runner import ChunkRunner
+
+if TYPE_CHECKING:
+    from stoker.stream.api import Stream
 
 # How far a sampler is read ahead may show in its indices, so under "auto" that is as for this many workers.
 _AUTO_READ_AHEAD_WORKERS = 16
+_MOST_FIRST_WORKERS = 8
 
 
 class LoaderJob(WorkerConfig):
@@ -42,6 +48,8 @@ class LoaderJob(WorkerConfig):
     def open(self, env: WorkerEnv) -> Runner:
         if self.is_auto:
             env.num_workers = MOST_AUTO_WORKERS
+        if is_read_in_chunks(self.dataset):
+            return ChunkRunner(self, env)
         return (StreamRunner if self.is_stream else MapStyleRunner)(self, env)
 
 
@@ -53,6 +61,7 @@ class Config:
 
     def __init__(self, loader: Any) -> None:
         self.dataset = loader.dataset
+        self.stream: Stream | None = self.dataset if is_read_in_chunks(self.dataset) else None
         self.batch_size: int | None = loader.batch_size
         self.drop_last: bool = loader.drop_last
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
@@ -68,6 +77,8 @@ class Config:
         self.timeout: float = loader.timeout
         self.pin_memory, self.pin_memory_device = loader.pin_memory, loader.pin_memory_device
         self.seed = None if loader.seed is None else operator.index(loader.seed)
+        if self.stream:
+            self.seed, self.in_order, self.allows_gaps = self.stream.seed, True, False
         self.generator = loader.generator if self.seed is None else None
         self._has_own_seed = isinstance(loader.seed, DrawnSeed) and not loader.seed.is_shared
         self.concurrency: int = loader.concurrency
@@ -81,7 +92,7 @@ class Config:
         self.device_prefetch: int = loader.device_prefetch
         self.monitor = loader.monitor
 
-        self.is_stream = isinstance(self.dataset, IterableDataset)
+        self.is_stream = isinstance(self.dataset, IterableDataset) and not self.stream
         self.uses_threads = self.workers > 0 and executor_kind(self.executor) == "thread"
         self.uses_processes = self.workers > 0 and not self.uses_threads
         every = loader.snapshot_every_n_steps
@@ -101,7 +112,9 @@ class Config:
         self.reported_length = torch_private.reported_length(loader)
         group = group_rank()
         self.process_rank, self.world = group or (0, 1)
-        self.sampler_rank, self.replicas = self.source.rank_and_replicas or (0, 1)
+        self.sampler_rank, self.replicas = (
+            self.stream.shard() if self.stream else self.source.rank_and_replicas or (0, 1)
+        )
         self.rank = self.process_rank if group else self.sampler_rank
 
     def iter_returns(self) -> None:
@@ -123,7 +136,7 @@ class Config:
     def has_inner_states(self) -> bool:
         """Besides the dataset, something on the way to a batch has a state that loading may change."""
         contents = self.contents
-        return not self.is_auto and (
+        return not (self.is_auto or self.stream) and (
             bool(contents.stateful)
             or contents.has_lazy_state
             or any(map(_may_change, contents.modules.values()))
@@ -132,7 +145,7 @@ class Config:
     @property
     def leaves_trace(self) -> bool:
         """Loading a batch may change a state, so it cannot simply be loaded again."""
-        return self.is_stream or self.is_stateful or self.has_inner_states
+        return self.is_stream or self.stream is not None or self.is_stateful or self.has_inner_states
 
     @property
     def can_load_early(self) -> bool:
@@ -188,7 +201,7 @@ class Config:
     @property
     def is_paced(self) -> bool:
         """Reading further ahead than torch could show: in a dataset that stays, a queue or a shared value."""
-        if not self.workers:
+        if not self.workers or self.stream:
             return False
         is_default = self.max_buffer_bytes is None and isinstance(self.prefetch_factor, DefaultPrefetch)
         may_be_used_up = self.is_stream and not self.is_stateful and is_default
@@ -201,7 +214,7 @@ class Config:
     @property
     def loads_ahead_for_device(self) -> bool:
         """With no workers, `next()` also loads the batches after its own, for the device's thread."""
-        if self.workers or self.device is None:
+        if self.workers or self.device is None or self.stream:
             return False
         has_work = self.device_transform is not None or torch.device(self.device) != torch.device("cpu")
         is_moved = self.has_inner_states or (self.contents.generators and self.kind.carries_generators)
@@ -220,7 +233,7 @@ class Config:
         Without `seed`, persistent workers instead finish what torch's would have had in flight.
         """
         can_go_back = self.saves_dataset and not self.avoids_own_state
-        if self.uses_threads and self.threads == 1 and not self.is_stream:
+        if self.uses_threads and self.threads == 1 and not (self.is_stream or self.stream):
             # An inner state may be the trainer's too, and on a thread nobody can tell who changed it.
             can_go_back |= bool(self.contents.generators) and not self.has_inner_states
         if self.persistent:
@@ -236,6 +249,8 @@ class Config:
     def is_portable(self) -> bool:
         """The position is the same on all ranks, and any rank can go on from it."""
         source = self.source
+        if self.stream:
+            return True
         if self.is_stream or self.is_stateful or self.allows_gaps or not source.is_indexed:
             return False
         if self._has_own_seed and self.world > 1:
@@ -246,6 +261,8 @@ class Config:
 
     def identity(self) -> dict[str, Any]:
         """See `Checkpoint.identity`."""
+        if self.stream:
+            return {"dataset kind": "stoker.Stream", **self.stream.identity()}
         common = {
             "dataset kind": "iterable" if self.is_stream else "map-style",
             "seed": self.seed,
@@ -279,7 +296,7 @@ class Config:
         return {
             "identity": self.identity(),
             "batching": self.batching(),
-            "location": self.location() if has_own else None,
+            "location": self.location() if has_own and not self.stream else None,
             "is_portable": is_portable,
         }
 
@@ -298,9 +315,17 @@ class Config:
         same = {name: getattr(self, name) for name in _JOB_FIELDS if name not in own}
         return LoaderJob(**own, **same)
 
+    @property
+    def first_workers(self) -> int:
+        """Under "auto". Workers are added only after a batch, and a stream's first takes dozens of chunks."""
+        is_local = self.stream and self.executor == "process"
+        return min(rank_share().whole_cores, _MOST_FIRST_WORKERS) if is_local else 1
+
     def most_tasks(self) -> int:
         """The batches that could be loaded at once, by how far the sampler is read ahead."""
         source = self.source
+        if self.stream:
+            return MOST_AUTO_WORKERS
         if not (source.is_indexed or source.free_batches):
             return self.workers * self.prefetch_factor
         return source.count_batches() * (2 if self.prefetches_next_epoch and self.can_load_early else 1)
@@ -310,7 +335,7 @@ class Config:
         # A paced plan keeps to prefetch_factor by itself. Room for one more tells the scheduler that it has.
         most = None if isinstance(self.prefetch_factor, DefaultPrefetch) else self.prefetch_factor
         return Limits(
-            in_order=self.in_order,
+            in_order=self.in_order and not self.stream,  # a stream's plan keeps the order itself
             max_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
             per_worker=most + 1 if most and self.is_paced else most,
             least_request=math.ceil(self.concurrency / batch_size),

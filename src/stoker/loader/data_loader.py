@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, RandomSampler, Sampler
 
 from stoker._compat import callers
 from stoker._compat import torch as torch_private
-from stoker.checks import checked_int, group_rank, warn_user
+from stoker.checks import checked_int, group_rank, is_read_in_chunks, warn_user
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.failure import with_message
 from stoker.errors import StateMismatch, StokerError
@@ -153,7 +153,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         workers = options.resolved_workers(num_workers)
         if prefetch_next_epoch and workers == 0:
             raise ValueError('prefetch_next_epoch needs workers: give num_workers a number, or "auto"')
-        if seed is None and isinstance(workers, options.AutoWorkers):
+        if seed is None and isinstance(workers, options.AutoWorkers) and not is_read_in_chunks(dataset):
             seed = drawn_seed.draw(generator)
         # Plain attributes of the same names, which is how Lightning finds them when it rebuilds a loader.
         self.seed = seed

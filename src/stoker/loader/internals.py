@@ -44,7 +44,8 @@ def draws_from_trainer(loader: DataLoader[Any]) -> bool:
 def carries_state(loader: DataLoader[Any]) -> bool:
     """A dataset or sampler has a state of its own, so the next epoch may depend on the saved one."""
     config = Config(loader)
-    return config.is_stateful or config.source.is_stateful or config.has_inner_states
+    is_endless = config.stream is not None and config.stream.schedule is not None
+    return is_endless or config.is_stateful or config.source.is_stateful or config.has_inner_states
 
 
 def bookmark_after_pass(loader: DataLoader[Any]) -> Bookmark:
@@ -139,7 +140,7 @@ def seek(loader: DataLoader[Any], epoch: int, batches: int, *, was_torchs: bool)
     """
     config = Config(loader)
     source, torch_seed = config.source, None
-    if batches and (config.is_stream or carries_state(loader)):
+    if batches and (config.is_stream or config.stream or carries_state(loader)):
         return False
     if batches and was_torchs and any(map(_reorders, source.chain)):
         if not source.is_indexed or source.iterable.torch_seed is None:
@@ -166,7 +167,7 @@ def _of_first_rank(state: Mapping[str, Any]) -> Checkpoint:
 
 def _has_own_sampler(config: Config) -> bool:
     """One that may draw or react to training as it is read."""
-    return not (config.is_stream or config.source.is_indexed or config.source.free_batches)
+    return not (config.is_stream or config.stream or config.source.is_indexed or config.source.free_batches)
 
 
 def _reorders(sampler: object) -> bool:

@@ -251,11 +251,11 @@ class LoaderIterator:
             return
         verb = "Skipped" if config.on_error == "skip" else "Replaced"
         for bad in errors[-len(meta.bad) :]:
-            place, kind = name_indices([bad.index]), type(bad.error).__name__
+            place, kind = _name(bad.index, config), type(bad.error).__name__
             logger.warning("%s %s: %s: %s", verb, place, kind, text_of(bad.error))
         if config.max_errors is not None and len(errors) > config.max_errors:
             reason = (
-                f"{name_indices([errors[-1].index])} makes {len(errors)} bad samples in this epoch, "
+                f"{_name(errors[-1].index, config)} makes {len(errors)} bad samples in this epoch, "
                 f"more than max_errors={config.max_errors}; loader.errors lists them"
             )
             result.error = refusal(errors[-1].error, reason)
@@ -272,3 +272,7 @@ class LoaderIterator:
             )
         if stage:
             result.value = stage.receive(result.value)
+
+
+def _name(index: Any, config: Config) -> str:
+    return str(index) if config.stream else name_indices([index])

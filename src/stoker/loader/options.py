@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from stoker._compat import callers
 from stoker._compat import datasets as hugging_face
-from stoker.checks import check_callable, checked_int
+from stoker.checks import check_callable, checked_int, is_read_in_chunks
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.backend import executor_kind
 from stoker.fetch.lazy import LazyDataset
@@ -81,12 +81,15 @@ def check(loader: Any) -> None:
             "its position, so with seed the batches would differ after a resume. Leave out seed and "
             "num_workers='auto', or use ignite's Engine and save the loader in the checkpoint."
         )
-    if loader.prefetch_next_epoch and loader.seed is None:
+    is_chunked = is_read_in_chunks(loader.dataset)
+    if loader.prefetch_next_epoch and loader.seed is None and not is_chunked:
         raise ValueError(
             "Without seed, an epoch depends on what the trainer draws before it, so it cannot be loaded "
             'early: prefetch_next_epoch needs seed= or num_workers="auto"'
         )
-    if isinstance(loader.num_workers, AutoWorkers):
+    if is_chunked:
+        _check_chunked(loader)
+    elif isinstance(loader.num_workers, AutoWorkers):
         _check_auto(loader)
     if loader.device is not None:
         from stoker.device.stage import check_device
@@ -96,7 +99,7 @@ def check(loader: Any) -> None:
         raise ValueError(
             'device_transform needs device=, which may be "cpu"; use batch_transform to run in the workers'
         )
-    if isinstance(loader.dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset) and not is_chunked:
         _check_stream(loader)
 
 
@@ -160,6 +163,17 @@ def _check_auto(loader: Any) -> None:
         raise needs_fixed_workers(f"{holder} has a state_dict")
     if cursor := unsaved_cursor(dataset):
         raise needs_fixed_workers(f"it takes its samples from {cursor}")
+
+
+def _check_chunked(loader: Any) -> None:
+    if loader.concurrency > 1:
+        raise ValueError("concurrency needs a map-style dataset: a Stream reads remote files ahead by itself")
+    contents = contents_of(loader.dataset, loader.collate_fn, loader.batch_transform, is_read_here=False)
+    if holder := state_holder(loader.dataset, contents):
+        raise ValueError(
+            f"{holder} has a state_dict, but any worker may load any chunk or batch of a Stream, so its "
+            "functions must keep nothing between calls"
+        )
 
 
 def _check_stream(loader: Any) -> None:

@@ -9,6 +9,7 @@ from stoker.engine.base_scheduler import BaseScheduler
 from stoker.engine.inline import InlineScheduler
 from stoker.engine.protocol import WorkerEnv
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.staged import StagedInlineScheduler, StagedScheduler
 from stoker.loader.autoscaler import Autoscaler
 from stoker.loader.config import Config, LoaderJob
 from stoker.loader.next_epoch import NextEpoch
@@ -39,7 +40,7 @@ class WorkerPool:
         self._run: EpochRun | None = None
         self._left: EpochRun | None = None  # the pass before, if its workers have yet to rewind
         self.autoscaler: Autoscaler | None = None
-        self._next_epoch = NextEpoch(config) if config.prefetches_next_epoch else None
+        self._next_epoch = NextEpoch(config) if config.prefetches_next_epoch and not config.stream else None
         self._is_put_off = False  # the workers are told of the pass only at its first `next()`
 
     def start(self, run: EpochRun) -> None:
@@ -73,7 +74,7 @@ class WorkerPool:
     def _start(self, run: EpochRun) -> None:
         config, scheduler, shared, started = self._config, self.scheduler, self._shared, None
         if config.is_auto:
-            self.autoscaler = shared.autoscaler()
+            self.autoscaler = shared.autoscaler(config)
             is_new = (scheduler is None or scheduler.closed) and config.executor == "process"
             self.autoscaler.before_pass(config.most_tasks(), starts_processes=is_new)
             run.follow_count(self.autoscaler.count)
@@ -105,10 +106,13 @@ class WorkerPool:
     def _new_scheduler(self, job: LoaderJob) -> BaseScheduler:
         config, shared = self._config, self._shared
         if not config.workers:
-            return InlineScheduler(job, can_repeat=not config.leaves_trace)
+            return (StagedInlineScheduler if config.stream else InlineScheduler)(
+                job, can_repeat=not config.leaves_trace
+            )
         count = self.autoscaler.count if self.autoscaler else config.workers
         executor = shared.backend(config).start(job, count, config.multiprocessing_context)
-        return Scheduler(executor, job, config.limits(), shared.stats.workers, self._next_epoch)
+        kind = StagedScheduler if config.stream else Scheduler
+        return kind(executor, job, config.limits(), shared.stats.workers, self._next_epoch)
 
     def start_reading(self, run: EpochRun) -> None:
         """Without workers this waits for the first `next()`, which is when torch reads its sampler."""

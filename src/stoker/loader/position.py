@@ -13,11 +13,14 @@ from stoker.loader import dataset_state, records
 from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
 from stoker.loader.runs import EpochRun
+from stoker.loader.stream_run import ChunkRun
 from stoker.state.contents import Contents
 from stoker.state.inner import EPOCH, RNG, InnerState, only
 from stoker.state.progress import Checkpoint, Progress, Seeds, Snapshot, WorkerState
 from stoker.state.serialize import Serialized
+from stoker.state.stream_position import StreamPosition
 from stoker.state.user_states import LoadedState, restore_epoch, shown_epoch, takes_epoch
+from stoker.stream import positions
 
 logger = logging.getLogger("stoker")
 
@@ -123,6 +126,7 @@ class Position:
             sampler_states=self._samplers_load.updated(states) if self._samplers_load else states,
             generators=source.generator_states(),
             copied=last.copied if last and config.persistent and workers else None,
+            stream=self._stream_between_epochs(config),
         )
 
     def kept_seeds(self, config: Config) -> Seeds:
@@ -177,7 +181,8 @@ class Position:
 
     def forget_workers(self) -> None:
         """The persistent workers were let go, so as in torch the next ones are seeded anew."""
-        self.run = self.followed = None
+        if not isinstance(self.run, ChunkRun):  # which holds the stream's position, and no seed
+            self.run = self.followed = None
 
     def load(self, saved: Checkpoint, config: Config, *, strict: bool) -> None:
         """Users' objects get their states now, so that what the trainer then does to them is kept."""
@@ -195,6 +200,8 @@ class Position:
                 states and LoadedState(states, source.states()),
             )
         self._load_generators(saved, config)
+        if config.stream and saved.stream:
+            config.stream.adopt(saved.stream)
         given = (states, saved.cursor and saved.cursor.start_states, saved.progress.sampler.state)
         self.loaded_samplers = tuple(state for state in given if state)
         reached = self.run and not config.uses_processes and (self.run.epoch, self.run.progress.batches)
@@ -245,6 +252,18 @@ class Position:
         if is_waiting and has_epoch and takes_epoch(config.shared_dataset):
             self.load_dataset(workers[0].snapshot.state, config)
 
+    def _stream_between_epochs(self, config: Config) -> StreamPosition | None:
+        stream, run, loaded = config.stream, self.run, self.loaded.stream if self.loaded else None
+        if stream is None:
+            return None
+        if isinstance(run, ChunkRun) and stream.schedule:
+            return run.position_at(run.received)
+        return (
+            loaded
+            if loaded and stream.schedule
+            else positions.unread(stream, run.start.stream if run else loaded)
+        )
+
     def _is_inside(self, run: EpochRun) -> bool:
         is_same_epoch = self._epochs_seen == (run.config.source.epoch, self.epochs.asked)
         return is_same_epoch and not run.is_finished and self._drawn is None
@@ -270,7 +289,9 @@ class Position:
         self._template = self._template or dataset_state.template(config)
         if self._landmarks is None:
             self._landmarks = (
-                {} if config.is_stream or config.is_stateful else records.landmarks(config.dataset)
+                {}
+                if config.is_stream or config.stream or config.is_stateful
+                else records.landmarks(config.dataset)
             )
         if self._template is saved.template and not self._landmarks:
             return saved
@@ -300,6 +321,8 @@ class Position:
 def _with_location(saved: Checkpoint, config: Config) -> Checkpoint:
     """With as much about the rank and its workers as a resume depends on."""
     workers = saved.progress.workers
+    if config.stream:
+        return saved
     if saved.location is None:
         # A module's buffers are taken for frozen weights until they change.
         has_own = saved.inner or any(each.snapshot.inner for each in workers)

@@ -9,6 +9,7 @@ from stoker.errors import StateMismatch, mismatch
 from stoker.loader.config import Config
 from stoker.state.inner import EPOCH, MODULE, STATE, only
 from stoker.state.progress import Checkpoint, SamplerState, Seeds, WorkerState
+from stoker.stream import positions
 
 Fitted = tuple[Checkpoint, list[StateMismatch]]
 
@@ -26,6 +27,11 @@ def fit(saved: Checkpoint, config: Config) -> Fitted:
     if saved.identity.get("dataset kind") != fitted.identity["dataset kind"]:
         epochs = saved.epochs._replace(following=saved.epochs.epoch)
         return Checkpoint(**config.checkpoint_fields(), epochs=epochs, generators=saved.generators), problems
+    if config.stream:
+        if saved.stream:
+            position, found = positions.fitted(config.stream, saved.stream, config.replicas)
+            fitted, problems = fitted._replace(stream=position), problems + found
+        return fitted, problems
     fitted, found = _move(saved, fitted, config)
     problems += found
     progress = fitted.progress

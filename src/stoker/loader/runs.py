@@ -296,7 +296,7 @@ class MapStyleRun(EpochRun):
         indices, number = self._indices(result.task), result.task.payload[0]
         return tuple(
             SampleError(indices[slot], failure.rebuild(), self.epoch, number, trace)
-            for slot, failure, trace in result.meta.bad
+            for slot, failure, trace, _ in result.meta.bad
         )
 
 

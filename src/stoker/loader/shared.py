@@ -53,9 +53,9 @@ class LoaderState:
             self._backend = self.resources.add(Backend(config.executor, self._recording))
         return self._backend
 
-    def autoscaler(self) -> Autoscaler:
+    def autoscaler(self, config: Config) -> Autoscaler:
         thread = self.resources.add(self._measuring)
-        self._autoscaler = self._autoscaler or Autoscaler(self.stats, thread)
+        self._autoscaler = self._autoscaler or Autoscaler(self.stats, thread, config.first_workers)
         return self._autoscaler
 
     def stage(self, config: Config) -> DeviceStage | None:

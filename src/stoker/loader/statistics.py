@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from typing import Any
 
 from stoker.call_context import canonical
@@ -20,7 +21,7 @@ from stoker.diagnostics.counters import (
     WorkerCounts,
 )
 from stoker.diagnostics.findings import Finding, printable
-from stoker.diagnostics.stats import Stats, share
+from stoker.diagnostics.stats import SourceStats, Stats, share
 from stoker.engine.protocol import Result
 from stoker.engine.window import Window
 from stoker.fetch.batch import as_list
@@ -51,6 +52,8 @@ class StatsCollector(ConsumerCounters):
         self._comparison = Comparison(0)
         self._counts, self._transfers = WorkerCounts(), False
         self._passes = 0
+        self._source_samples: Counter[str] = Counter()
+        self._source_passes: dict[str, int] = {}
 
     def configure(self, config: Config) -> None:
         """At the start of each pass."""
@@ -102,6 +105,9 @@ class StatsCollector(ConsumerCounters):
         else:
             self.errors += 1
         if meta := result.meta:
+            if run.config.stream and result.error is None:
+                self._source_samples.update(result.task.position.sources)
+                self._source_passes = result.task.position.passes
             self.errors += len(meta.bad)
             self.has_unsaved_state |= meta.has_unsaved_state
             for seconds, slot in meta.slow if samples else ():
@@ -160,6 +166,10 @@ class StatsCollector(ConsumerCounters):
             num_workers=len(lives),
             worker_counts=tuple(self._counts.history.copy()),
             worker_busy=tuple(share(busy.get(n, 0.0), seconds) for n, seconds in enumerate(lives)),
+            sources={
+                name: SourceStats(self._source_samples[name], passes)
+                for name, passes in self._source_passes.items()
+            },
             slowest=self._slowest.entries,
             findings=tuple(self._findings.values()),
         )

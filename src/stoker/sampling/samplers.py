@@ -61,7 +61,7 @@ class IndexedSampler(Sampler[int], ABC):
 
     def _resolve_rank(self, rank: int | None, num_replicas: int | None) -> tuple[int, int]:
         self._found_no_group = num_replicas is None and group_rank() is None
-        return _resolve_rank(rank, num_replicas)
+        return resolve_rank(rank, num_replicas)
 
     def _shard(self) -> Shard:
         return Shard(self.order(self.epoch), self.rank, self.num_replicas, self.uneven)
@@ -158,7 +158,7 @@ def _shuffle_identity(size: int, *, shuffle: bool, seed: int) -> dict[str, Scala
     return {"sampler length": size, "shuffle": shuffle, "sampler seed": seed if shuffle else None}
 
 
-def _resolve_rank(rank: int | None, num_replicas: int | None) -> tuple[int, int]:
+def resolve_rank(rank: int | None, num_replicas: int | None) -> tuple[int, int]:
     """Fill in what is None from the default process group; without one, this is the only rank."""
     grouped = group_rank()
     remedy = "call torch.distributed.init_process_group() first, or pass both num_replicas and rank"

@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 from stoker import global_rng
+from stoker.checks import is_read_in_chunks
 from stoker.sampling.permutation import Identity
 from stoker.sampling.samplers import GatheredBatches, IndexedSampler, SeededShuffle, TorchShuffle
 from stoker.sampling.shard import Shard
@@ -68,6 +69,8 @@ class IndexSource:
         self.chain = _wrapped(self.iterable)
         self.gives_indices = is_plain or not self.is_batched
         self.epoch_holders = [link for link in self.chain if takes_epoch(link)]
+        if is_read_in_chunks(dataset):  # it is its own sampler
+            self.epoch_holders.append(dataset)
         # Cheap enough for every batch. Its result changes whenever `epoch` does.
         shown = [
             (holder, name) for holder in self.epoch_holders for name in _EPOCH_NAMES if hasattr(holder, name)
@@ -104,6 +107,8 @@ class IndexSource:
 
     @property
     def shuffles_by_epoch(self) -> bool:
+        if getattr(self._dataset, "schedule", None) and is_read_in_chunks(self._dataset):
+            return False  # an endless stream goes on
         return any(getattr(h, "shuffle", isinstance(h, IndexedSampler)) is True for h in self.epoch_holders)
 
     @property

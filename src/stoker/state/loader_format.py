@@ -30,6 +30,7 @@ from stoker.state.progress import (
     WorkerState,
 )
 from stoker.state.serialize import Serialized, damaged, deserialize, serialize, serialize_plain
+from stoker.state.stream_position import StreamPosition
 
 _SHARED_KEY = "position"
 _RANK_KEY = re.compile(r"rank(\d+)")
@@ -103,6 +104,11 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
     )
     if checkpoint.landmarks:
         head["landmarks"] = checkpoint.landmarks
+    if checkpoint.stream:
+        head["stream"] = leaf.add(checkpoint.stream.serialized())
+        head["skipped"] = (
+            [rank, *(leaf.add(error.serialized) for error in progress.errors)] if progress.errors else None
+        )
     state: dict[str, Any] = {stored.VERSION_KEY: stored.FORMAT_VERSION}
     if checkpoint.location is None:
         head["transform"] = leaf.add(progress.transform)
@@ -158,6 +164,14 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             Progress(head["batches"], head["high"], transform=leaf.get(head.get("transform"))),
             landmarks=head.get("landmarks"),
         )
+        if "stream" in head:
+            saver, *skipped = head["skipped"] or [rank]
+            progress = checkpoint.progress._replace(
+                errors=_errors(skipped if saver == rank else [], leaf, build_error)
+            )
+            checkpoint = checkpoint._replace(
+                stream=StreamPosition.parse(leaf.get(head["stream"])), progress=progress
+            )
         return _with_own(checkpoint, *own, build_error) if own else checkpoint
     except StateMismatch:
         raise
@@ -184,17 +198,13 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
     # If the ranks saved at different steps, these workers' positions do not go with the shared one.
     is_same_step = (head["epoch"], head["high"]) == (checkpoint.epochs.epoch, checkpoint.progress.high)
     sampler, cursor = head["anchor"], head["reading"]
-    errors = (deserialize(leaf.get(number)) for number in head["errors"])
     progress = checkpoint.progress._replace(
         holes=tuple(head["holes"]),
         sampler=SamplerState(sampler[0], sampler[1], sampler[2], leaf.get(sampler[3]))
         if sampler
         else SamplerState(),
         workers=tuple(_worker(entry, leaf) for entry in head["lanes"]),
-        errors=tuple(
-            SampleError(index, build(_exception_class(kinds), message), epoch, batch)
-            for index, kinds, message, epoch, batch in errors
-        ),
+        errors=_errors(head["errors"], leaf, build),
         transform=leaf.get(head["transform"]),
     )
     return checkpoint._replace(
@@ -210,6 +220,13 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
         generators=[] if head["generators"] is None else deserialize(leaf.get(head["generators"])),
         inner=leaf.get_inner(head.get("inner")),
         copied=leaf.get_inner(head.get("copied")),
+    )
+
+
+def _errors(numbers: list[int], leaf: _Leaf, build: ErrorBuilder) -> tuple[SampleError, ...]:
+    return tuple(
+        SampleError(index, build(_exception_class(kinds), message), epoch, batch)
+        for index, kinds, message, epoch, batch in map(deserialize, map(leaf.get, numbers))
     )
 
 

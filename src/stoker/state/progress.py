@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from stoker.global_rng import RngStates
 from stoker.state.digest import Digest
 from stoker.state.serialize import Serialized, serialize
+from stoker.state.stream_position import StreamPosition
 
 MOST_LAG = 256
 
@@ -191,3 +192,4 @@ class Checkpoint(NamedTuple):
     inner: InnerStates | None = None  # of the trainer's own objects
     copied: InnerStates | None = None  # as those were when the worker processes copied them
     landmarks: dict[str, list[int]] | None = None  # inside an epoch: see `loader.records`
+    stream: StreamPosition | None = None  # of a `Stream` that has been read

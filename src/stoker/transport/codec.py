@@ -70,8 +70,11 @@ def encode(
     return Packed(body, forms, buffers, nbytes + len(body))
 
 
-def decode(packed: Packed) -> Any:
-    """The value. Its large tensors are views of the packed buffers."""
+def decode(packed: Packed, borrows: bool = False) -> Any:
+    """The value. Its large tensors are views of the packed buffers.
+
+    With `borrows` its arrays are too, which is only for a value that no user code will see.
+    """
     body, forms, buffers, _ = packed
     if any(forms):
         import torch
@@ -81,7 +84,7 @@ def decode(packed: Packed) -> Any:
             buffer, use = buffer
             if form:
                 use.forks = ()
-            else:  # unlike a tensor from a worker, an array is private to a process that forks
+            elif not borrows:  # unlike a tensor from a worker, an array is private to a process that forks
                 buffer = buffer.copy()
         if form:
             shape, code, dtype = form

@@ -1,0 +1,61 @@
+"""Which partition each rank takes its next sample from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stoker.sampling.permutation import Indices
+
+
+class Turns:
+    """The partition, and the index in it, of each rank's sample at each turn.
+
+    Where the world size divides the partitions, the ranks go round them together, so a global batch is the
+    same on any such size. On any other, each rank has an equal stretch of them, and shares those at its
+    ends. Either way all partitions move at one speed, and after any turn each has been read with no gap.
+
+    Args:
+        totals: The samples taken from each partition before the first turn.
+        slot: The turns of all ranks before it.
+        world: The number of ranks.
+    """
+
+    def __init__(self, totals: Sequence[int], slot: int, world: int) -> None:
+        self._totals, count = np.array(totals, np.int64), len(totals)
+        common = math.gcd(count, world)
+        self._period, self._each = count // common, world // common  # turns, and samples of a partition
+        turns, ranks = np.arange(self._period)[:, None], np.arange(world)
+        if common == world:
+            self._table = (slot + turns * world + ranks) % count
+        else:
+            self._table = (ranks * count + (slot // world + turns) * world % count) // world
+        offsets = np.empty(self._table.size, np.int64)
+        offsets[self._table.argsort(axis=None, kind="stable")] = np.arange(offsets.size) % self._each
+        self._first = self._totals[self._table] + offsets.reshape(self._table.shape)
+
+    def partitions_of(self, rank: int) -> list[int]:
+        return list(dict.fromkeys(self._table[:, rank].tolist()))
+
+    def take(self, rank: int, start: int, stop: int) -> tuple[Indices, Indices]:
+        """The partitions and the indices of some turns."""
+        periods, turns = np.divmod(np.arange(start, stop), self._period)
+        return self._table[turns, rank], self._first[turns, rank] + periods * self._each
+
+    def totals(self, turns: int) -> Indices:
+        """After that many turns of every rank."""
+        periods, rest = divmod(turns, self._period)
+        begun = np.bincount(self._table[:rest].ravel(), minlength=len(self._totals))
+        totals: Indices = self._totals + periods * self._each + begun
+        return totals
+
+    def samples(self, rank: int, turns: int, lengths: Mapping[int, int]) -> int:
+        """How many of a rank's first turns give a sample, if some partitions have these lengths."""
+        periods, rest = divmod(turns, self._period)
+        counts = periods + (np.arange(self._period) < rest)
+        for partition, length in lengths.items():
+            there = np.maximum(0, -((self._first[:, rank] - length) // self._each))
+            counts = np.where(self._table[:, rank] == partition, np.minimum(counts, there), counts)
+        return int(counts.sum())

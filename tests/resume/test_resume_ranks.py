@@ -1,35 +1,18 @@
 """Real gloo ranks under torchrun, on loopback, saving through torch.distributed.checkpoint."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support.resuming import indices
+from support.torchrun import torchrun
 
 pytestmark = pytest.mark.timeout(300)
-HERE = Path(__file__).parent
 PORTABLE = ["seeded", "mixture", "auto", "peers"]
 PER_RANK = ["unseeded", "skipping", "torch's", "own shuffle", "own draws", "stream"]
-
-
-def launch(action, folder, world):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", HERE / "ranks_script.py", action, folder]
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])),
-    }
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280, check=False)
-    assert done.returncode == 0, done.stderr
-    return [json.loads((folder / f"{action}{rank}.json").read_text()) for rank in range(world)]
+launch = partial(torchrun, Path(__file__).with_name("ranks_script.py"))
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import datasets
 import pytest
+from datasets.distributed import split_dataset_by_node
 
 from stoker._compat import datasets as hugging_face
 
@@ -10,6 +11,11 @@ pytestmark = pytest.mark.foreign_resources
 
 def stream():
     return datasets.Dataset.from_dict({"n": range(8)}).to_iterable_dataset(num_shards=2)
+
+
+def test_a_stream_shows_that_it_was_split_by_node():
+    assert not hugging_face.is_split_by_node(stream())
+    assert hugging_face.is_split_by_node(split_dataset_by_node(stream(), 0, 2).map(dict))
 
 
 def test_a_shuffle_buffer_is_found_behind_other_steps():

@@ -219,7 +219,7 @@ def negate_index(batch):
 
 
 def every_option(folder):
-    """None has its default value, except `executor`: `sample_timeout` needs processes."""
+    """None has its default value, except `executor`, since `sample_timeout` needs processes."""
     options = {
         "seed": 9,
         "prefetch_next_epoch": True,
@@ -236,6 +236,8 @@ def every_option(folder):
         "device_prefetch": 3,
         "monitor": str(folder / "monitor"),
         "snapshot_every_n_steps": None,
+        "uneven": "pad" if torch.distributed.is_initialized() else "keep",
+        "process_group": torch.distributed.group.WORLD,
     }
     assert set(options) == set(OPTIONS)
     return options

@@ -14,6 +14,7 @@ from unittest import mock
 import lightning
 import torch
 import torch.distributed as dist
+import uneven_runs
 from accelerate_runs import accelerate_loop, make_accelerator
 from framework_data import (
     Case,
@@ -309,6 +310,7 @@ def _scenarios():
     yield "transformers: auto, after a look on the first rank", transformers_first_rank_looks_ahead
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
     yield "fabric: alone", fabric_first_rank_saves_alone
+    yield from uneven_runs.scenarios()
 
 
 SCENARIOS = dict(_scenarios())

@@ -20,6 +20,11 @@ def is_stream(dataset: object) -> bool:
     return issubclass(type(dataset), getattr(datasets, "IterableDataset", ()))  # runs no code of a proxy
 
 
+def is_split_by_node(dataset: Any) -> bool:
+    """Whether a stream came from `split_dataset_by_node`."""
+    return dataset._distributed is not None
+
+
 def show_start(dataset: Any) -> None:
     """Until it is read, a stream would show the state of the pass before."""
     if not dataset._starting_state_dict:

@@ -27,7 +27,7 @@ Moment = Literal["step", "validation", "batch", "epoch"]
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 _NAMES = {
-    "trainer.trainer:Trainer": "fit_loop",
+    "trainer.trainer:Trainer": "_active_loop fit_loop",
     "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
     "_last_train_dl_reload_epoch _load_combined_loader_states epoch_loop epoch_progress on_advance_start "
@@ -38,7 +38,7 @@ _NAMES = {
     "update_lr_schedulers val_loop",
     "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _has_run _last_val_dl_reload_epoch run "
     "setup_data",
-    "loops.fetchers:_PrefetchDataFetcher": "batches done length reset",
+    "loops.fetchers:_PrefetchDataFetcher": "batches done fetched length reset",
     "utilities.combined_loader": "_SUPPORTED_MODES",
     "utilities.combined_loader:CombinedLoader": "_iterator _mode",
     "utilities.combined_loader:_MaxSizeCycle": "_consumed",
@@ -131,6 +131,12 @@ def holds_batch_ahead(trainer: Trainer) -> bool:
     return bool(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
 
 
+def fetches(trainer: Trainer) -> tuple[int, int] | None:
+    """Of the running loop, if any: the batches that it has fetched, and those that it holds ahead."""
+    fetcher = getattr(trainer._active_loop, "_data_fetcher", None)
+    return None if fetcher is None else (fetcher.fetched, len(getattr(fetcher, "batches", ())))
+
+
 def will_open_loaders(trainer: Trainer) -> bool:
     """At the start of an epoch. The first one uses the iterators that were opened with the loaders."""
     return trainer.current_epoch > 0 and not trainer.fit_loop.epoch_loop.restarting
@@ -160,7 +166,7 @@ def drop_loader_states(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader_states_to_load = []
 
 
-def leave_out_of_pickles(package: str, iterator_class: type) -> None:
+def leave_out_of_pickles(package: str, iterator_class: tuple[type, ...]) -> None:
     """When a running trainer is pickled, Lightning leaves out only torch's iterators."""
 
     def reduce(combined_iterator: Any) -> tuple[Any, ...]:

@@ -165,6 +165,19 @@ def manual_seed(seed: int) -> None:
         sys.tracebacklimit = limit  # type: ignore[assignment,unused-ignore]
 
 
+def store_of(group: Any) -> Any:
+    """The key-value store of a process group, in which its keys have a prefix of their own."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: Any) -> float:
+    """The seconds for which a process group's collectives wait. A backend may not tell, as MPI's does not."""
+    for device in group._device_types:
+        if options := getattr(group._get_backend(device), "options", None):
+            return float(options._timeout.total_seconds())
+    return float(store_of(group).timeout.total_seconds())
+
+
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()

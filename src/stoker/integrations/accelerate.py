@@ -6,6 +6,8 @@ from stoker.integrations import require
 
 require("accelerate", extra="accelerate")
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,8 +27,8 @@ from stoker.errors import StokerError
 from stoker.integrations import accelerate_files as files
 from stoker.integrations import checkpoints, gradients, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
-from stoker.loader import drawn_seed
-from stoker.loader.data_loader import DataLoader
+from stoker.loader import drawn_seed, internals
+from stoker.loader.data_loader import DataLoader, state_of
 from stoker.sampling.samplers import DistributedSampler, GatheredBatches, SeededShuffle
 from stoker.sampling.source import IndexSource
 
@@ -58,25 +60,46 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any], *, strict: bool =
     """
     loaders.check_is_stokers(loader)
     is_stream = isinstance(loader.dataset, IterableDataset)
-    is_sharded = accelerator.num_processes > 1
+    has_own_share = loaders.has_own_share(loader) and not loaders.is_sharded(loader.sampler)
+    is_sharded = accelerator.num_processes > 1 and not has_own_share
     is_unbatched = loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler)
     if is_sharded and is_unbatched and not is_stream:
         raise ValueError("Accelerate shards a map-style dataset by batches: give the loader a batch_size")
     compat.check_names()
     stand_in = object.__new__(torch.utils.data.DataLoader)  # Stoker's own refuses to be copied
     vars(stand_in).update(vars(loader))
-    wrapper = accelerator.prepare_data_loader(stand_in)
+    with dispatch_off(accelerator, has_own_share):
+        wrapper = accelerator.prepare_data_loader(stand_in)
     parts = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
     is_changed = is_sharded and not isinstance(wrapper, DataLoaderDispatcher)
     changes = {name: getattr(wrapper, name) for name in parts} if is_changed else {}
     prepared = take_over(accelerator, wrapper, loaders.copy_with(loader, **changes))
     prepared.strict = strict
+    state_of(loader).padding = prepared.padding_flag
+    internals.agree_on_length(prepared.base_dataloader)
     vars(prepared)["batch_size"] = loader.batch_size  # for DeepSpeed's "auto"; a sharded loader's is None
     gradients.follow_optimizers()
     if compat.replace_skip_first_batches(accelerator, _skip_first_batches):
         accelerator.register_save_state_pre_hook(partial(_save_hook, accelerator))
         accelerator.register_load_state_pre_hook(partial(_load_hook, accelerator))
     return prepared
+
+
+@contextmanager
+def dispatch_off(accelerator: Accelerator, has_own_share: bool) -> Iterator[None]:
+    """By default the first rank loads a stream for all, which is wrong where each has a share of its own."""
+    config = accelerator.dataloader_config
+    before = config.dispatch_batches
+    if has_own_share and before:
+        raise ValueError(
+            "With uneven=, each rank loads its own share, and with dispatch_batches=True the first loads for "
+            "all: leave out one of the two"
+        )
+    config.dispatch_batches = False if has_own_share else before
+    try:
+        yield
+    finally:
+        config.dispatch_batches = before
 
 
 def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -> PreparedLoader:
@@ -89,6 +112,7 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_sharded(loader.sampler):
             raise ValueError("With dispatch_batches the first rank loads for all: use a sampler for one rank")
+        vars(loader).update(uneven=None, process_group=None)  # all ranks get the first one's steps
         prepared = DispatchedLoader(wrapper, loader)
     elif isinstance(wrapper, DataLoaderShard):
         prepared = ShardedLoader(wrapper, _sharded_by_index(loader))

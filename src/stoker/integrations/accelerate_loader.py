@@ -11,16 +11,23 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    SeedableRandomSampler,
+)
 from accelerate.utils import recursively_apply
 
 from stoker._compat.accelerate import WrapperHooks
+from stoker.checks import group_rank
 from stoker.global_rng import RngStates
 from stoker.integrations import checkpoints, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
 from stoker.integrations.gradients import Loaded
 from stoker.loader import internals
-from stoker.loader.data_loader import DataLoader, epoch_of
+from stoker.loader.data_loader import DataLoader, epoch_of, state_of
+from stoker.loader.uneven.flag import ReadAheadFlag
 from stoker.sampling.samplers import GatheredBatches
 from stoker.sampling.source import IndexSource
 
@@ -60,6 +67,7 @@ class PreparedLoader(WrapperHooks):
         self._position: LoopPosition | None = None  # between passes the loader's own is right
         self._read_ahead_rng = ReadAheadRng()
         self._passes = checkpoints.Passes()
+        self.padding_flag = state_of(self.base_dataloader).padding = ReadAheadFlag()
         self._may_draw = False
         self._first_batch = 0
         self._ignores_data_seed = False  # as the run of a loaded state did
@@ -134,6 +142,7 @@ class PreparedLoader(WrapperHooks):
         self._first_batch, skipped = internals.batches_received(self.base_dataloader), position.steps
         self._may_draw = internals.draws_from_trainer(self.base_dataloader)
         rng = self._read_ahead_rng = ReadAheadRng(position.rng_states)
+        flag = state_of(self.base_dataloader).padding = self.padding_flag  # a copied loader has a new one
         if skipped:
             rng.swap_in()
         try:
@@ -144,8 +153,10 @@ class PreparedLoader(WrapperHooks):
                 position.is_at_end, position.rng_states = self.end_of_dataloader, rng.states or None
                 used = (position.steps - skipped) * self.batches_a_step
                 position.lag = 0 if position.is_at_end else max(self._fetched() - used, 0)
+                flag.held = flag.latest if position.is_at_end else flag.before
                 yield batch
         finally:
+            flag.held = False
             rng.swap_out()
 
     def _fetched(self) -> int:
@@ -225,6 +236,9 @@ class ShardedLoader(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
     def total_batch_size(self) -> int:
         sampler = getattr(self.batch_sampler, "sampler", None)
         replicas: int = getattr(sampler, "num_replicas", 1) if loaders.is_sharded(sampler) else 1
+        if type(self.batch_sampler) is not BatchSamplerShard and loaders.has_own_share(self.base_dataloader):
+            replicas = self.base_dataloader.shard_layout()["number of replicas"]
+            replicas = replicas if replicas > 1 else (group_rank() or (0, 1))[1]
         return int(super().total_batch_size) * replicas
 
     def begin(self) -> None:
@@ -233,6 +247,8 @@ class ShardedLoader(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
             self.remainder = internals.samples_before_padding(self.base_dataloader)
         elif loaders.is_sharded(getattr(self.batch_sampler, "sampler", None)):
             self.remainder = -1  # unknown, under a batch sampler of the user's
+        elif self.base_dataloader.uneven and not getattr(self.batch_sampler, "even_batches", False):
+            self.remainder = -1  # Accelerate has added no samples, so it must take none away
 
 
 class DispatchedLoader(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]

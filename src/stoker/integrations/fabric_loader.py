@@ -18,7 +18,7 @@ from stoker.device import rng
 from stoker.integrations import checkpoints, gradients, loaders, require_lightning
 from stoker.integrations.ranks import Exchange
 from stoker.loader import internals
-from stoker.loader.data_loader import DataLoader, epoch_of
+from stoker.loader.data_loader import DataLoader, epoch_of, state_of
 from stoker.state.serialize import VERSION_KEY
 
 _KEY = "fabric"
@@ -46,7 +46,9 @@ def set_up(
     """`own` is Fabric's `setup_dataloaders`."""
     require_lightning(package)
     compat.check_names(package)
-    shards = use_distributed_sampler and not loaders.is_sharded(loader.sampler)
+    shards = use_distributed_sampler and not (
+        loaders.is_sharded(loader.sampler) or loaders.has_own_share(loader)
+    )
     wrapper = own(loader, use_distributed_sampler=shards, **options)
     rebuilt = compat.loader_inside(wrapper)
     if not isinstance(rebuilt, DataLoader):
@@ -58,6 +60,8 @@ def set_up(
     gradients.follow_optimizers()
     prepared = FabricLoader(fabric, loaders.repaired(rebuilt, loader), moves=wrapper.device is not None)
     loaders.share_drawn_seed(prepared.loader, fabric.world_size)
+    internals.agree_on_length(prepared.loader)
+    state_of(loader).padding = state_of(prepared.loader).padding
     _wrappers[loader] = weakref.ref(prepared)
     return prepared
 

@@ -117,11 +117,12 @@ class _Run:
             self._activate()
         if not is_stokers(given):
             return prepare()
-        from stoker.integrations import loaders
+        from stoker.integrations import lightning_padding, loaders
 
-        is_ready = loaders.is_sharded(given.sampler) and stage != "predict"
+        is_ready = (loaders.is_sharded(given.sampler) or loaders.has_own_share(given)) and stage != "predict"
         loader = given if is_ready else loaders.repaired(prepare(), given)
         loaders.share_drawn_seed(loader, self._trainer.world_size)
+        lightning_padding.follow(self._trainer, loader, given)
         self._prepared.add(loader)
         if loader is not given:
             self._given[loader] = given

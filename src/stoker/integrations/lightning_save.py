@@ -16,6 +16,7 @@ from stoker.integrations import checkpoints
 from stoker.integrations.lightning_marks import Mark, Marks
 from stoker.integrations.ranks import Exchange
 from stoker.loader.iterator import LoaderIterator
+from stoker.loader.uneven.iterator import EvenPass
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -32,7 +33,7 @@ class Saver:
         self._last: Mark | Exception | None = None  # as training stopped; Lightning then drops its iterators
         self._put_off: Callable[[], object] | None = None  # a signal handler, until an update is over
         self._is_signalled = False
-        compat.leave_out_of_pickles(package, LoaderIterator)
+        compat.leave_out_of_pickles(package, (LoaderIterator, EvenPass))
 
     def start(self) -> None:
         self.has_started = True

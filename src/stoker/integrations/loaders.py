@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.utils.data
 
+from stoker._compat import datasets as hugging_face
 from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
@@ -39,6 +40,22 @@ def copy_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
 def is_sharded(sampler: object) -> bool:
     """Whether it is one of Stoker's, and gives only one rank's shard."""
     return isinstance(sampler, IndexedSampler) and sampler.num_replicas > 1
+
+
+def has_own_share(loader: Any) -> bool:
+    """With `uneven=`, whether it gives this rank's data alone, which a framework must not shard."""
+    return loader.uneven is not None and is_own_share(loader.dataset, loader.sampler, loader.batch_sampler)
+
+
+def is_own_share(dataset: Any, sampler: Any = None, batch_sampler: Any = None) -> bool:
+    """See `has_own_share`. Ranks that a framework deals a stream out to could not end unevenly."""
+    if hugging_face.is_stream(dataset):
+        return hugging_face.is_split_by_node(dataset)
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return True
+    return (
+        sampler is not None and (IndexSource(sampler, batch_sampler, None).rank_and_replicas or (0, 1))[1] > 1
+    )
 
 
 def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:

@@ -23,10 +23,10 @@ from stoker._compat import datasets as hugging_face
 from stoker._compat import transformers as compat
 from stoker.checks import warn_user
 from stoker.integrations import accelerate, loaders
-from stoker.integrations.accelerate_loader import PreparedLoader
+from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader
 from stoker.integrations.transformers_run import TrainerRun
 from stoker.integrations.transformers_start import Shape
-from stoker.loader import drawn_seed
+from stoker.loader import drawn_seed, internals
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import AutoWorkers
 from stoker.sampling.samplers import SeededShuffle
@@ -99,9 +99,12 @@ class StokerTrainerMixin(compat.TrainerHooks):
 
     def get_train_dataloader(self) -> Any:
         """The Trainer's own, with its columns, sampler and sharding, on Stoker's engine."""
-        wrapper: Any = super().get_train_dataloader()
+        has_own_share = bool(self.stoker_options.get("uneven")) and loaders.is_own_share(self.train_dataset)
+        with accelerate.dispatch_off(self.accelerator, has_own_share):
+            wrapper: Any = super().get_train_dataloader()
         if isinstance(wrapper, PreparedLoader):
             return wrapper
+        dataset: Any = self.train_dataset if has_own_share else wrapper.dataset
         options = {name: getattr(wrapper, name) for name in _FROM_TRAINER} | dict(self.stoker_options)
         if isinstance(wrapper.dataset, IterableDataset):
             options |= {"batch_size": wrapper.batch_size, "drop_last": wrapper.drop_last}
@@ -120,7 +123,7 @@ class StokerTrainerMixin(compat.TrainerHooks):
             if options.get("seed") is not None:
                 _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
             options["batch_sampler"] = wrapper.batch_sampler
-        loader = DataLoader(wrapper.dataset, prefetch_factor=self.args.dataloader_prefetch_factor, **options)
+        loader = DataLoader(dataset, prefetch_factor=self.args.dataloader_prefetch_factor, **options)
         return accelerate.take_over(self.accelerator, wrapper, loader)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -129,6 +132,8 @@ class StokerTrainerMixin(compat.TrainerHooks):
         loader = self.stoker_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
         self._stoker_run = None
         _check_loader(loader, self.stoker_options)
+        if loader is not None:
+            internals.agree_on_length(loader.base_dataloader)
         values: Any = super().set_initial_training_values(args, dataloader)
         if loader is None:
             return values
@@ -162,6 +167,8 @@ class StokerTrainerMixin(compat.TrainerHooks):
         )
         if run and not fetched[0]:
             run.no_step_follows()
+        elif run:
+            run.show_padding()
         return fetched
 
     def _stoker_start(self) -> tuple[int, int] | None:
@@ -183,7 +190,8 @@ def _check_loader(loader: PreparedLoader | None, options: Mapping[str, Any]) -> 
     dropped = [
         name
         for name, value in options.items()
-        if loader is None or (loader.reads and _as_given(getattr(loader.base_dataloader, name)) != value)
+        if loader is None
+        or (_applies(name, loader) and _as_given(getattr(loader.base_dataloader, name)) != value)
     ]
     if dropped:
         raise ValueError(
@@ -196,6 +204,11 @@ def _check_loader(loader: PreparedLoader | None, options: Mapping[str, Any]) -> 
             "get_train_dataloader was overridden, so Stoker neither loads the data nor resumes it. "
             "Return stoker.integrations.accelerate.prepare(self.accelerator, loader) from it."
         )
+
+
+def _applies(option: str, loader: PreparedLoader) -> bool:
+    is_dispatched = isinstance(loader, DispatchedLoader)
+    return loader.reads and not (is_dispatched and option in ("uneven", "process_group"))
 
 
 def _as_given(option: Any) -> Any:

@@ -48,6 +48,7 @@ class TrainerRun(TrainerCallback):
         self._split = _SplitBatches(loader) if shape.is_split else None
         self._buffers: buffers.BufferCopier | None = None
         self._step: _StepStart | None = None
+        self._are_padding: deque[bool] = deque()  # of the batches that are fetched and not yet trained on
 
     def on_epoch_begin(self, args: Any, *_: Any, **__: Any) -> None:
         if self._has_begun:
@@ -92,7 +93,21 @@ class TrainerRun(TrainerCallback):
                 trainer.state.global_step, self._state(), rng_states, copied, self._carried_gradients()
             )
         self._updates += 1
-        return batches
+        self._are_padding.clear()
+        return self._noting_padding(batches) if self._loader.base_dataloader.uneven == "pad" else batches
+
+    def _noting_padding(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._are_padding.append(self._loader.padding_flag.held)
+            yield batch
+
+    def show_padding(self) -> None:
+        """Before each batch's step, since the Trainer fetches all of an optimizer step's batches first."""
+        if self._are_padding:
+            self._loader.padding_flag.held = self._are_padding.popleft()
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self.show_padding()
 
     def no_step_follows(self) -> None:
         self._step = None

@@ -80,6 +80,8 @@ class Config:
         self.device, self.device_transform = loader.device, loader.device_transform
         self.device_prefetch: int = loader.device_prefetch
         self.monitor = loader.monitor
+        self.uneven: str | None = loader.uneven
+        self.process_group = loader.process_group
 
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.uses_threads = self.workers > 0 and executor_kind(self.executor) == "thread"
@@ -241,6 +243,8 @@ class Config:
         if self._has_own_seed and self.world > 1:
             return False
         is_sharded = source.rank_and_replicas is not None and not isinstance(source.iterable, SeededShuffle)
+        if self.uneven and self.world > 1 and not is_sharded:  # then each rank has a dataset of its own
+            return False
         has_one_order = is_sharded or not self.kind.carries_generators
         return has_one_order and not _differs_by_rank(self.device_transform)
 

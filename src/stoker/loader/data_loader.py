@@ -21,6 +21,8 @@ from stoker.loader import drawn_seed, options, reshard
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.shared import LoaderState
+from stoker.loader.uneven.group import must_agree
+from stoker.loader.uneven.iterator import EvenIterator, EvenPass
 from stoker.rank_share import rank_share
 from stoker.resources import DROP_SECONDS, Deadline
 from stoker.sampling.samplers import SeededShuffle
@@ -104,6 +106,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         device_prefetch: Batches held ready on that device.
         monitor: A folder, or a `Monitor`, for logs of each worker's resources.
         snapshot_every_n_steps: How often a stream's own state is saved; None: never, so a resume replays it.
+        uneven: For ranks with different numbers of batches. "drop": all stop with the shortest. "pad": the
+            short ones repeat a batch until the longest ends; see `is_padding`. "keep": each ends by itself.
+        process_group: The ranks that end together. By default, all.
 
     Example:
         >>> loader = stoker.DataLoader(range(100), batch_size=10, shuffle=True, num_workers=2, seed=0)
@@ -149,6 +154,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         device_prefetch: int = 2,
         monitor: Monitor | str | os.PathLike[str] | None = None,
         snapshot_every_n_steps: int | Literal["auto"] | None = "auto",
+        uneven: Literal["drop", "pad", "keep"] | None = None,
+        process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         workers = options.resolved_workers(num_workers)
         if prefetch_next_epoch and workers == 0:
@@ -171,6 +178,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         self.device_prefetch = device_prefetch
         self.monitor = monitor
         self.snapshot_every_n_steps = snapshot_every_n_steps
+        self.uneven = uneven
+        self.process_group = process_group
         self._shared = LoaderState()
         # By keyword: Lightning records these if this class is first imported inside its `train_dataloader`.
         super().__init__(
@@ -224,7 +233,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
 
         return from_torch(cls, loader, options)
 
-    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+    def __iter__(self) -> LoaderIterator | EvenPass:  # type: ignore[override]
         if isinstance(self.num_workers, str):
             raise ValueError('num_workers="auto" has to be given when the loader is made')
         if self.num_workers == 0 and self.timeout != 0:
@@ -240,14 +249,33 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             if self.persistent_workers:
                 shared.position.forget_workers()
             index_source = self.sampler if self.batch_sampler is None else self.batch_sampler
-            iterator = LoaderIterator(shared, Config(self), index_source)
+            kind = EvenIterator if must_agree(self) else LoaderIterator
+            iterator = kind(shared, Config(self), index_source)
             torch_private.keep_iterator(self, iterator if iterator.config.persistent else None)
         else:
             iterator.config.refresh(self)
         iterator.restart()
         iterator.config.iter_returns()
         shared.stats.opened(time.monotonic() - started)
-        return iterator
+        return EvenPass(iterator) if isinstance(iterator, EvenIterator) else iterator
+
+    def __len__(self) -> int:
+        common = state_of(self).common_length
+        if common is None:
+            return super().__len__()
+        if common[0] is None:
+            raise TypeError("This loader has no length, since on some rank its dataset or sampler has none")
+        return common[0]
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the batch that the training step holds is a repeat that `uneven="pad"` added.
+
+        Example:
+            >>> for batch in loader:
+            ...     (model(batch).sum() * (not loader.is_padding)).backward()
+        """
+        return state_of(self).padding.value
 
     def check_worker_number_rationality(self) -> None:
         """Warn of more worker processes than this rank has cores. It begins as torch's, for filters."""

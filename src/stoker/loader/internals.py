@@ -8,10 +8,12 @@ from itertools import islice
 from typing import Any
 
 from stoker import global_rng
+from stoker.checks import group_rank, length_of
 from stoker.loader import drawn_seed
 from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.epochs import opened
+from stoker.loader.uneven import group
 from stoker.sampling.indexed import IndexedBatches
 from stoker.sampling.samplers import IndexedSampler
 from stoker.sampling.source import IndexSource
@@ -31,6 +33,15 @@ def is_inside_epoch(loader: DataLoader[Any]) -> bool:
 def batches_received(loader: DataLoader[Any]) -> int:
     """Over all passes."""
     return state_of(loader).stats.batches
+
+
+def agree_on_length(loader: DataLoader[Any]) -> None:
+    """Under "drop" and "pad", make `len(loader)` the steps that all ranks take. Each has to call this."""
+    if group_rank() and group.must_agree(loader):
+        shared = state_of(loader)
+        board, shared.common_length = group.next_board(loader.process_group, shared), None
+        length = group.common_length(board, length_of(loader), is_longest=loader.uneven == "pad")
+        shared.common_length = (length,)
 
 
 def draws_from_trainer(loader: DataLoader[Any]) -> bool:

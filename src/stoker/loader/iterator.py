@@ -6,7 +6,7 @@ import logging
 import time
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -26,6 +26,9 @@ from stoker.loader.shared import LoaderState
 from stoker.loader.steps import has_batch
 from stoker.resources import DROP_SECONDS, Finalizer, this_process
 from stoker.state.progress import Progress
+
+if TYPE_CHECKING:
+    from stoker.loader.uneven.gate import Gate
 
 logger = logging.getLogger("stoker")
 
@@ -58,6 +61,7 @@ class LoaderIterator:
         self._refusal: str | None = None  # what the next `next()` raises while IDLE, in place of the end
         self._stops = 0  # calls of `stop`, which may come from another thread
         self._is_midway = False  # inside a step of `__next__` that cannot be taken up again
+        self._gate: Gate | None = None  # only an `EvenIterator` has one
         shared.iterators.add(self)
 
     def __iter__(self) -> LoaderIterator:
@@ -121,7 +125,7 @@ class LoaderIterator:
                 ):
                     run = self._get_ready()
                 prefetcher = pool.prefetcher
-                source = prefetcher or pool.scheduler
+                source = self._gate or prefetcher or pool.scheduler
                 self._is_midway = True
                 try:
                     if source is None:
@@ -152,7 +156,7 @@ class LoaderIterator:
                 if meta and (meta.bad or meta.warning):
                     self._report(result, progress)
                 is_batch = result.error is None and not (meta and meta.is_empty)
-                if is_batch and (pool.stage or self.config.reported_length is not None):
+                if is_batch and (pool.stage or self._gate or self.config.reported_length is not None):
                     self._hand_over(result, progress)
                 stats.add(result, run, started if is_batch else None)
                 if pool.autoscaler and is_batch and time.monotonic() >= pool.autoscaler.due_at:

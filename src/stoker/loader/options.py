@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from stoker._compat import callers
@@ -70,6 +71,7 @@ def implies_persistence(loader: Any) -> bool:
 
 def check(loader: Any) -> None:
     _check_values(loader)
+    _check_uneven(loader.uneven, loader.process_group)
     _check_workers(loader, executor_kind(loader.executor))
     if loader.seed is not None and loader.generator is not None and not isinstance(loader.seed, DrawnSeed):
         raise ValueError(
@@ -124,6 +126,19 @@ def _check_values(loader: Any) -> None:
         raise TypeError(f"prefetch_next_epoch must be True or False, got {loader.prefetch_next_epoch!r:.80}")
     if loader.monitor is not None:
         Monitor.of(loader.monitor)
+
+
+def _check_uneven(uneven: Any, group: Any) -> None:
+    if not (uneven is None or (isinstance(uneven, str) and uneven in ("drop", "pad", "keep"))):
+        raise ValueError(f'uneven must be "drop", "pad", "keep" or None, got {uneven!r:.80}')
+    if group is None:
+        return
+    if uneven is None:
+        raise ValueError('process_group says which ranks end together, so it needs uneven="drop" or "pad"')
+    if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in process_group: give each rank the group that it belongs to")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, got {group!r:.80}")
 
 
 def _check_workers(loader: Any, executor: str) -> None:

@@ -173,12 +173,12 @@ class WorkerPool:
         is_cut = run is not None and not run.is_finished and threading.main_thread().is_alive()  # not at exit
         if run and is_cut and rewind and config.rewinds_here and run is self._shared.position.run:
             if has_stopped:
-                self._rewind(run)
+                self.rewind(run)
             else:  # a read is still under way, so it has to wait until the loader is next used
                 self._run, self._shared.owes_rewind = run, self
         return has_stopped
 
-    def _rewind(self, run: EpochRun) -> None:
+    def rewind(self, run: EpochRun) -> None:
         """Put the trainer's own dataset, which a thread has read ahead, back to where the trainer was."""
         config, position, state = self._config, self._shared.position, run.rewind_targets()[0]
         if state is None:

@@ -6,7 +6,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -81,6 +81,35 @@ class EpochRun(Plan):
     @abstractmethod
     def is_at_rest(self) -> bool:
         """Nothing has been begun that the trainer has not received."""
+
+    def batches_to_come(self) -> int:
+        """Batches that the trainer has not received and is sure to get. `uneven=` agrees that far ahead."""
+        return 0
+
+    def after_padding(self) -> Progress:
+        """As `after`, for a batch that `uneven="pad"` added."""
+        progress = self.progress._replace(batches=self.progress.batches + 1, padded=self.progress.padded + 1)
+        self._history.append(progress)
+        return progress
+
+    def start_of_epoch(self) -> Checkpoint:
+        """The checkpoint before the first batch of this pass's epoch, which may be before its `start`."""
+        start = self.start
+        workers = tuple(WorkerState(each.opening) for each in start.progress.workers)
+        return start._replace(
+            origin=start.origin._replace(number=0, position=0),
+            progress=Progress(workers=workers, transform=start.progress.transform),
+            cursor=start.cursor and start.cursor._replace(reads=0, digest=None, owed=None),
+        )
+
+    def discard(self, results: Iterable[Result]) -> None:
+        """Let the dataset and the sampler go past results that the trainer never receives."""
+        progress, history = self.progress, self._history.copy()
+        try:
+            for result in results:
+                self.progress = self.after(result, None)
+        finally:
+            self.drained, self.progress, self._history = self.progress.workers, progress, history
 
     def prime(self) -> None:
         """Read the sampler as far as torch does before the first batch."""
@@ -161,6 +190,10 @@ class MapStyleRun(EpochRun):
     def can_take_early(self) -> bool:  # type: ignore[override]
         return max(self.progress.high, max(self._in_flight, default=-1) + 1) < self._batches.paced_from
 
+    def batches_to_come(self) -> int:
+        """On several ranks, `on_error` never drops a whole batch."""
+        return len(self._in_flight) + len(self._batches.backlog)
+
     def prime(self) -> None:
         self._batches.pace(self.progress)
 
@@ -202,7 +235,7 @@ class MapStyleRun(EpochRun):
                 self.workers[result.worker] = self.workers[result.worker]._replace(latest=snapshot)
 
     def after(self, result: Result, transform: Serialized | None) -> Progress:
-        batches, high, holes, sampler, workers, errors, before, size = self.progress
+        batches, high, holes, sampler, workers, errors, before, size, padded = self.progress
         number, position, meta = result.task.payload[0], result.task.position, result.meta
         if position and number == (holes[0] if holes else high):
             sampler = position
@@ -216,7 +249,8 @@ class MapStyleRun(EpochRun):
         if isinstance(result.error, StopIteration):
             logger.warning("The dataset raised StopIteration, which ends a for loop early. %s", result.error)
         batches += not (meta and meta.is_empty)
-        progress = _new(Progress, (batches, high, holes, sampler, workers, errors, transform or before, size))
+        state = transform or before
+        progress = _new(Progress, (batches, high, holes, sampler, workers, errors, state, size, padded))
         if sampler.state or transform or (snapshot and (snapshot.state or snapshot.inner)):
             progress = self._trim(progress, snapshot, sampler.state, transform)
         self._history.append(progress)
@@ -321,6 +355,9 @@ class StreamRun(EpochRun):
     def is_at_rest(self) -> bool:
         return self._issued == self._done and self._history[-1] is self.progress
 
+    def batches_to_come(self) -> int:
+        return sum(worker.batches for worker in self.workers) - sum(self._done)
+
     def take(self, most: int) -> list[Task]:
         turns, issued, done = self._turns, self._issued, self._done
         tasks: list[Task] = []
@@ -361,10 +398,11 @@ class StreamRun(EpochRun):
 
     def after(self, result: Result, transform: Serialized | None) -> Progress:
         meta, at = result.meta, result.worker
-        batches, high, holes, sampler, workers, errors, before, size = self.progress
+        batches, high, holes, sampler, workers, errors, before, size, padded = self.progress
         workers = (*workers[:at], result.task.position, *workers[at + 1 :])
         batches += not meta.is_empty
-        progress = _new(Progress, (batches, high, holes, sampler, workers, errors, transform or before, size))
+        state = transform or before
+        progress = _new(Progress, (batches, high, holes, sampler, workers, errors, state, size, padded))
         if transform or meta.snapshot:
             progress = self._trim(progress, meta.snapshot, transform)
         self._history.append(progress)

@@ -14,6 +14,7 @@ from stoker.loader.config import Config
 from stoker.loader.position import Position
 from stoker.loader.statistics import StatsCollector
 from stoker.loader.steps import DrawHistory
+from stoker.loader.uneven.flag import PaddingFlag
 from stoker.resources import DROP_SECONDS, Closable, Deadline, Finalizer, Resources, ThreadPool
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class LoaderState:
         self.resources, self.pid = Resources(), os.getpid()
         self.idle_threads: list[ThreadPool] = []  # a device's libraries keep handles for each thread
         self.has_warned_of_replay = False
+        self.padding = PaddingFlag()
+        self.common_length: tuple[int | None] | None = None  # see `internals.agree_on_length`
         self.owes_rewind: Closable | None = None  # the workers of a pass that was left during a slow read
         self._recording: Recording | None = None
         self._backend: Backend | None = None

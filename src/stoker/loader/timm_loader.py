@@ -31,6 +31,7 @@ from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.runs import EpochRun
+from stoker.loader.uneven.iterator import EvenPass
 from stoker.state import serialize as stored
 from stoker.state.progress import MOST_LAG
 
@@ -111,6 +112,13 @@ class TimmLoader(DataLoader[Any]):
         received = self._inside()
         return received.batches if received else super().batches_done
 
+    @property
+    def is_padding(self) -> bool:
+        received = self._inside()  # which is a batch behind the pass, whose padding comes last
+        if received is None or not received.run.progress.padded:
+            return False
+        return received.batches > received.run.progress.batches - received.run.progress.padded
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return _Iterator(self, super().__iter__, self._follow, self._resumed_rng)
 
@@ -172,7 +180,7 @@ class _Iterator:
     def __init__(
         self,
         loader: TimmLoader,
-        open_pass: Callable[[], LoaderIterator],
+        open_pass: Callable[[], LoaderIterator | EvenPass],
         follow: Callable[[_Received], None],
         resumed_rng: Callable[[], RngStates | None],
     ) -> None:
@@ -210,7 +218,7 @@ class _Iterator:
         finally:
             error = None  # or its traceback would hold it, and the workers with it
 
-    def _fetch(self, batches: LoaderIterator) -> None:
+    def _fetch(self, batches: LoaderIterator | EvenPass) -> None:
         received, was_running = self._received, batches.is_running
         if received and was_running and received.run.received.batches != self._fetched:
             raise StokerError(_INTERRUPTED)

@@ -101,6 +101,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         batches=progress.batches,
         has_own=checkpoint.location is not None,
     )
+    if progress.padded:
+        head["padded"] = progress.padded
     if checkpoint.landmarks:
         head["landmarks"] = checkpoint.landmarks
     state: dict[str, Any] = {stored.VERSION_KEY: stored.FORMAT_VERSION}
@@ -147,6 +149,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
         own = _Leaf.open(state, own_key) if head["has_own"] and own_key else None
         if version == 1:
             head |= _added_since_version_1(head, own[0] if own else {})
+        transform = leaf.get(head.get("transform"))
         checkpoint = Checkpoint(
             dict(head["data"]),
             dict(head["dealt"]),
@@ -155,7 +158,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             _epochs(head),
             head["is_open"],
             Origin(*head["origin"]),
-            Progress(head["batches"], head["high"], transform=leaf.get(head.get("transform"))),
+            Progress(head["batches"], head["high"], transform=transform, padded=head.get("padded", 0)),
             landmarks=head.get("landmarks"),
         )
         return _with_own(checkpoint, *own, build_error) if own else checkpoint

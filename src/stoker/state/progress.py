@@ -116,6 +116,7 @@ class Progress(NamedTuple):
     errors: tuple[SampleError, ...] = ()
     transform: Serialized | None = None  # the device transform's state
     state_bytes: int = 0  # of all the users' states that the pass has taken so far
+    padded: int = 0  # of `batches`, the repeats that uneven="pad" added
 
     @property
     def numbers_done(self) -> int:

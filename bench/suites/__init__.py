@@ -28,6 +28,7 @@ SECTIONS = {
     "Size and time": ("scaling", "resume"),
     "Other libraries' datasets": ("libraries",),
     "Faults": ("recovery",),
+    "Ranks that end unevenly": ("uneven",),
     "Pipelines": ("pipeline",),
     "Ray": ("remote",),
     "Diagnosis": ("overhead", "report"),

@@ -88,4 +88,4 @@ class StatefulBatches(Batches):
 
 
 def shifted(batch):
-    return batch + torch.tensor([0, 0, 1.0])
+    return batch + torch.tensor([0, 0, 1.0]) * torch.rand(())

@@ -40,14 +40,16 @@ WAYS = {
     "seed": {"seed": 1},
     "workers": {"num_workers": 2},
     "persistent": {"num_workers": 1, "persistent_workers": True, "seed": 1},
-    "thread": {"num_workers": 1, "executor": "thread", "seed": 1},
+    "thread": {"num_workers": 1, "executor": "thread"},
     "device": {"device": "cpu", "device_transform": shifted, "seed": 1},
     "device and workers": {"device": "cpu", "device_transform": shifted, "num_workers": 1},
 }
 
 
 def make(uneven, data="stream", way="no workers", sizes=SIZES, **options):
-    return stoker.DataLoader(**DATA[data](sizes[RANK]), **WAYS[way], uneven=uneven, **options)
+    arguments = DATA[data](sizes[RANK])
+    arguments["dataset"].is_noisy &= way != "thread"  # whose draws would race with the loop's
+    return stoker.DataLoader(**arguments, **WAYS[way], uneven=uneven, **options)
 
 
 def step():
@@ -55,12 +57,13 @@ def step():
     dist.all_reduce(torch.ones(1))
 
 
-def epoch(loader, after_step=lambda: None):
+def epoch(loader, after_step=lambda: None, step=step):
     seen = []
     for batch in loader:
         seen.append((batch.tolist(), loader.is_padding))
         batch.fill_(-1)
         step()
+        torch.rand(1)  # as dropout does
         after_step()
     return seen
 
@@ -78,7 +81,7 @@ def evened(own, uneven):
 def steps_are_even(uneven, data, way):
     torch.manual_seed(RANK)
     with make(None, data, way) as plain:
-        own = [(batch.tolist(), False) for batch in plain]
+        own = epoch(plain, step=lambda: None)
     torch.manual_seed(RANK)
     with make(uneven, data, way) as loader:
         first = epoch(loader)
@@ -118,6 +121,21 @@ def lag_reaches_through_padding():
         resumed.load_state_dict(state)
         assert state_of(resumed).position.progress.padded == max(0, 6 - lag - SIZES[RANK])
         assert epoch(resumed) == seen[6 - lag :]
+
+
+def a_shared_position_loads_on_any_rank():
+    def sharded():
+        sampler = stoker.DistributedSampler(rows := Rows(7), uneven="keep")
+        return stoker.DataLoader(rows, sampler=sampler, seed=1, uneven="pad")
+
+    loader, states = sharded(), []
+    seen = epoch(loader, lambda: states.append(loader.state_dict()))
+    assert [flag for _, flag in seen] == [False, False, RANK > 0]
+    dist.broadcast_object_list(states, src=2)
+    for done, state in enumerate(states, 1):
+        resumed = sharded()
+        resumed.load_state_dict(state)
+        assert epoch(resumed) == seen[done:]
 
 
 def a_dropped_batch_is_not_in_the_state():
@@ -339,6 +357,7 @@ def scenarios(is_full):
             yield f"the store: {uneven}, {data}", partial(the_store_stays_small, uneven, data)
     for scenario in (
         lag_reaches_through_padding,
+        a_shared_position_loads_on_any_rank,
         a_dropped_batch_is_not_in_the_state,
         a_failing_dataset_has_ended,
         an_endless_stream_loses_nothing_when_a_rank_leaves,

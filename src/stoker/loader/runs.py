@@ -88,7 +88,10 @@ class EpochRun(Plan):
 
     def after_padding(self) -> Progress:
         """As `after`, for a batch that `uneven="pad"` added."""
-        progress = self.progress._replace(batches=self.progress.batches + 1, padded=self.progress.padded + 1)
+        batches, high, padded = self.progress.batches, self.progress.high, self.progress.padded
+        # A position that another rank may load has to be past the batch that this step had there.
+        high += self.start.is_portable and not self.config.is_stream
+        progress = self.progress._replace(batches=batches + 1, high=high, padded=padded + 1)
         self._history.append(progress)
         return progress
 
@@ -99,7 +102,8 @@ class EpochRun(Plan):
         return start._replace(
             origin=start.origin._replace(number=0, position=0),
             progress=Progress(workers=workers, transform=start.progress.transform),
-            cursor=start.cursor and start.cursor._replace(reads=0, digest=None, owed=None),
+            # A sampler's first read is replayed, since that is where it shuffles.
+            cursor=start.cursor and start.cursor._replace(reads=1, digest=None, owed=None),
         )
 
     def discard(self, results: Iterable[Result]) -> None:

@@ -130,6 +130,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
             inner=leaf.add_inner(checkpoint.inner),
             copied=leaf.add_inner(checkpoint.copied),
         )
+        if checkpoint.first_rng:
+            head["first_rng"] = leaf.add(checkpoint.first_rng)
         state[f"rank{rank}"] = leaf.close(head)
     return state
 
@@ -213,6 +215,7 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
         generators=[] if head["generators"] is None else deserialize(leaf.get(head["generators"])),
         inner=leaf.get_inner(head.get("inner")),
         copied=leaf.get_inner(head.get("copied")),
+        first_rng=leaf.get(head.get("first_rng")),
     )
 
 

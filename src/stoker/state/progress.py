@@ -192,3 +192,4 @@ class Checkpoint(NamedTuple):
     inner: InnerStates | None = None  # of the trainer's own objects
     copied: InnerStates | None = None  # as those were when the worker processes copied them
     landmarks: dict[str, list[int]] | None = None  # inside an epoch: see `loader.records`
+    first_rng: Serialized | None = None  # inside an epoch: see `loader.uneven.spare.note_rng`

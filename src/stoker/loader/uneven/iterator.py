@@ -79,7 +79,10 @@ class EvenIterator(LoaderIterator):
             self._gate.leave()
 
     def _get_ready(self) -> EpochRun:
-        run = self.gate.run = super()._get_ready()
+        run, gate = super()._get_ready(), self.gate
+        if gate.run is not run and self.config.uneven == "pad" and not run.progress.batches:
+            spare.note_rng(run, self._pool.stage)
+        gate.run = run
         return run
 
     def _hand_over(self, result: Result, progress: Progress) -> None:

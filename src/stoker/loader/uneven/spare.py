@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,10 +14,14 @@ from stoker.device.containers import dense_tensors, mapped
 from stoker.engine.backend import Backend
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
-from stoker.loader.runs import EpochRun
+from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
 from stoker.resources import DROP_SECONDS
 from stoker.state.progress import Checkpoint
+from stoker.state.serialize import deserialize, serialize
+
+if TYPE_CHECKING:
+    from stoker.device.stage import DeviceStage
 
 
 def copied(batch: Any) -> Any:
@@ -38,9 +42,22 @@ def _copied_part(part: Any) -> Any:
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    is_pinned = tensor.device.type == "cpu" and torch.cuda.is_initialized() and tensor.is_pinned()  # type: ignore[no-untyped-call]
-    clone = torch.empty_like(tensor, pin_memory=True).copy_(tensor.detach()) if is_pinned else None
-    return (tensor.detach().clone() if clone is None else clone).requires_grad_(tensor.requires_grad)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def note_rng(run: EpochRun, stage: DeviceStage | None) -> None:
+    """Before an epoch's first batch: save the trainer's RNG state, if that batch may draw from it."""
+    config = run.config
+    if config.kind.carries_generators and (not config.workers or config.device_transform is not None):
+        _read_sampler(run)
+        states = rng.capture(stage.device) if stage else global_rng.capture()
+        run.start = run.start._replace(first_rng=serialize(states))
+
+
+def _read_sampler(run: EpochRun) -> None:
+    """A resume replays the sampler's draws apart from the trainer's, so they have to come first."""
+    if isinstance(run, MapStyleRun) and not run.config.workers:
+        run.upcoming(1)
 
 
 def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> list[Any]:
@@ -55,7 +72,10 @@ def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> list[
     stage = shared.stage(config)
     with rng.preserved(stage.device) if stage else global_rng.preserved():
         try:
-            return _first_batch(shared, config, run.start_of_epoch())
+            start = run.start_of_epoch()
+            if not config.workers:  # a stream may draw as it is opened
+                global_rng.restore(start.progress.workers[0].opening.generators)
+            return _first_batch(shared, config, start)
         finally:
             _first_batch(shared, config, present)
 
@@ -63,11 +83,22 @@ def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> list[
 def _first_batch(shared: LoaderState, config: Config, checkpoint: Checkpoint) -> list[Any]:
     with closing(_Aside(shared)) as aside:
         aside.position.load(checkpoint, config, strict=True)
-        iterator = LoaderIterator(aside, config, None)
+        iterator = _AsideIterator(aside, config, None)
         iterator.restart()
         for batch in iterator:
             return [copied(batch)]
         return []
+
+
+class _AsideIterator(LoaderIterator):
+    """An iterator whose first batch finds the RNG state that `note_rng` saved."""
+
+    def _get_ready(self) -> EpochRun:
+        run, stage = super()._get_ready(), self._pool.stage
+        if run.start.first_rng and not run.progress.batches:
+            _read_sampler(run)
+            rng.restore(deserialize(run.start.first_rng), stage.device if stage else torch.device("cpu"))
+        return run
 
 
 class _Aside(LoaderState):

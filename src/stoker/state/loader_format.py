@@ -102,6 +102,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         batches=progress.batches,
         has_own=checkpoint.location is not None,
     )
+    if progress.padded:
+        head["padded"] = progress.padded
     if checkpoint.landmarks:
         head["landmarks"] = checkpoint.landmarks
     if checkpoint.stream:
@@ -134,6 +136,8 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
             inner=leaf.add_inner(checkpoint.inner),
             copied=leaf.add_inner(checkpoint.copied),
         )
+        if checkpoint.first_rng:
+            head["first_rng"] = leaf.add(checkpoint.first_rng)
         state[f"rank{rank}"] = leaf.close(head)
     return state
 
@@ -153,6 +157,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
         own = _Leaf.open(state, own_key) if head["has_own"] and own_key else None
         if version == 1:
             head |= _added_since_version_1(head, own[0] if own else {})
+        transform = leaf.get(head.get("transform"))
         checkpoint = Checkpoint(
             dict(head["data"]),
             dict(head["dealt"]),
@@ -161,7 +166,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             _epochs(head),
             head["is_open"],
             Origin(*head["origin"]),
-            Progress(head["batches"], head["high"], transform=leaf.get(head.get("transform"))),
+            Progress(head["batches"], head["high"], transform=transform, padded=head.get("padded", 0)),
             landmarks=head.get("landmarks"),
         )
         if "stream" in head:
@@ -220,6 +225,7 @@ def _with_own(checkpoint: Checkpoint, head: dict[str, Any], leaf: _Leaf, build: 
         generators=[] if head["generators"] is None else deserialize(leaf.get(head["generators"])),
         inner=leaf.get_inner(head.get("inner")),
         copied=leaf.get_inner(head.get("copied")),
+        first_rng=leaf.get(head.get("first_rng")),
     )
 
 

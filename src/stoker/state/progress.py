@@ -117,6 +117,7 @@ class Progress(NamedTuple):
     errors: tuple[SampleError, ...] = ()
     transform: Serialized | None = None  # the device transform's state
     state_bytes: int = 0  # of all the users' states that the pass has taken so far
+    padded: int = 0  # of `batches`, the repeats that uneven="pad" added
 
     @property
     def numbers_done(self) -> int:
@@ -192,4 +193,5 @@ class Checkpoint(NamedTuple):
     inner: InnerStates | None = None  # of the trainer's own objects
     copied: InnerStates | None = None  # as those were when the worker processes copied them
     landmarks: dict[str, list[int]] | None = None  # inside an epoch: see `loader.records`
-    stream: StreamPosition | None = None  # of a `Stream` that has been read
+    stream: StreamPosition | None = None  # of a `Stream`
+    first_rng: Serialized | None = None  # inside an epoch: see `loader.uneven.spare.note_rng`

@@ -18,7 +18,9 @@ pytestmark = ON_RAY
 
 @sampled(kind=FORMATS, weights=[None, {"data": 1}])
 def test_the_batches_are_the_local_ones_across_a_resume(warm, tmp_path, kind, weights):
-    make = partial(stoker.Stream, corpus(tmp_path, kind, [300, 90]), uneven_ids, transform=noisy, weights=weights)
+    make = partial(
+        stoker.Stream, corpus(tmp_path, kind, [300, 90]), uneven_ids, transform=noisy, weights=weights
+    )
     with loader(make(), num_workers=2, executor=warm) as first:
         found, state = list(islice(first, 30)), first.state_dict()
     with loader(make(), num_workers=2, executor=warm) as resumed:
@@ -32,7 +34,9 @@ def test_packed_rows(warm, tmp_path):
         return stoker.pack([range(number) for number in ids(records)], 600, separator=0)
 
     stream = stoker.Stream(corpus(tmp_path, "parquet", [400]), process)
-    assert_same(list(stoker.DataLoader(stream, 4, num_workers=2, executor=warm)), list(stoker.DataLoader(stream, 4)))
+    assert_same(
+        list(stoker.DataLoader(stream, 4, num_workers=2, executor=warm)), list(stoker.DataLoader(stream, 4))
+    )
 
 
 @pytest.mark.timeout(240)

@@ -22,8 +22,12 @@ def process(records):
 
 def build(folder, name, world):
     options = {"weights": {"data": 1}} if name == "endless" else {}
-    stream = stoker.Stream(stoker.Files(folder / "data"), process, transform=noisy, chunk_bytes=500, **options)
-    return stoker.DataLoader(stream, GLOBAL_BATCH // world, collate_fn=list, uneven=None if options else "pad")
+    stream = stoker.Stream(
+        stoker.Files(folder / "data"), process, transform=noisy, chunk_bytes=500, **options
+    )
+    return stoker.DataLoader(
+        stream, GLOBAL_BATCH // world, collate_fn=list, uneven=None if options else "pad"
+    )
 
 
 def main(action, folder):

@@ -77,7 +77,9 @@ def test_a_server_that_stays_down_is_an_error_and_no_skipped_record(server, buck
     assert list(batches) == expected
 
 
-@sampled(kind=["jsonl.gz", "tar"], sizes=[[3000], [500] * 5, [50] * 40], world=[1, 2], workers=[0, 3], pairs=True)
+@sampled(
+    kind=["jsonl.gz", "tar"], sizes=[[3000], [500] * 5, [50] * 40], world=[1, 2], workers=[0, 3], pairs=True
+)
 def test_a_rank_reads_each_file_once_in_a_pass(server, bucket, kind, sizes, world, workers):
     corpus(bucket, kind, sizes)
     size = sum(file.stat().st_size for file in bucket.iterdir())

@@ -60,7 +60,7 @@ def noisy(number):
 
 
 def loader(stream, batch_size=4, **options):
-    several = {}  # UNEVEN
+    several = {"uneven": "keep"} if stream.shard()[1] > 1 and not stream.schedule else {}
     return stoker.DataLoader(stream, batch_size, **{"collate_fn": list, **several, **options})
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -181,6 +182,15 @@ def _check_auto(loader: Any) -> None:
 
 
 def _check_chunked(loader: Any) -> None:
+    stream, world = loader.dataset, 1
+    with suppress(ValueError):  # a framework has yet to make the process group; iter() checks again
+        world = stream.shard()[1]
+    if world > 1 and stream.schedule is None and loader.uneven is None:
+        raise ValueError(
+            "The ranks get different numbers of batches from a Stream without weights, so the first to end "
+            'would leave the others waiting. Pass uneven="drop" to train, "pad" to evaluate on every '
+            'sample, or "keep" if the ranks never wait for each other.'
+        )
     if loader.concurrency > 1:
         raise ValueError("concurrency needs a map-style dataset: a Stream reads remote files ahead by itself")
     contents = contents_of(loader.dataset, loader.collate_fn, loader.batch_transform, is_read_here=False)

@@ -135,12 +135,30 @@ class ChunkRun(EpochRun):
             transform=transform or before.transform,
         )
         if sources:
-            self._turns[number + 1] = turn
-            self._turns.pop(number - 2 * MOST_LAG, None)
+            self._note_turn(number, turn)
         if transform:
             progress = self._trim(progress, None, transform)
         self._history.append(progress)
         return progress
+
+    def batches_to_come(self) -> int:
+        return max(0, self._plan.chosen - self.progress.high)
+
+    def after_padding(self) -> Progress:
+        high = self.progress.high
+        self._note_turn(high, self._turns[high])
+        return super().after_padding()
+
+    def start_of_epoch(self) -> Checkpoint:
+        multiple = self._size if self.config.drop_last else 1
+        position = positions.of_epoch(
+            self._stream, self._position, self.epoch, self.config.replicas, multiple
+        )
+        return super().start_of_epoch()._replace(stream=position)
+
+    def _note_turn(self, number: int, turn: int) -> None:
+        self._turns[number + 1] = turn
+        self._turns.pop(number - 2 * MOST_LAG, None)
 
     def key(self, result: Result) -> tuple[Any, ...]:
         return result.task.position.number, "stream", self.sampler_rank

@@ -108,6 +108,7 @@ class StreamPlan:
         self._slots: deque[tuple[PartitionReader, int]] = deque()  # of the turns from `_turn` on
         self._batch: Batch | None = Batch(first)  # the one being chosen; None after the last
         self._chosen: deque[Batch] = deque()
+        self.chosen = first  # the number after that of the latest batch that has its samples
         self._unsent: deque[Batch] = deque()
         self._is_blocked = False  # until a result arrives
         self._batch_bytes = math.inf  # of the largest lately
@@ -286,6 +287,7 @@ class StreamPlan:
             if not self._mixture:
                 batch.passes = {name: passes + 1 for name, passes in self._passes.items()}
             return
+        self.chosen = batch.number + 1
         if batching.may_stack and (columns := getattr(chunks[0].result.samples, "columns", None)):
             batch.is_stacked = all(
                 chunk.result.samples.columns == columns and chunk.ref.source not in self._stream.transforms

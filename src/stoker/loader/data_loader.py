@@ -96,7 +96,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         executor: "process", "thread", "ray" or a `RayCluster`.
         concurrency: Samples fetched at once inside each worker, for map-style data that waits on I/O.
         max_buffer_bytes: The most that is loaded ahead. One batch a worker is always allowed.
-        on_error: "raise", "skip" or "replace", for a map-style sample that cannot be fetched.
+        on_error: "raise", "skip" or "replace", for a bad sample of a map-style dataset or a `Stream`.
         max_errors: Bad samples tolerated in an epoch; None for no cap.
         max_retries: Times that one piece of work is redone after its worker died.
         sample_timeout: Seconds on one sample before its worker counts as dead.

@@ -21,6 +21,7 @@ from shards import (
 )
 
 import stoker
+from stoker.files import parquet, parquet_reader
 from stoker.files.background import no_tick
 from stoker.files.errors import refuse
 
@@ -149,6 +150,17 @@ def test_row_groups_are_spans_unless_there_are_many_files(tmp_path):
 def test_a_dictionary_does_not_make_chunks_huge(tmp_path, value):
     pq.write_table(pa.table({"value": [value] * 2000}), tmp_path / "a.parquet")
     assert max(map(len, chunks_of(stoker.Files(tmp_path), 100_000))) <= 100
+
+
+def test_footers_too_large_to_keep_make_larger_spans(tmp_path, monkeypatch):
+    expected = write_corpus(tmp_path, "parquet", [200, 200], row_group_size=1)
+    assert len(spans_of(stoker.Files(tmp_path).source, 1000)) == 400
+    monkeypatch.setattr(parquet, "_HEAVY_FOOTERS", 1000)
+    monkeypatch.setattr(parquet_reader, "_MOST_CACHED_BYTES", 1000)
+    files = stoker.Files(tmp_path)
+    assert len(spans_of(files.source, 1000)) == 128
+    assert len(files.source.format._footers._cached) == 1
+    assert records_of(files) == expected
 
 
 def test_a_large_row_group_is_never_held_whole(tmp_path):

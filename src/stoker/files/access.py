@@ -21,6 +21,8 @@ os.register_at_fork(after_in_child=_growth.clear)
 
 
 class Access(Protocol):
+    """One reader's way to the bytes of one file."""
+
     def read(self, start: int, stop: int) -> bytes:
         """All of a range that lies inside the file."""
 
@@ -34,7 +36,7 @@ class Access(Protocol):
 
 
 class LocalAccess:
-    """It holds a descriptor only until the next `pause`, since a rank may have hundreds of readers."""
+    """A local file. Its descriptor is held only until a `pause`, since a rank has hundreds of readers."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -104,7 +106,7 @@ class ReadAhead:
             block.is_reached = True
             position = block.stop
         if not all(was_reached for _, _, was_reached in needed):
-            if self._has_read and not needed[0][1].is_done:
+            if self._has_read and not all(job.is_done for _, job, _ in needed):
                 self._grow()
             self._drop_passed(needed[0][0])
             self._top_up()

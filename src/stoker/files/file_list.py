@@ -77,8 +77,10 @@ class _Strings:
     """Paths in one buffer, less the folder that they all share."""
 
     def __init__(self, strings: Sequence[str]) -> None:
-        shared = os.path.commonprefix(strings)  # noqa: RUF071
-        self.root = shared[: shared.rfind("/") + 1]
+        root, last = min(strings), max(strings)
+        while not (last.startswith(root) and root[-1:] in "/"):
+            root = root[:-1]
+        self.root = root
         encoded = [string[len(self.root) :].encode(errors="surrogatepass") + b"\0" for string in strings]
         self.buffer = b"".join(encoded)
         self._starts = np.cumsum([0, *map(len, encoded)], dtype=np.int64)

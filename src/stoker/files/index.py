@@ -34,6 +34,8 @@ _REMOTE_SCANS = 8
 
 
 class Indexable(Protocol):
+    """A format whose records can be read from their offsets."""
+
     def offsets(self, file: File) -> Iterator[NDArray[np.int64]]: ...
 
     def record(self, file: File, start: int, stop: int) -> list[Any]: ...

@@ -158,12 +158,14 @@ class _Url:
     """A remote file, folder or glob."""
 
     def __init__(self, remote: Remote, url: str) -> None:
+        from fsspec.core import strip_protocol
+
         self.remote, self.name = remote, without_secrets(url)
         self.is_http = url.startswith(("http://", "https://"))
         # In a chain such as zip://*.txt::s3://bucket/a.zip, the first URL with a path is the pattern.
         own = next(part for part in url.split("::") if "://" in part) if not self.is_http else url
         self.scheme = own.partition("://")[0]
-        self.path: str = url if self.is_http else remote.filesystem()._strip_protocol(own)  # noqa: SLF001
+        self.path: str = url if self.is_http else strip_protocol(own)
         self.is_glob = glob.has_magic(url.partition("?")[0] if self.is_http else self.path)
         self.info: dict[str, Any] | None = None
         # What comes before the path in a name, such as a host that the filesystem's paths leave out.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,18 @@ from stoker.files.source import ChunkReader, RawChunk, Span, Spans
 
 _MOST_FOOTERS = 256  # that are read before the first record
 _FAR_LARGER = 8  # times the median file
+# Footers that take more memory than this are read again for each span, so spans must be far larger.
+_HEAVY_FOOTERS = 64 << 20
+_LEAST_SPANS = 64  # of a file, even then
 _BAD_VALUE = (pa.ArrowInvalid, ValueError, OverflowError)  # such as bad UTF-8, or the year 300,000
+
+
+class _Outline(NamedTuple):
+    """What cutting a file into spans needs of its footer."""
+
+    rows: list[int]  # of each row group
+    stored_bytes: int
+    memory: int
 
 
 class Parquet:
@@ -34,24 +45,28 @@ class Parquet:
         if len(numbers) > _MOST_FOOTERS:
             largest = np.argsort(-whole.size, kind="stable")[:_MOST_FOOTERS]
             numbers = np.sort(numbers[largest[whole.size[largest] > _FAR_LARGER * np.median(whole.size)]])
-        found = zip(numbers.tolist(), self._files.map(self._rows_of_groups, numbers.tolist()), strict=True)
-        groups = {number: rows for number, rows in found if rows is not None}
-        in_a_span = max(1, -(-sum(map(len, groups.values())) // wanted))
+        found = zip(numbers.tolist(), self._files.map(self._outline, numbers.tolist()), strict=True)
+        outlines = {number: outline for number, outline in found if outline}
+        in_a_span = max(1, -(-sum(len(outline.rows) for outline in outlines.values()) // wanted))
+        are_heavy = len(outlines) > 1 and sum(each.memory for each in outlines.values()) > _HEAVY_FOOTERS
         cut = []
-        for number, rows in groups.items():
+        for number, (rows, footer_bytes, _) in outlines.items():
             count, size, total = -(-len(rows) // in_a_span), int(self._files.sizes[number]), sum(rows)
+            if are_heavy:
+                count = min(count, max(_LEAST_SPANS, size // (8 * footer_bytes)))
             for start, stop in pairwise(step * len(rows) // max(1, count) for step in range(count + 1)):
                 if share := sum(rows[start:stop]):
                     cut.append((number, start, stop, max(1, size * share // total), -1))
-        uncut = np.stack(whole, axis=1)[~np.isin(whole.file, list(groups))]
+        uncut = np.stack(whole, axis=1)[~np.isin(whole.file, list(outlines))]
         table = np.concatenate([uncut, np.array(cut, np.int64).reshape(-1, 5)])
         return Spans(*table[np.argsort(table[:, 0], kind="stable")].T.copy())
 
-    def _rows_of_groups(self, file: File) -> list[int] | None:
+    def _outline(self, file: File) -> _Outline | None:
         try:
-            return self._footers.get(file).rows
+            footer = self._footers.get(file)
         except Damage:
             return None  # its span reports it, so that it can be skipped
+        return _Outline(footer.rows, footer.stored_bytes, footer.memory)
 
     def open(self, span: Span, chunk_bytes: int, first: int, tick: Callable[[], None]) -> ChunkReader:
         def begin(cursor: Cursor) -> tuple[Held, Chunks]:

@@ -17,6 +17,8 @@ _MOST_GAP_BYTES = 8 << 10  # of unwanted columns inside one request
 
 
 class RowGroup(NamedTuple):
+    """One row group, as it is cut into chunks."""
+
     number: int
     rows: int
     decoded_bytes: int  # an estimate
@@ -33,6 +35,8 @@ class Footer:
 
     def __init__(self, metadata: Any, name: str, columns: Sequence[str] | None) -> None:
         self.metadata = metadata
+        self.stored_bytes = int(metadata.serialized_size)
+        self.memory = self.stored_bytes + 1024 * (metadata.num_row_groups + 1) * int(metadata.num_columns)
         schema = metadata.schema
         self._leaves = {number: schema.column(number) for number in range(metadata.num_columns)}
         self.rows = [int(metadata.row_group(number).num_rows) for number in range(metadata.num_row_groups)]
@@ -50,7 +54,7 @@ class Footer:
         decoded, ranges = 0, []
         for leaf, described in self._leaves.items() if rows else ():
             column = group.column(leaf)
-            decoded += _decoded_bytes(column, described.length)
+            decoded += _decoded_bytes(column, described)
             start = column.data_page_offset
             if column.has_dictionary_page and 0 < column.dictionary_page_offset < start:
                 start = column.dictionary_page_offset
@@ -59,11 +63,11 @@ class Footer:
         return RowGroup(number, rows, decoded, max(1, -(-rows // chunks)), sorted(ranges))
 
 
-def _decoded_bytes(column: Any, fixed_length: int) -> int:
+def _decoded_bytes(column: Any, described: Any) -> int:
     """A dictionary can make the size in the metadata a thousandth of the decoded one."""
     stored, values = int(column.total_uncompressed_size), int(column.num_values)
-    if column.physical_type != "BYTE_ARRAY":
-        return values * _WIDTHS.get(column.physical_type, fixed_length)
+    if described.physical_type != "BYTE_ARRAY" or column.physical_type != "BYTE_ARRAY":
+        return values * _WIDTHS.get(described.physical_type, int(described.length))
     if not _SHARING_ENCODINGS.isdisjoint(column.encodings) and (statistics := column.statistics) is not None:
         # The least and the greatest value are the only samples of a length that a footer has.
         if statistics.has_min_max:

@@ -22,7 +22,7 @@ from stoker.files.source import RawChunk, Span
 
 ALL_GROUPS = -1  # the stop of a span that was made without the footer
 _BUFFER_BYTES = 64 << 10  # for each column; without one, pyarrow reads the whole row group
-_MOST_CACHED_BYTES = 4 << 20  # of footers as stored, which take about ten times that in memory
+_MOST_CACHED_BYTES = 64 << 20
 
 
 class _ArrowFile:
@@ -73,22 +73,25 @@ class Footers:
     def __init__(self, columns: Sequence[str] | None) -> None:
         self.columns = columns
         self._cached: dict[int, Footer] = {}
-        self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Footers, (self.columns,)
 
-    def get(self, file: File, access: Access | None = None) -> Footer:
+    def get(self, file: File, access: Access | None = None, keep: bool = True) -> Footer:
         if footer := self._cached.get(file.number):
             return footer
         own = ReadAhead(file, [], 0, no_tick) if file.remote else LocalAccess(file)
         source = _ArrowFile(access or own, file.size)
         with contextlib.closing(own), source.decoding("the file is truncated, damaged or not Parquet"):
             footer = Footer(pq.ParquetFile(source).metadata, file.name, self.columns)
-        self._bytes += max(footer.metadata.serialized_size, 4096)
-        if self._bytes > _MOST_CACHED_BYTES:
-            self._cached, self._bytes = {}, footer.metadata.serialized_size
-        self._cached[file.number] = footer
+        if keep:
+            older = self._cached.copy()
+            memory = footer.memory + sum(each.memory for each in older.values())
+            for number, each in older.items():
+                if memory > _MOST_CACHED_BYTES:
+                    memory -= each.memory
+                    self._cached.pop(number, None)
+            self._cached[file.number] = footer
         return footer
 
 
@@ -116,13 +119,17 @@ class SpanReading:
         # `tick` is the reader's own, so this thread does not call it.
         if self._span.stop == ALL_GROUPS and file.size <= BLOCK_BYTES:
             self._access = ReadAhead(file, [Block(0, file.size)], 0, no_tick, self._cancelled)
-            return self._footers.get(file, self._access)
-        footer = self._footers.get(file, ReadAhead(file, [], 0, no_tick, self._cancelled))
+            return self._footer(self._access)
+        footer = self._footer(ReadAhead(file, [], 0, no_tick, self._cancelled))
         plan = plan_of(_groups_from(footer, self._numbers(footer), self._chunk_bytes, self._first), file.size)
         self._access = ReadAhead(
             file, plan, self._chunk_bytes + BLOCK_BYTES // 2, self._tick, self._cancelled
         )
         return footer
+
+    def _footer(self, access: Access | None) -> Footer:
+        # A file that is one span needs its footer once in a pass.
+        return self._footers.get(self._file, access, keep=self._span.stop != ALL_GROUPS)
 
     def _numbers(self, footer: Footer) -> list[int]:
         stop = None if self._span.stop == ALL_GROUPS else self._span.stop
@@ -131,7 +138,7 @@ class SpanReading:
     def chunks(self, cursor: Cursor) -> Chunks:
         file = self._file
         try:
-            footer = self._opening.result(file.name, self._tick) if self._opening else self._footers.get(file)
+            footer = self._opening.result(file.name, self._tick) if self._opening else self._footer(None)
         except Damage as damage:
             cursor.is_last = True
             yield self._empty(0, [("its footer", str(damage))])

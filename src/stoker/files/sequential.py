@@ -27,6 +27,8 @@ class Cursor:
 
 
 class Held(Protocol):
+    """What a generator of chunks holds, such as a descriptor or requests under way."""
+
     def pause(self) -> None: ...
 
     def close(self) -> None: ...

@@ -55,7 +55,7 @@ class _HeaderFile:
 
 
 class _Archive(tarfile.TarFile):
-    """It only holds what one header tells the next."""
+    """A `TarFile` that reads nothing itself, and holds what one header tells the next."""
 
     def next(self) -> None:
         return None

@@ -115,3 +115,31 @@ def test_a_source_without_samples_is_an_error(source, process):
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         stoker.Stream(**{"sources": SOURCES, **arguments})
+
+
+class Logged:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, records):
+        with self.path.open("a") as file:
+            file.write(".")
+        return ids(records)
+
+
+@sampled(
+    kind=["jsonl.gz", "parquet", "dataset"],
+    options=[
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True},
+        {"num_workers": 1, "device": "cpu"},
+    ],
+)
+def test_an_epoch_goes_on_with_the_chunks_of_the_one_before(tmp_path, kind, options):
+    make = partial(stoker.Stream, corpus(tmp_path / "data", kind, [3000, 500]), chunk_bytes=500)
+    with loader(make(Logged(tmp_path / "calls"), num_samples=100), **options) as epochs:
+        found = [flat(epochs) for _ in range(12)]
+    once = loader(make(Logged(tmp_path / "once"), num_samples=1200))
+    assert flat(found) == flat(once)
+    assert (tmp_path / "calls").stat().st_size < (tmp_path / "once").stat().st_size + 12 * 16

@@ -95,6 +95,7 @@ class EpochConfig(NamedTuple):
     is_rewind: bool = False  # nothing will be loaded, so a replay need not match
     follows_batches: bool = False  # it resumes after batches that this dataset has not loaded
     draw_check: DrawCheck | None = None  # for a seeded pass on threads
+    keeps_readers: bool = False  # a `Stream` goes on with the open files of the pass before
 
 
 class BadSample(NamedTuple):

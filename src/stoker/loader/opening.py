@@ -16,12 +16,11 @@ from stoker.loader.config import Config
 from stoker.loader.epochs import opened
 from stoker.loader.position import Position
 from stoker.loader.runs import EpochRun, MapStyleRun, StreamRun
-from stoker.loader.stream_run import ChunkRun
+from stoker.loader.stream_run import open_run
 from stoker.sampling.indexed import Batches, IndexedBatches
 from stoker.sampling.iterated import IteratedBatches
 from stoker.state.progress import Checkpoint, InnerStates, SamplerCursor, Seeds, WorkerState
 from stoker.state.serialize import Serialized, serialize
-from stoker.state.stream_position import StreamPosition
 from stoker.stream import positions
 
 
@@ -97,25 +96,11 @@ class Opening:
             draw_check=DrawCheck(config.contents, config.threads) if config.checks_draws else None,
         )
         if config.stream:
-            return ChunkRun(config, start._replace(stream=self._stream_position(saved)), epoch_config)
+            return open_run(config, start, epoch_config, position.run, is_resumed=saved.is_open)
         if config.is_stream:
             seed_datapipe(config.dataset, start.seeds.shared)
             return StreamRun(config, start, epoch_config)
         return MapStyleRun(config, start, epoch_config, early[1] if early else self._batches(saved))
-
-    def _stream_position(self, saved: Checkpoint) -> StreamPosition:
-        config, epochs, latest = self._config, saved.epochs, self._position.run
-        assert config.stream is not None
-        if saved.is_open and saved.stream:
-            return saved.stream
-        # Going back to the start of an endless stream's epoch would otherwise mean a replay up to it.
-        began = latest and latest.start.stream
-        if began and began.epoch == epochs.epoch and not (epochs.repeat or latest.start.progress.high):  # type: ignore[union-attr]
-            return began
-        multiple, goes_on = (config.batch_size or 1) if config.drop_last else 1, epochs.repeat > 0
-        return positions.of_epoch(
-            config.stream, saved.stream, epochs.epoch, config.replicas, multiple, goes_on=goes_on
-        )
 
     def _batches(self, saved: Checkpoint) -> Batches:
         config, position, epoch = self._config, self._position, saved.epochs.epoch

@@ -167,6 +167,8 @@ class WorkerPool:
                 pass
             run.drained = tuple(run.workers)
         self.pause(None)
+        if run:
+            run.leave()
         self._run, self._left = None, run if is_cut and config.rewinds else self._left
 
     def close(self, timeout: float | None, *, rewind: bool = True) -> bool:
@@ -174,6 +176,8 @@ class WorkerPool:
         has_stopped = self.pause(deadline.left())
         self._run = self._left = self.scheduler = None
         has_stopped &= self._resources.close(deadline.left())
+        if run and has_stopped:
+            run.leave()
         is_cut = run is not None and not run.is_finished and threading.main_thread().is_alive()  # not at exit
         if run and is_cut and rewind and config.rewinds_here and run is self._shared.position.run:
             if has_stopped:

@@ -121,6 +121,9 @@ class EpochRun(Plan):
     def follow_count(self, workers: int) -> None:
         """Under "auto": there are now this many."""
 
+    def leave(self) -> None:
+        """No more of it will be read, so it can let go of what it had loaded."""
+
     def drain(self) -> None:
         """The trainer has left: finish what torch would have had in flight, and no more."""
         self._is_draining = True

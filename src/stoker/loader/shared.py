@@ -14,6 +14,7 @@ from stoker.loader.config import Config
 from stoker.loader.position import Position
 from stoker.loader.statistics import StatsCollector
 from stoker.loader.steps import DrawHistory
+from stoker.loader.stream_run import ChunkRun
 from stoker.loader.uneven.flag import PaddingFlag
 from stoker.resources import DROP_SECONDS, Closable, Deadline, Finalizer, Resources, ThreadPool
 
@@ -89,6 +90,8 @@ class LoaderState:
         deadline = Deadline(timeout)
         for iterator in list(self.iterators):
             iterator.stop(deadline.left())
+        if isinstance(self.position.run, ChunkRun):
+            self.position.run.open_chunks = None
         self._recording, self._backend, self.idle_threads = None, None, []
         return self.resources.close(deadline.left())
 

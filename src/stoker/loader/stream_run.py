@@ -21,6 +21,7 @@ from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, W
 from stoker.state.serialize import Serialized
 from stoker.state.stream_position import ALL_SOURCES, StreamPosition
 from stoker.stream import positions
+from stoker.stream.partition import OpenChunks
 from stoker.stream.plan import FAILED, Batching, StreamPlan
 from stoker.stream.tasks import BatchTask, ChunkTask
 from stoker.stream.worker import describe
@@ -38,13 +39,40 @@ class Delivery(NamedTuple):
     passes: dict[str, int]
 
 
+def open_run(
+    config: Config, start: Checkpoint, epoch_config: EpochConfig, latest: EpochRun | None, *, is_resumed: bool
+) -> ChunkRun:
+    """The pass from `start`. Unless it `is_resumed` inside an epoch, `start` has where the last was left."""
+    assert config.stream is not None
+    epoch, left, chunks = epoch_config.epoch, start.stream, None
+    position, repeat = left, start.epochs.repeat
+    if left is None or not is_resumed:
+        multiple = (config.batch_size or 1) if config.drop_last else 1
+        position = positions.of_epoch(
+            config.stream, left, epoch, config.replicas, multiple, goes_on=repeat > 0
+        )
+    if isinstance(latest, ChunkRun) and (began := latest.start.stream) and left and position:
+        chunks, latest.open_chunks = latest.open_chunks, None
+        if began.epoch == epoch and not (repeat or latest.start.progress.high):
+            position = began  # it has the hints that spare a replay up to there
+        was, now = (
+            (each.uses_processes, each.sampler_rank, each.replicas) for each in (latest.config, config)
+        )
+        if position.progress is not left.progress or was != now:
+            chunks = None
+    return ChunkRun(config, start._replace(stream=position), epoch_config, chunks)
+
+
 class ChunkRun(EpochRun):
     """A pass over a `Stream`. It joins the stream's plan to the scheduler and the loader's checkpoints."""
 
     needs_meta = True
 
-    def __init__(self, config: Config, start: Checkpoint, epoch_config: EpochConfig) -> None:
-        super().__init__(config, start, epoch_config)
+    def __init__(
+        self, config: Config, start: Checkpoint, epoch_config: EpochConfig, open_chunks: OpenChunks | None
+    ) -> None:
+        super().__init__(config, start, epoch_config._replace(keeps_readers=open_chunks is not None))
+        self.open_chunks: OpenChunks | None = None  # once it is left: what the next pass can go on with
         assert config.stream is not None and start.stream is not None
         self._stream, self._position, self._size = config.stream, start.stream, config.batch_size or 1
         is_plain = config.collate_fn is default_collate and not (
@@ -60,7 +88,9 @@ class ChunkRun(EpochRun):
             epoch_config.strict,
         )
         shard, first = (config.sampler_rank, config.replicas), start.progress.high
-        self._plan = StreamPlan(self._stream, start.stream, *shard, batching, first, start.epochs.repeat)
+        self._plan = StreamPlan(
+            self._stream, start.stream, *shard, batching, first, start.epochs.repeat, open_chunks
+        )
         self._turns = {first: start.stream.taken}  # by `Progress.high`
         self._seconds, self._readings = 0.0, [0.0] * 5  # of the tasks since the latest batch
         self._chunk_costs, self._batch_costs = [0.0, 0.0], [0.0, 0.0]  # fading sums of seconds and of batches
@@ -84,6 +114,9 @@ class ChunkRun(EpochRun):
 
     def follow_count(self, workers: int) -> None:
         self._plan.follow_count(workers)
+
+    def leave(self) -> None:
+        self.open_chunks = self._plan.leave(self._turns[self.received.high])
 
     def arrived(self, results: list[Result]) -> None:
         pass

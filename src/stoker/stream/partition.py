@@ -26,8 +26,8 @@ class ChunkFailed(Exception):
 
 
 @dataclass(eq=False)
-class Shared:
-    """What the partitions of one rank have in common in one pass."""
+class OpenChunks:
+    """A rank's partition readers, with the work and the memory that they have in common."""
 
     reads: Reads = field(default_factory=Reads)
     # Chunks to process: those that the trainer waits for, and the rest.
@@ -37,6 +37,14 @@ class Shared:
     most_bytes: float = math.inf  # past this, no window is loaded before it is needed
     least_ahead: int = 0  # windows beyond the present one
     samples_ahead: float = 0.0  # of one partition
+
+    def issue_again(self) -> None:
+        """For another pass: the tasks that were under way have been dropped."""
+        self.reads.issue_again()
+        owed = [chunk for reader in self.readers.values() for chunk in reader.coming_chunks()]
+        self.due = deque(), deque(chunk for chunk in owed if chunk.result is None and chunk.error is None)
+        held = [*owed, *(chunk for reader in self.readers.values() for chunk in set(reader.chunks))]
+        self.held_bytes = sum(chunk.nbytes for chunk in held)
 
 
 @dataclass(eq=False)
@@ -75,17 +83,17 @@ class _TrackReader:
     def want(self, count: int) -> None:
         """Have about that many chunks read. A remote track opens one more piece, which starts to fetch."""
         place, has_spare = 0, not self.source.source.is_remote
-        while (count > 0 or not has_spare) and (place < len(self._feeds) or self._open()):
+        while (count > 0 or not has_spare) and (place < len(self._feeds) or self._open_piece()):
             feed, has_spare = self._feeds[place], has_spare or count <= 0
             feed.wanted = max(feed.wanted, feed.taken + count)
-            self._owner.shared.reads.want(feed)
+            self._owner.open.reads.want(feed)
             place, count = place + 1, count - feed.expected
 
     def take(self) -> Chunk | None:
         """None if it has ended, or if its next chunk has not been read yet."""
         while not self.has_ended:
             if not self._feeds:
-                self._open()
+                self._open_piece()
             elif chunk := self._feeds[0].take():
                 self.position = self._opened - len(self._feeds), self._feeds[0].taken
                 return chunk
@@ -94,7 +102,7 @@ class _TrackReader:
         self.position = len(self._pieces), 0
         return None
 
-    def _open(self) -> bool:
+    def _open_piece(self) -> bool:
         if self._opened >= len(self._pieces):
             return False
         piece = Piece(*self._pieces[self._opened].tolist())
@@ -112,7 +120,7 @@ class PartitionReader:
         partition: Its number.
         hint: Where it starts.
         only_pass: The one pass of a finite stream.
-        shared: The rank's.
+        open_chunks: The rank's.
     """
 
     def __init__(
@@ -122,9 +130,9 @@ class PartitionReader:
         partition: int,
         hint: Hint | None,
         only_pass: int | None,
-        shared: Shared,
+        open_chunks: OpenChunks,
     ) -> None:
-        self.name, self._sources, self.partition, self.shared = name, sources, partition, shared
+        self.name, self._sources, self.partition, self.open = name, sources, partition, open_chunks
         self._is_endless, self._expected = only_pass is None, hint
         self.is_started = False
         # The present window: its first index, its length, and the chunk and the number of each sample.
@@ -177,17 +185,21 @@ class PartitionReader:
 
     def fill(self) -> None:
         """Have as many windows read and processed as are wanted."""
-        shared, wanted = self.shared, self._present is None
+        limits, wanted = self.open, self._present is None
         if self.length is not None:
             return
-        ahead = shared.least_ahead if shared.held_bytes < shared.most_bytes else 0
+        ahead = limits.least_ahead if limits.held_bytes < limits.most_bytes else 0
         if ahead and self._mean_size:
-            ahead = min(max(ahead, math.ceil(shared.samples_ahead / self._mean_size)), _MOST_WINDOWS)
+            ahead = min(max(ahead, math.ceil(limits.samples_ahead / self._mean_size)), _MOST_WINDOWS)
         while (missing := wanted + ahead - len(self._windows)) > 0 and (
             self._building or self._begin_window()
         ):
             if not self._build(missing):
                 break
+
+    def coming_chunks(self) -> list[Chunk]:
+        """Those of the windows after the present one."""
+        return [chunk for window in (*self._windows, self._building) if window for chunk in window.chunks]
 
     def feed(self, source: CutSource, piece: Piece, taken: int) -> Feed:
         """The feed of a piece in the pass that is being built, with a reader for all that share its span."""
@@ -197,9 +209,9 @@ class PartitionReader:
         feeds = [Feed(source, self._pass, piece, taken, self)]
         if feeds[0].is_read_apart and not feeds[0].is_finished:
             for partition, theirs in source.deal(self._pass).sharers(self.partition, piece):
-                if other := self.shared.readers.get((self.name, partition)):
+                if other := self.open.readers.get((self.name, partition)):
                     feeds += other.join(source, self._pass, theirs)
-            self.shared.reads.open(feeds, is_remote=source.source.is_remote)
+            self.open.reads.open(feeds, is_remote=source.source.is_remote)
         return feeds[0]
 
     def join(self, source: CutSource, source_pass: int, piece: Piece) -> list[Feed]:
@@ -248,7 +260,7 @@ class PartitionReader:
                 window.firsts.setdefault(place, (track.position[0], track.position[1] - 1))
                 owed[place] -= 1
                 if chunk.error is None:
-                    self.shared.due[bool(self._windows or self._present)].append(chunk)
+                    self.open.due[bool(self._windows or self._present)].append(chunk)
             if not track.has_ended:
                 is_complete &= not owed[place]
                 track.want(owed[place] + math.ceil((windows - 1) * track.rate))
@@ -262,7 +274,7 @@ class PartitionReader:
 
     def _leave_window(self) -> None:
         if self._present:
-            self.shared.held_bytes -= sum(chunk.nbytes for chunk in self._present.chunks)
+            self.open.held_bytes -= sum(chunk.nbytes for chunk in self._present.chunks)
             self.start, self.size, self.chunks, self._present = self.start + self.size, 0, [], None
 
     def _enter_window(self, window: Window, index: int) -> None:

@@ -18,7 +18,7 @@ from stoker.state.stream_position import ALL_SOURCES, StreamPosition
 from stoker.stream import positions, samples
 from stoker.stream.dealing import TRACKS
 from stoker.stream.hints import Hints
-from stoker.stream.partition import ChunkFailed, PartitionReader, Shared, empty_source
+from stoker.stream.partition import ChunkFailed, OpenChunks, PartitionReader, empty_source
 from stoker.stream.reading import Chunk
 from stoker.stream.tasks import BatchTask, ChunkTask, ReadTask
 from stoker.stream.turns import Turns
@@ -72,6 +72,7 @@ class StreamPlan:
         batching: The loader's options.
         first: The number of the first batch.
         repeat: See `EpochCounter.repeat_of`.
+        open_chunks: What `leave` gave at this very position.
     """
 
     def __init__(
@@ -83,25 +84,27 @@ class StreamPlan:
         batching: Batching,
         first: int = 0,
         repeat: int = 0,
+        open_chunks: OpenChunks | None = None,
     ) -> None:
         self._stream, self._position, self._rank, self._world = stream, position, rank, world
         self._batching, self._repeat = batching, repeat
         self.turns = Turns(position.totals, position.slot, world)
         self.hints = Hints(stream.exchange_name(position), rank, world)
-        self._shared = shared = Shared(most_bytes=batching.most_bytes)
+        self._open = chunks = open_chunks or OpenChunks(most_bytes=batching.most_bytes)
+        chunks.issue_again()
         self._mixture = stream.schedule and Mixture(stream.schedule, stream.names, position.partitions)
         self._names = stream.names if self._mixture else [ALL_SOURCES]
         self._counts = np.array([position.progress[name].counts for name in self._names])
         self._own, sources = self.turns.partitions_of(rank), stream.cut(position)
         self._sources = sources
-        for name in self._names:
+        for name in () if open_chunks else self._names:
             read, only_pass = (
                 ([sources[name]], None) if self._mixture else ([*sources.values()], position.epoch)
             )
             for number in self._own:
                 hint = position.progress[name].hints[number]
-                shared.readers[name, number] = PartitionReader(name, read, number, hint, only_pass, shared)
-        self._passes = dict.fromkeys(stream.names, 0 if self._mixture else position.epoch)
+                chunks.readers[name, number] = PartitionReader(name, read, number, hint, only_pass, chunks)
+        self._passes = {name: self._passes_over(name) for name in stream.names}
         self._turn, self._is_placed = position.taken, False
         multiple = batching.size if batching.drop_last else 1
         self._end = stream.epoch_turns(position.slot - position.epoch_slot, world, multiple)
@@ -111,6 +114,7 @@ class StreamPlan:
         self.chosen = first  # the number after that of the latest batch that has its samples
         self._unsent: deque[Batch] = deque()
         self._is_blocked = False  # until a result arrives
+        self._has_failed = False
         self._batch_bytes = math.inf  # of the largest lately
         self.follow_count(batching.workers)
 
@@ -120,18 +124,25 @@ class StreamPlan:
 
     @property
     def held_bytes(self) -> int:
-        return self._shared.held_bytes
+        return self._open.held_bytes
 
-    def lengths(self) -> dict[int, int]:
+    def _lengths(self) -> dict[int, int]:
         """Of this rank's partitions that are known to have ended."""
-        readers = self._shared.readers.values()
+        readers = self._open.readers.values()
         return {reader.partition: reader.length for reader in readers if reader.length is not None}
 
     def follow_count(self, workers: int) -> None:
-        shared, self._workers = self._shared, workers
-        shared.reads.workers = max(1, workers)
-        shared.least_ahead = math.ceil(2 * workers / (len(self._own) * TRACKS))
-        shared.samples_ahead = 2 * self._batching.size / len(shared.readers)
+        chunks, self._workers = self._open, workers
+        chunks.reads.workers = max(1, workers)
+        chunks.least_ahead = math.ceil(2 * workers / (len(self._own) * TRACKS))
+        chunks.samples_ahead = 2 * self._batching.size / (len(self._own) * len(self._names))
+
+    def leave(self, turn: int) -> OpenChunks | None:
+        """Let go of all samples. An endless stream's are returned if no batch was chosen past that turn."""
+        chunks, self._open, self._batch = self._open, OpenChunks(), None
+        for queue in (self._slots, self._chosen, self._unsent):
+            queue.clear()
+        return chunks if self._mixture and turn == self._turn and not self._has_failed else None
 
     def advance(self) -> None:
         """Choose as many batches as may be loaded ahead and as there are samples for."""
@@ -153,11 +164,11 @@ class StreamPlan:
             # It waits for its turn, so that the batches before it do not depend on the read-ahead.
             cause = error.args[0] if isinstance(error, ChunkFailed) else error.with_traceback(None)
             self._chosen.append(Batch(FAILED, result=Result(error=cause)))
-            self._batch = None
+            self._batch, self._has_failed = None, True
 
     def take(self, most: int) -> list[Task]:
         tasks: list[Task] = []
-        reads, (urgent, later) = self._shared.reads, self._shared.due
+        reads, (urgent, later) = self._open.reads, self._open.due
         while len(tasks) < most:
             if self._unsent:
                 tasks.append(self._task(self._unsent.popleft()))
@@ -173,17 +184,17 @@ class StreamPlan:
     def absorb(self, result: Result) -> None:
         payload, target = result.task.payload, result.task.position
         if type(payload) is BatchTask:
-            target.result, self._shared.held_bytes = result, self._shared.held_bytes + result.nbytes
+            target.result, self._open.held_bytes = result, self._open.held_bytes + result.nbytes
             size, largest = max(1, result.nbytes, _size_of(payload)), self._batch_bytes
             self._batch_bytes = size if largest == math.inf else max(size, 0.99 * largest)
             return
         self._is_blocked = False
         if type(payload) is ReadTask:
-            for reader in self._shared.reads.arrived(result):
+            for reader in self._open.reads.arrived(result):
                 reader.fill()
         else:
             target.raw, target.result, target.error = None, result.value, result.error
-            target.nbytes, self._shared.held_bytes = result.nbytes, self._shared.held_bytes + result.nbytes
+            target.nbytes, self._open.held_bytes = result.nbytes, self._open.held_bytes + result.nbytes
 
     def pop(self) -> Batch | None:
         """The next batch, if its result is there."""
@@ -191,7 +202,7 @@ class StreamPlan:
         if batch is None or not (batch.result or batch.is_stacked):
             return None
         if batch.result:
-            self._shared.held_bytes -= batch.result.nbytes
+            self._open.held_bytes -= batch.result.nbytes
         else:
             started, chunks = time.monotonic(), [chunk.result.samples for chunk in batch.chunks]
             value = samples.stacked(chunks, batch.numbers)
@@ -203,12 +214,12 @@ class StreamPlan:
 
     def _place(self) -> bool:
         """Find the turn at which this rank has had `taken` samples. False while that has to wait."""
-        taken, readers = self._position.taken, self._shared.readers
+        taken, readers = self._position.taken, self._open.readers
         while not self._is_placed and not self._mixture:
             self._start(ALL_SOURCES)
             totals = self.turns.totals(self._turn).tolist()
             reached = [self._reach(reader, totals[reader.partition]) for reader in readers.values()]
-            if sum(reached) + len(lengths := self.lengths()) < len(readers):
+            if sum(reached) + len(lengths := self._lengths()) < len(readers):
                 return False
             missing = taken - self.turns.samples(self._rank, self._turn, lengths)
             self._turn, self._is_placed = self._turn + missing, not missing or len(lengths) == len(readers)
@@ -230,7 +241,7 @@ class StreamPlan:
                 batch.indices.append(index)
             elif reader.length is None:
                 return False
-            elif all(each.length is not None for each in self._shared.readers.values()):
+            elif all(each.length is not None for each in self._open.readers.values()):
                 self._end = self._turn
                 break
             slots.popleft()
@@ -250,10 +261,15 @@ class StreamPlan:
         if reader.hint and reader.hint is not hint:
             self.hints.add((reader.name, reader.partition), reader.hint, batch.number)
             if self._mixture:
-                others = (self._shared.readers[reader.name, number].hint for number in self._own)
-                passes = min(each.source_pass for each in others if each)
-                self._passes = {**self._passes, reader.name: passes}
+                self._passes = {**self._passes, reader.name: self._passes_over(reader.name)}
         return is_there
+
+    def _passes_over(self, name: str) -> int:
+        if not self._mixture:
+            return self._position.epoch
+        saved = self._position.progress[name].hints
+        hints = [self._open.readers[name, number].hint or saved[number] for number in self._own]
+        return min(hint.source_pass if hint else 0 for hint in hints)
 
     def _add_slots(self) -> None:
         partitions, indices = self.turns.take(self._rank, self._turn, self._turn + _TURNS_AT_ONCE)
@@ -267,11 +283,11 @@ class StreamPlan:
                 if not self._sources[name].spans.size.any():
                     raise empty_source(name)
                 self._start(name)
-        readers = map(self._shared.readers.__getitem__, zip(names, partitions.tolist(), strict=True))
+        readers = map(self._open.readers.__getitem__, zip(names, partitions.tolist(), strict=True))
         self._slots.extend(zip(readers, indices.tolist(), strict=True))
 
     def _start(self, name: str) -> None:
-        readers = [self._shared.readers[name, number] for number in self._own]
+        readers = [self._open.readers[name, number] for number in self._own]
         if not readers[0].is_started:
             for reader in readers:
                 reader.prepare()

@@ -93,11 +93,12 @@ class Cursor:
 
 
 class Reads:
-    """The read tasks of one pass."""
+    """The read tasks of one rank."""
 
     def __init__(self) -> None:
         self.workers = 1
         self._due: deque[Cursor] = deque()
+        self._sent: dict[int, Cursor] = {}
         self._numbers = itertools.count()
         self._unopened: dict[int, Cursor] = {}  # remote ones that no worker has been told of
 
@@ -123,8 +124,13 @@ class Reads:
                 feed.cursor.is_busy = True
                 self._due.append(feed.cursor)
 
+    def issue_again(self) -> None:
+        self._due += self._sent.values()
+        self._sent.clear()
+
     def take(self) -> Task:
         cursor = self._due.popleft()
+        self._sent[cursor.number] = cursor
         ref = cursor.feeds[0].ref
         for feed in cursor.feeds:
             is_behind = len(feed.chunks) > max(_BEHIND_CHUNKS, _BEHIND_BYTES // ref.chunk_size)
@@ -139,11 +145,11 @@ class Reads:
         cursor.asked = [(number, owners[number]) for number in asked]
         self._unopened.pop(cursor.number, None)
         task = ReadTask(cursor.number, ref, asked, numbers[len(asked)], self._to_open(cursor.worker))
-        return Task(task, cursor.worker, cursor)
+        return Task(task, cursor.worker)
 
     def arrived(self, result: Result) -> list[Any]:
         """Returns the owners of the feeds that have changed."""
-        cursor: Cursor = result.task.position
+        cursor = self._sent.pop(result.task.payload.reader)
         cursor.worker, cursor.is_busy = result.worker, False
         if result.error is None:
             for (number, feed), raw in zip(cursor.asked, result.value.chunks, strict=False):

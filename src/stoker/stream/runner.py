@@ -24,6 +24,8 @@ class ChunkRunner(LoaderRunner):
     _worker: StreamWorker | None = None
 
     def go_to(self, state: WorkerState, *, load: bool) -> None:
+        if self._worker and self.epoch.keeps_readers:
+            return
         self.close()
         self._worker = StreamWorker(self.dataset, self._call_seeded, self.status, self.config.on_error)
 

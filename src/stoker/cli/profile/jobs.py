@@ -19,6 +19,7 @@ import torch
 from torch.utils import data
 
 from stoker import global_rng, job
+from stoker.checks import is_read_in_chunks
 from stoker.cli.host import BadTarget
 from stoker.cli.profile import cache_trial
 from stoker.cli.profile.own_code import OwnCode
@@ -56,7 +57,17 @@ def facts(subject: Subject, emit: Emit, batch_size: int) -> None:
     is_plain = not (subject.is_stream or state_holder(subject.dataset, contents))
     takes_epoch = has_set_epoch(subject.dataset, contents)
     count = None if workers is None else int(workers)
-    emit(Facts(kept, count, subject.is_stream, is_plain, _is_auto(subject), takes_epoch))
+    emit(
+        Facts(
+            kept,
+            count,
+            subject.is_stream,
+            is_plain,
+            _is_auto(subject),
+            takes_epoch,
+            is_read_in_chunks(subject.dataset),
+        )
+    )
 
 
 def draws(subject: Subject, emit: Emit, batch_size: int) -> None:

@@ -47,6 +47,7 @@ class Facts:
     is_plain: bool  # map-style and without a state, so any thread or worker may load any sample
     is_auto: bool = False
     has_set_epoch: bool = False
+    is_read_in_chunks: bool = False
 
     def call(self, setting: Setting) -> str:
         arguments = ", ".join(f"{name}={code}" for name, code in self._arguments_for(setting).items())
@@ -68,7 +69,11 @@ class Facts:
         return options
 
     def _allows_auto(self, setting: Setting) -> bool:
-        return self.is_plain and setting.workers > 0 and setting.executor == "process"
+        return (
+            (self.is_plain or self.is_read_in_chunks)
+            and setting.workers > 0
+            and setting.executor == "process"
+        )
 
     def _arguments_for(self, setting: Setting) -> dict[str, str]:
         dropped = () if setting.workers else FOR_WORKERS

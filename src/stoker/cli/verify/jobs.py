@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from stoker import global_rng
+from stoker.checks import is_read_in_chunks
 from stoker.cli.fields import fields_of, leaf
 from stoker.cli.host import BadTarget
 from stoker.cli.subject import Emit, Subject, seed_globals, user_objects
@@ -70,7 +71,7 @@ def unbroken(subject: Subject, emit: Emit, batch_size: int, batches: int, saves:
 def resumed(subject: Subject, emit: Emit, batch_size: int, batches: int, last: Step) -> None:
     loader, notes = _loader(subject, batch_size, 3)
     state, trainers = torch.load(io.BytesIO(last.checkpoint), weights_only=False)
-    if getattr(loader, "seed", None) is None:
+    if not _is_seeded(loader):
         global_rng.restore(trainers)
     loader.load_state_dict(state)
     emit(Run(notes, [step for step, _ in _steps(loader, last.epoch, last.number + 1, batches)]))
@@ -120,13 +121,17 @@ def _loader(subject: Subject, batch_size: int, run: int) -> tuple[Any, list[str]
     if isinstance(loader, DataLoader) and not loader.in_order:
         loader.in_order = True
         notes.append("With in_order=False the order depends on timing, so in_order=True was checked.")
-    if getattr(loader, "seed", None) is not None:
+    if _is_seeded(loader):
         seed_globals(run)  # they must not matter
     elif isinstance(loader, DataLoader):
         notes.append(
             "Without seed=, this holds only if the trainer seeds, saves and restores the global generators."
         )
     return loader, notes
+
+
+def _is_seeded(loader: Any) -> bool:
+    return getattr(loader, "seed", None) is not None or is_read_in_chunks(getattr(loader, "dataset", None))
 
 
 def _steps(loader: Any, first_epoch: int, received: int, count: int) -> Iterator[tuple[Step, Any]]:

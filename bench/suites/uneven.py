@@ -37,18 +37,23 @@ class Numbers(IterableDataset):
         return iter(range(info.id, self.size, info.num_workers) if info else range(self.size))
 
 
-def step_seconds(is_stream: bool, workers: int, uneven: str | None, steps: int) -> float:
-    """The mean, so that a cost on only some steps shows. A step is a wait and a collective."""
+def step_seconds(is_stream: bool, workers: int, uneven: str | None, steps: int) -> tuple[float, float]:
+    """In `next()`, and in all. They are means, so that a cost on only some steps shows."""
     import stoker
 
-    size, gradient, ends = 8 * (WARM_UP_STEPS + steps), torch.zeros(1), []
+    size, gradient, fetching = 8 * (WARM_UP_STEPS + steps), torch.zeros(1), 0.0
     data = Numbers(size) if is_stream else range(size)
     with stoker.DataLoader(data, 8, num_workers=workers, uneven=uneven) as loader:
-        for _ in loader:
+        batches = iter(loader)
+        for step in range(WARM_UP_STEPS + steps):
+            asked = time.perf_counter()
+            if step == WARM_UP_STEPS:
+                started, fetching = asked, 0.0
+            next(batches)
+            fetching += time.perf_counter() - asked
             time.sleep(STEP_SECONDS)
             dist.all_reduce(gradient)
-            ends.append(time.perf_counter())
-    return (ends[-1] - ends[WARM_UP_STEPS - 1]) / steps
+        return fetching / steps, (time.perf_counter() - started) / steps
 
 
 def run_rank(rank: int, port: int, labels: list[str], steps: int, repeats: int, path: Path) -> None:
@@ -65,12 +70,16 @@ def run_rank(rank: int, port: int, labels: list[str], steps: int, repeats: int, 
     dist.destroy_process_group()
 
 
-def row(label: str, seconds: dict[str | None, list[float]]) -> dict:
-    costs = {}
-    for uneven in OPTIONS[1:]:
-        ratios = (each / plain for each, plain in zip(seconds[uneven], seconds[None], strict=True))
-        costs[f'`"{uneven}"`'] = f"{median(ratios) - 1:+.1%}"
-    return {"loader": label, "ms a step without": f"{median(seconds[None]) * 1e3:.2f}", **costs}
+def row(label: str, seconds: dict[str | None, list[tuple[float, float]]]) -> dict:
+    def added(uneven: str, part: int) -> str:
+        pairs = zip(seconds[uneven], seconds[None], strict=True)
+        return f"{median(each[part] - plain[part] for each, plain in pairs) / STEP_SECONDS:+.1%}"
+
+    return {
+        "loader": label,
+        **{f'`"{uneven}"`, in `next()`': added(uneven, 0) for uneven in OPTIONS[1:]},
+        **{f'`"{uneven}"`, whole step': added(uneven, 1) for uneven in OPTIONS[1:]},
+    }
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -78,15 +87,15 @@ def run(options: Options) -> Iterator[Table]:
     if not labels:
         return
     progress("two ranks")
-    steps, repeats = (10, 1) if options.quick else (60, 2 * options.repeats + 1)
+    steps, repeats = (10, 1) if options.quick else (40, options.repeats + 2)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent has
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "seconds.pt")
         torch.multiprocessing.spawn(run_rank, (store.port, labels, steps, repeats, path), nprocs=2)
         seconds = torch.load(path)
     yield Table(
-        "What `uneven=` adds to a step",
+        "What `uneven=` adds, as a share of a 10 ms step",
         [row(label, seconds[label]) for label in labels],
         "Two gloo ranks with equally many batches. A step sleeps for 10 ms and then does an all-reduce. "
-        "Passes with and without the option take turns.",
+        "Passes with and without the option take turns. The whole step also has the noise of the all-reduce.",
     )

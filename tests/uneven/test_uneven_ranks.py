@@ -42,5 +42,7 @@ def test_every_scenario(size, tmp_path, subtests):
     failures = [json.loads(report.read_text()) for report in reports if report.exists()]
     for name, _ in uneven_scenarios.scenarios(size == "full"):
         with subtests.test(name):
-            assert not (found := "".join(each.get(name, "") for each in failures)), found
+            assert not (found := "".join(each.get(name, "It was never reached. ") for each in failures)), (
+                found
+            )
     assert codes == [0] * WORLD, [(tmp_path / f"rank{rank}.log").read_text()[-3000:] for rank in range(WORLD)]

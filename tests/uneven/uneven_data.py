@@ -61,6 +61,20 @@ class Rows(Dataset):
         return sample(self.rank, place, self.is_noisy)
 
 
+class CountingRows(Rows):
+    loads = 0
+
+    def __getitem__(self, place):
+        self.loads += 1
+        return super().__getitem__(place)
+
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"]
+
+
 class Batches:
     """A batch sampler with no length."""
 

@@ -18,7 +18,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from uneven_data import Batches, Endless, Rows, StatefulBatches, StatefulStream, Stream, shifted
+from uneven_data import Batches, CountingRows, Endless, Rows, StatefulBatches, StatefulStream, Stream, shifted
 
 import stoker
 from stoker._compat.torch import default_store
@@ -204,6 +204,13 @@ def an_endless_stream_loses_nothing_when_a_rank_leaves():
         assert [int(batch[0][1]) for batch in batches] == [start, start + 1, start + 2]
 
 
+def a_stateful_dataset_forgets_a_dropped_batch(way):
+    rows = CountingRows(SIZES[RANK])
+    with stoker.DataLoader(rows, **WAYS[way], uneven="drop") as loader:
+        epoch(loader)
+    assert rows.loads == 3
+
+
 def an_endless_stream_ends_with_a_finite_one():
     loader = stoker.DataLoader(Endless(0, RANK) if RANK else Stream(3), uneven="drop")
     assert [len(epoch(loader)) for _ in range(2)] == [3, 3]
@@ -335,7 +342,7 @@ def the_store_stays_small(uneven, data):
             for _ in loader:
                 most = max(most, store.num_keys())
     dist.barrier()
-    assert most <= before + 30
+    assert most <= before + 50
     assert store.num_keys() == before
     assert set(counting.calls) <= {"add", "check", "compare_set", "delete_key", "set"}
 
@@ -355,6 +362,8 @@ def scenarios(is_full):
             yield f"{scenario.__name__}: {uneven}", partial(scenario, uneven)
         for data in ("stream", "rows"):
             yield f"the store: {uneven}, {data}", partial(the_store_stays_small, uneven, data)
+    for way in ("no workers", "thread"):
+        yield f"a stateful dataset: {way}", partial(a_stateful_dataset_forgets_a_dropped_batch, way)
     for scenario in (
         lag_reaches_through_padding,
         a_shared_position_loads_on_any_rank,

@@ -2,8 +2,8 @@
 
 Each rank says how many batches it is sure to have, which with workers is several more than it has delivered.
 A thread does that, and reads the others' answers, while the trainer works. The trainer makes the same calls
-itself only when it needs an answer that has not come. A step costs each rank a few calls of the store, and a
-pass has at most seven keys, however many ranks and steps there are.
+itself only when it needs an answer that has not come. A step costs each rank a few calls of the store at
+most, and the keys of past steps are deleted.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from stoker.loader.uneven.group import silence
 from stoker.resources import DROP_SECONDS, join, start_thread
 
 _MOST_AHEAD = 16  # steps that are promised at once
-_STALE_SECONDS = 0.05  # after which the trainer itself looks whether a rank has left
+_MOST_UNREAD = 8  # keys that a rank leaves for its thread to delete
+_TICK_SECONDS = 0.025  # between the thread's own looks at the store
+_STALE_SECONDS = 0.1  # after which the trainer itself looks whether a rank has left
 _QUICK_SECONDS = 0.001  # for which a wait expects its answer, and looks for nothing else
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 1.0  # of the thread, while it expects an answer
 
@@ -46,6 +48,7 @@ class Agreement(ABC):
         self._lock = threading.RLock()  # around all calls of the store
         self._bell = Bell()
         self._thread: threading.Thread | None = None
+        self._needs_ring = False  # the thread has found the trainer idle, and no longer ticks
         self.is_waiting = self.has_left = False
 
     @abstractmethod
@@ -63,6 +66,10 @@ class Agreement(ABC):
     @abstractmethod
     def _expects_answer(self) -> bool:
         """The next step needs one, which may come at any moment."""
+
+    @abstractmethod
+    def _is_urgent(self) -> bool:
+        """Some rank would have to wait if the thread did nothing until its next tick."""
 
     @abstractmethod
     def _say_left(self, steps: int) -> None: ...
@@ -122,7 +129,8 @@ class Agreement(ABC):
             raise StokerError(self._end[1])
         if not (self._end or self.has_left):
             self._thread = self._thread or start_thread("uneven", self._serve)
-            self._bell.ring()
+            if self._needs_ring or self._is_urgent():
+                self._bell.ring()
 
     def _poll_until(self, is_known: Callable[[], bool]) -> None:
         patience, started = Patience(self._board.ranks, self._board.timeout), time.monotonic()
@@ -144,15 +152,21 @@ class Agreement(ABC):
                 call()
 
     def _serve(self) -> None:
-        pause = _FIRST_PAUSE
+        """Between quick steps the thread wakes itself, since waking it would cost the trainer time."""
+        pause, served = _FIRST_PAUSE, 0
         with suppress(RuntimeError):  # the trainer meets it too, if it still needs the store
             while not (self.has_left or self._end):
-                has_rung = self._bell.wait(pause if self._expects_answer() else None)
-                pause = _FIRST_PAUSE if has_rung else min(2 * pause, _LONGEST_PAUSE)
+                is_new, served = self._step != served, self._step
                 self._poll(self._exchange)
                 self._poll(self._tidy)
-                if has_rung:
+                if is_new and time.monotonic() - self._looked_at > _TICK_SECONDS:
                     self._poll(self._look_for_end)
+                pause = _FIRST_PAUSE if is_new else min(2 * pause, _LONGEST_PAUSE)
+                self._needs_ring = not is_new  # before the step is read again, so that none is missed
+                if self._expects_answer():
+                    self._bell.wait(pause)
+                elif is_new or self._step == served:
+                    self._bell.wait(_TICK_SECONDS if is_new else None)
 
     def _look_for_end(self) -> None:
         self._looked_at = time.monotonic()
@@ -213,12 +227,17 @@ class Shortest(Agreement):
             board.write(f"outcome/{self._round}", lowest)
             self._unread += [f"offers/{self._round}", f"outcome/{self._round - 1}"]
             self._end_round(lowest)
+            if len(self._unread) > _MOST_UNREAD:  # the steps are quicker than the thread
+                self._tidy()
 
     def _end_round(self, steps: int) -> None:
         self._agreed, self._round, self._offer = self._agreed + steps, self._round + 1, 0
 
     def _expects_answer(self) -> bool:
         return self._agreed <= self._step + 1 and self._owned > self._agreed
+
+    def _is_urgent(self) -> bool:
+        return self._agreed < self._step + _MOST_AHEAD // 4 and self._owned > self._agreed
 
     def _tidy(self) -> None:
         unread, self._unread = self._unread, []
@@ -244,6 +263,7 @@ class Longest(Agreement):
         super().__init__(board)
         self._longest: int | None = None  # the most that any rank has promised
         self._has_ended = False
+        self._is_padded = False  # some rank has ended, and so waits for the others' promises
         self._is_ready = self._are_all_ready = False
 
     def admits(self, step: int, owned: int) -> bool:
@@ -274,6 +294,13 @@ class Longest(Agreement):
     def _expects_answer(self) -> bool:
         return self._has_ended and (self._longest or 0) <= self._step
 
+    def _is_urgent(self) -> bool:
+        return self._is_padded and (self._longest or 0) < self._step + _MOST_AHEAD // 4
+
+    def _look_for_end(self) -> None:
+        self._is_padded = self._is_padded or self._board.has("final")
+        super()._look_for_end()
+
     def _say_ready(self) -> None:
         if not self._is_ready:
             self._is_ready = True
@@ -282,7 +309,7 @@ class Longest(Agreement):
 
     def _say_ended(self, steps: int) -> None:
         """The promises of a rank that left its loop do not count, so the final numbers have their own key."""
-        board, self._has_ended = self._board, True
+        board, self._has_ended, self._is_padded = self._board, True, True
         board.raise_to("final", steps)
         if steps > (self._longest or 0):
             self._longest = board.raise_to("longest", steps, self._longest)

@@ -108,6 +108,7 @@ def _give_name(root: Board) -> str:
     """On the first rank: a new prefix, since torchrun keeps the store and its keys when it restarts a job.
 
     Any key may be such a leftover, so each answer repeats the random word that it was asked with.
+    The name holds once all ranks have repeated it, which the deletion of the answers tells them.
     """
     name, answered = uuid.uuid4().hex, dict.fromkeys(range(1, root.ranks), "")
 
@@ -115,7 +116,6 @@ def _give_name(root: Board) -> str:
         for rank, before in list(answered.items()):
             word = root.read(f"question/{rank}")
             if word == name:
-                root.delete([f"question/{rank}", f"answer/{rank}"])
                 del answered[rank]
             elif word != before:
                 root.write(f"answer/{rank}", f"{word} {name}")
@@ -124,6 +124,7 @@ def _give_name(root: Board) -> str:
 
     if not root.wait_until(answer_all):
         raise StokerError(silence(root))
+    root.delete(f"{kind}/{rank}" for rank in range(1, root.ranks) for kind in ("question", "answer"))
     return name
 
 
@@ -134,6 +135,8 @@ def _ask_for_name(root: Board, rank: int) -> str:
         raise StokerError(silence(root))
     name = root.read(key).split()[1]
     root.write(f"question/{rank}", name)
+    if not root.wait_until(lambda: not root.has(key)):
+        raise StokerError(silence(root))
     return name
 
 

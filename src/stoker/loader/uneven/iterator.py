@@ -137,13 +137,9 @@ class EvenIterator(LoaderIterator):
         if run.start.progress.batches:
             position.follow(run)
             present = position.checkpoint(lambda: self.config, is_over=False)[0]
-            try:
-                with position.holding(present):
-                    self._spare = spare.load_again(self._shared, run, present) or self._spare
-            except Exception as error:
-                if is_interrupt(error):
-                    raise
-                cause = error
+            with position.holding(present):
+                loaded, cause = spare.load_again(self._shared, run, present)
+            self._spare = loaded or self._spare
         if not self._spare:
             raise self.gate.agreement.failure(
                 f'With uneven="pad", rank {dist.get_rank()} has to repeat a batch of its own, and has no '

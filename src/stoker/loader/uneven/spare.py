@@ -12,11 +12,14 @@ from stoker import global_rng
 from stoker.device import rng
 from stoker.device.containers import dense_tensors, mapped
 from stoker.engine.backend import Backend
+from stoker.interrupts import is_interrupt
+from stoker.loader import reshard
 from stoker.loader.config import Config
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.runs import EpochRun, MapStyleRun
 from stoker.loader.shared import LoaderState
 from stoker.resources import DROP_SECONDS
+from stoker.state import loader_format
 from stoker.state.progress import Checkpoint
 from stoker.state.serialize import deserialize, serialize
 
@@ -60,8 +63,8 @@ def _read_sampler(run: EpochRun) -> None:
         run.upcoming(1)
 
 
-def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> list[Any]:
-    """The first batch of a resumed pass's epoch, in a list that is empty if the epoch has none.
+def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> tuple[list[Any], Exception | None]:
+    """The first batch of a resumed pass's epoch, in a list that may be empty, and what its loading raised.
 
     The pass must have given all of its own batches, and `present` is its checkpoint. Two resumes are made
     beside the loader's position: to the start of the epoch, and then to `present`, which puts the dataset,
@@ -75,14 +78,21 @@ def load_again(shared: LoaderState, run: EpochRun, present: Checkpoint) -> list[
             start = run.start_of_epoch()
             if not config.workers:  # a stream may draw as it is opened
                 global_rng.restore(start.progress.workers[0].opening.generators)
-            return _first_batch(shared, config, start)
+            return _first_batch(shared, config, start), None
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            return [], error
         finally:
             _first_batch(shared, config, present)
 
 
 def _first_batch(shared: LoaderState, config: Config, checkpoint: Checkpoint) -> list[Any]:
+    # A resume starts from the stored form, which leaves out what only a running pass knows.
+    state = loader_format.to_state(checkpoint, config.rank)
+    stored = loader_format.from_state(state, config.rank, lambda _, text: Exception(text))
     with closing(_Aside(shared)) as aside:
-        aside.position.load(checkpoint, config, strict=True)
+        aside.position.load(reshard.fit(stored, config)[0], config, strict=True)
         iterator = _AsideIterator(aside, config, None)
         iterator.restart()
         for batch in iterator:

@@ -17,13 +17,12 @@ from bench.stream_measure import (
     tokenizer_rates,
 )
 from bench.stream_workloads import Corpus
-from bench.suites.throughput import described
+from bench.suites.throughput import CLOSE_BEHIND, described
 from bench.workloads import CORES
 
 TOKENIZER = "the tokenizer alone"
 TOKENIZER_SETTINGS = grid(processes=(1, CORES), texts_a_call=(32, 256))
 LATENCIES = {"S3": 0.0, "S3 + 50 ms": 0.05}
-FAR_BEHIND = 0.5  # a peer that is slower than this share of the fastest is measured once
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,8 @@ def rates_call(name: str, candidates: list[dict], corpus: Corpus, case: Case) ->
 
 def best_settings(peer: str, case: Case) -> dict:
     candidates = TOKENIZER_SETTINGS if peer == TOKENIZER else CANDIDATES[peer]
-    rates = in_fresh_process(*rates_call(peer, candidates, case.trial(), case))
+    # The first is run twice, since a process's first large pass pays for memory that later ones reuse.
+    _, *rates = in_fresh_process(*rates_call(peer, [candidates[0], *candidates], case.trial(), case))
     for settings, rate in zip(candidates, rates, strict=True):
         progress(f"  {peer} {described(settings)}: {cell(rate / case.scale)}")
     return candidates[rates.index(max(rates))]
@@ -83,7 +83,7 @@ def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str
     calls |= {name: (s3_rates, latency, corpus, case.small()) for name, latency in LATENCIES.items()}
     runs = interleave(calls, 1)
     first = {peer: runs[peer][0][0] for peer in case.peers if peer in runs}
-    slow = [peer for peer, rate in first.items() if rate < FAR_BEHIND * max(first.values())]
+    slow = [peer for peer, rate in first.items() if rate < CLOSE_BEHIND * max(first.values())]
     again = {name: call for name, call in calls.items() if name not in slow}
     for name, more in interleave(again, options.repeats - 1).items():
         runs[name] += more
@@ -126,7 +126,7 @@ def rates(options: Options) -> Iterator[Table]:
         "documents, 2,000 rows or 1,000 photographs. In Arrow format, Hugging Face gets a packer and a "
         "batcher that are written for Arrow's buffers. In numpy format it gets `stoker.pack` and torch's "
         "loader. Zephon uses its own packer. The tokenizer is a byte-level BPE of 32,000 tokens; alone, it "
-        "has its texts in memory and packs nothing. A figure without ± is one run, of a peer far behind.",
+        "has its texts in memory and packs nothing. A figure without ± is one run, of a slower peer.",
     )
     yield Table(
         "The same pass from S3, a second",
@@ -148,10 +148,9 @@ def resume(options: Options) -> Table:
     return Table("Seconds to resume a stream", [row], note)
 
 
-def memory(options: Options) -> Table:
+def memory(_: Options) -> Table:
     progress("memory")
-    # The smallest is still a few times what the stream holds at once.
-    base = Corpus("parquet", 32, 1_000_000 if options.quick else 2_000_000, distinct=2)
+    base = Corpus("parquet", 32, 2_000_000, distinct=2)  # a few times what the stream holds at once
     corpora = {
         f"{base.files} files, {base.files * base.size // 10**6} million tokens": base,
         "ten times the data in each file": replace(base, size=10 * base.size),

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from stoker._compat import callers
 from stoker.call_context import derive
 from stoker.checks import check_callable, checked_int, length_of
+from stoker.errors import StokerError
 from stoker.files.api import Files
 from stoker.files.source import Source
 from stoker.sampling.samplers import resolve_rank
@@ -63,6 +65,7 @@ class Stream(IterableDataset[Any]):
     """
 
     is_read_in_chunks = True  # how the lower layers know a Stream
+    framework_shard: tuple[int, int] | None = None  # an integration's data-parallel rank and world size
 
     def __init__(
         self,
@@ -115,6 +118,12 @@ class Stream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         """This rank's samples of the epoch, for a look at them or for another library's loader."""
         (rank, world), worker = self.shard(), get_worker_info()
+        if world > 1 and callers.is_accelerate_sharding():
+            raise StokerError(
+                "A Stream gives each rank its own share, and Accelerate would share that out again, which "
+                "loses most samples. Use stoker.integrations.accelerate.prepare with a stoker.DataLoader, "
+                "or stoker.integrations.transformers.StokerTrainerMixin."
+            )
         if worker:
             rank, world = rank * worker.num_workers + worker.id, world * worker.num_workers
         return samples_of(self, rank, world)
@@ -141,6 +150,8 @@ class Stream(IterableDataset[Any]):
 
     def shard(self) -> tuple[int, int]:
         """The rank and the world size. It asks anew each time, since a framework makes its group late."""
+        if self.framework_shard and self._rank is None and self._world is None:
+            return self.framework_shard
         rank, world = resolve_rank(self._rank, self._world)
         check_share(rank, world, "keep")
         return rank, world

@@ -1,15 +1,17 @@
 """`stoker.pack`: token sequences into rows of equal length.
 
-    sequences --_checked--> arrays --_cut or _fit--> _Block --rows()--> dicts of views
+    sequences --_checked--> arrays --_cut or _fit--> Block --rows()--> dicts of views
 
 Positions restart with each row, so a block of whole rows depends on no other block.
 """
 
 from __future__ import annotations
 
+import functools
 import struct
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ BLOCK_TOKENS = 1 << 15  # 768 KB of output, which stays in the CPU's cache while
 WINDOW_TOKENS = 1 << 21  # how far `split=False` reads ahead, within WINDOW_ROWS
 WINDOW_ROWS = (32, 1024)
 LARGEST = np.iinfo(np.int64).max
+KEYS = ("input_ids", "position_ids", "labels")
+_dtype = attrgetter("dtype")
 
 Tokens = NDArray[np.integer[Any]]
 Example = tuple[Tokens, Tokens | None]  # a sequence's tokens, and its own labels if it has any
@@ -80,11 +84,11 @@ def pack(
     # A generator may fill the same array again while a block still refers to it.
     examples = _checked(iter(sequences), copy=not isinstance(sequences, list | tuple | np.ndarray))
     blocks = (_cut if split else _fit)(examples, length, separator, pad or 0, drop_last)
-    return (row for block in blocks for row in block.rows())
+    return PackedRows(blocks)
 
 
-class _Block:
-    """Some whole rows. It refers to its sequences until `rows` copies them all at once."""
+class Block:
+    """Some whole rows. It refers to its sequences until `tokens` copies them all at once."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -115,46 +119,79 @@ class _Block:
             self._labels.append((self.size, self.size + missing, IGNORED))
             self.add(np.full(missing, pad, np.int64), None, None)
 
-    def rows(self) -> Iterator[Row]:
-        """The full rows."""
-        size, count = self.size, self.size // self.length
-        if not count:
-            return
-        columns = np.empty((3, size), np.int64)
-        input_ids, positions, labels = columns
-        np.concatenate(self._pieces, out=input_ids)
+    @property
+    def count(self) -> int:
+        """Of the full rows."""
+        return self.size // self.length
+
+    def tokens(self) -> Tokens:
+        """As they came, if all came in one type."""
+        is_mixed = len(set(map(_dtype, self._pieces))) > 1
+        return np.concatenate(self._pieces, dtype=np.int64 if is_mixed else None, casting="unsafe")
+
+    def extremes(self, tokens: Tokens) -> list[int]:
+        """Of its tokens and labels."""
+        own = [values for _, _, values in self._labels if not isinstance(values, int)]
+        return [int(pick(values)) for values in [tokens, *own] for pick in (np.min, np.max)]
+
+    def write(self, tokens: Tokens, input_ids: Tokens, positions: Tokens, labels: Tokens) -> None:
+        """Fill three arrays of `count` rows, of any type that holds the values."""
+        size, full = self.size, self.count * self.length
+        input_ids[:] = tokens[:full].reshape(input_ids.shape)
 
         bounds = np.array([*self._starts, *range(0, size, self.length), size])
         bounds.sort()
-        starts = bounds[:-1]
-        ramp = _RAMP[:size] if size <= len(_RAMP) else np.arange(size)
-        np.subtract(ramp, starts.repeat(bounds[1:] - starts), out=positions)
+        starts, ramp = bounds[:-1], _ramp(self.length, positions.dtype)
+        runs = [ramp[:count] for count in (bounds[1:] - starts).tolist()]
+        positions[:] = np.concatenate(runs)[:full].reshape(positions.shape)
 
-        labels[:] = input_ids
+        flat = tokens.astype(labels.dtype, copy=False)
         for start, stop, values in self._labels:
-            labels[start:stop] = values
-        labels[starts] = IGNORED
+            flat[start:stop] = values
+        flat[starts] = IGNORED
+        labels[:] = flat[:full].reshape(labels.shape)
 
-        by_row = columns[:, : count * self.length].reshape(3, count, self.length)
-        for row_ids, row_positions, row_labels in zip(*by_row, strict=True):
-            yield {"input_ids": row_ids, "position_ids": row_positions, "labels": row_labels}
+    def rows(self) -> Iterator[Row]:
+        if self.count:
+            columns = np.empty((3, self.count, self.length), np.int64)
+            self.write(self.tokens(), *columns)
+            for row_ids, row_positions, row_labels in zip(*columns, strict=True):
+                yield {"input_ids": row_ids, "position_ids": row_positions, "labels": row_labels}
 
 
-_RAMP = np.arange(BLOCK_TOKENS, dtype=np.int64)
+@functools.lru_cache(maxsize=4)
+def _ramp(length: int, dtype: np.dtype[Any]) -> Tokens:
+    return np.arange(length, dtype=dtype)
+
+
+class PackedRows(Iterator[Row]):
+    """What `pack` returns: an iterator of rows. A worker takes its blocks instead, and never makes a row."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        self._blocks, self._is_begun = blocks, False
+        self._rows = (row for block in blocks for row in block.rows())
+
+    def __next__(self) -> Row:
+        self._is_begun = True
+        return next(self._rows)
+
+    def blocks(self) -> list[Block] | None:
+        """Those with rows, or None if a row has been taken."""
+        return None if self._is_begun else [block for block in self._blocks if block.count]
 
 
 def _cut(
     examples: Iterator[Example], length: int, separator: int | None, pad: int, drop_last: bool
-) -> Iterator[_Block]:
+) -> Iterator[Block]:
     """The sequences end to end, cut wherever a row is full."""
     ending = _ending(separator)
-    block = _Block(length)
+    block = Block(length)
     for tokens, labels in examples:
         while len(tokens) >= (room := block.capacity - block.size):
             block.add(tokens[:room], None if labels is None else labels[:room], None)
             tokens, labels = tokens[room:], None if labels is None else labels[room:]
             yield block
-            block = _Block(length)
+            block = Block(length)
         block.add(tokens, labels, ending)
     if not drop_last:
         block.fill_row(pad)
@@ -163,16 +200,16 @@ def _cut(
 
 def _fit(
     examples: Iterator[Example], length: int, separator: int | None, pad: int, drop_last: bool
-) -> Iterator[_Block]:
+) -> Iterator[Block]:
     """Whole sequences, fitted together one window at a time."""
     ending = _ending(separator)
-    block = _Block(length)
+    block = Block(length)
     for window, sizes in _windows(examples, length, extra=int(separator is not None)):
         for members in _best_fit(sizes, length):
             block.fill_row(pad)  # not before there is a next row, so that the last can be dropped
             if block.size == block.capacity:
                 yield block
-                block = _Block(length)
+                block = Block(length)
             for member in members:
                 block.add(*window[member], ending)
     if not drop_last:

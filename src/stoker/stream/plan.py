@@ -195,6 +195,9 @@ class StreamPlan:
         else:
             target.raw, target.result, target.error = None, result.value, result.error
             target.nbytes, self._open.held_bytes = result.nbytes, self._open.held_bytes + result.nbytes
+            may_stack = self._batching.may_stack and target.ref.source not in self._stream.transforms
+            if may_stack and result.value and (columns := getattr(result.value.samples, "columns", None)):
+                target.arrays, target.tables = columns.arrays, result.value.samples.tables()
 
     def pop(self) -> Batch | None:
         """The next batch, if its result is there."""
@@ -204,8 +207,8 @@ class StreamPlan:
         if batch.result:
             self._open.held_bytes -= batch.result.nbytes
         else:
-            started, chunks = time.monotonic(), [chunk.result.samples for chunk in batch.chunks]
-            value = samples.stacked(chunks, batch.numbers)
+            started, chunks = time.monotonic(), batch.chunks
+            value = samples.stacked(chunks[0].arrays, [chunk.tables for chunk in chunks], batch.numbers)
             batch.result = Result(value, timings=(len(chunks), 0.0, time.monotonic() - started, 0.0))
         self.hints.delivered(self._chosen.popleft().number + 1)
         if self.has_ended:
@@ -304,11 +307,8 @@ class StreamPlan:
                 batch.passes = {name: passes + 1 for name, passes in self._passes.items()}
             return
         self.chosen = batch.number + 1
-        if batching.may_stack and (columns := getattr(chunks[0].result.samples, "columns", None)):
-            batch.is_stacked = all(
-                chunk.result.samples.columns == columns and chunk.ref.source not in self._stream.transforms
-                for chunk in set(chunks)
-            )
+        arrays = chunks[0].arrays
+        batch.is_stacked = arrays is not None and all(chunk.arrays == arrays for chunk in chunks)
         if not batch.is_stacked:
             self._unsent.append(batch)
 

@@ -31,6 +31,8 @@ class Chunk:
     error: BaseException | None = None
     result: Any = None  # a `ChunkResult`
     nbytes: int = 0
+    arrays: Any = None  # if the trainer may stack its samples: `Columns.arrays`, and the tables
+    tables: Any = None
 
 
 class Feed:

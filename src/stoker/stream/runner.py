@@ -27,7 +27,11 @@ class ChunkRunner(LoaderRunner):
         if self._worker and self.epoch.keeps_readers:
             return
         self.close()
-        self._worker = StreamWorker(self.dataset, self._call_seeded, self.status, self.config.on_error)
+        env = self.env
+        encode: Any = partial(samples.encode, peer=env.peer, arena=env.arena) if env.own_process else list
+        self._worker = StreamWorker(
+            self.dataset, self._call_seeded, self.status, self.config.on_error, encode
+        )
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
@@ -64,11 +68,7 @@ class ChunkRunner(LoaderRunner):
         if isinstance(task, ReadTask):
             return worker.read(task)
         if isinstance(task, ChunkTask):
-            chunk, env = worker.process(task), self.env
-            if not env.own_process:
-                return chunk
-            assert isinstance(chunk.samples, list)
-            return chunk._replace(samples=samples.encode(chunk.samples, env.peer, env.arena))
+            return worker.process(task)
         good = worker.transform(task, self.epoch.epoch)
         self._count = len(good)
         if not good and (self.config.replicas > 1 or self.config.on_error == "replace"):

@@ -8,20 +8,29 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stoker.stream.packing import KEYS, Block, PackedRows
 from stoker.transport import codec
 from stoker.transport.arena import Arena
 from stoker.transport.names import Peer
 from stoker.transport.segments import Bytes, Form
 from stoker.transport.tensors import TORCH_DTYPES, bytes_of, form_of, is_plain, tensor_over
 
-Columns = tuple[tuple[str, str, tuple[int, ...]], ...]  # the key, dtype and shape of each array of a sample
+Arrays = tuple[tuple[str, str, tuple[int, ...]], ...]  # the key, dtype and shape of each array of a sample
+
+
+class Columns(NamedTuple):
+    """The form of samples that are dicts of arrays."""
+
+    arrays: Arrays
+    stored: tuple[str, ...]  # the dtypes that they are kept in, which may be narrower
 
 
 class EncodedSamples(NamedTuple):
@@ -31,9 +40,11 @@ class EncodedSamples(NamedTuple):
     ends: Any  # an array: 0, and then where each sample ends
     columns: Columns | None
 
-    def rows(self) -> np.ndarray[Any, Any]:
+    def tables(self) -> list[Any]:
+        """For each of the columns, an array with a row for each sample."""
         assert self.columns is not None
-        return self.data.view(_row_type(self.columns))
+        rows = self.data.view(_row_type(self.columns))
+        return [rows[key] for key, _, _ in self.columns.arrays]
 
 
 Samples = list[Any] | EncodedSamples
@@ -47,17 +58,16 @@ class Selection(NamedTuple):
     columns: list[Columns | None]
 
 
-def encode(samples: list[Any], peer: Peer, arena: Arena | None) -> EncodedSamples:
+def encode(made: Iterable[Any], peer: Peer, arena: Arena | None) -> EncodedSamples:
+    if type(made) is PackedRows and (blocks := made.blocks()):
+        return _encode_packed(blocks, arena)
+    samples = list(made)
     if samples and (columns := _columns(samples)):
-        row = _row_type(columns)
-        size = row.itemsize * len(samples)
-        data = arena.view(size) if arena else None
-        data = np.empty(size, np.uint8) if data is None else data
-        for key, _, _ in columns:
-            column = data.view(row)[key]
+        encoded = _empty(len(samples), columns, arena)
+        for key, table in zip(samples[0], encoded.tables(), strict=True):
             for number, sample in enumerate(samples):
-                column[number] = sample[key]
-        return EncodedSamples(data, np.arange(len(samples) + 1) * row.itemsize, columns)
+                table[number] = sample[key]
+        return encoded
     file, ends = io.BytesIO(), [0]
     pickler = _Pickler(file, 5)
     pickler.peer = peer
@@ -66,6 +76,22 @@ def encode(samples: list[Any], peer: Peer, arena: Arena | None) -> EncodedSample
         pickler.clear_memo()
         ends.append(file.tell())
     return EncodedSamples(np.frombuffer(file.getbuffer(), np.uint8), np.array(ends), None)
+
+
+def _encode_packed(blocks: list[Block], arena: Arena | None) -> EncodedSamples:
+    """Packed rows in the narrowest types that hold them, which is under half of their size."""
+    length, tokens = blocks[0].length, [block.tokens() for block in blocks]
+    widest = max(
+        abs(each) for block, part in zip(blocks, tokens, strict=True) for each in block.extremes(part)
+    )
+    stored = (_type_for(widest), _type_for(length), _type_for(widest))
+    columns = Columns(tuple((key, "int64", (length,)) for key in KEYS), stored)
+    encoded, start = _empty(sum(block.count for block in blocks), columns, arena), 0
+    tables = encoded.tables()
+    for block, part in zip(blocks, tokens, strict=True):
+        block.write(part, *(table[start : start + block.count] for table in tables))
+        start += block.count
+    return encoded
 
 
 def select(chunks: Sequence[Any], numbers: Sequence[int]) -> list[Any] | Selection:
@@ -85,25 +111,46 @@ def decode(selection: list[Any] | Selection, slot: int, start: int) -> Any:
     if columns is None:
         return pickle.loads(data)  # type: ignore[arg-type,unused-ignore]
     row = data.view(_row_type(columns))
-    return {key: row[key][0].copy() for key, _, _ in columns}
+    return {key: row[key][0].astype(dtype) for key, dtype, _ in columns.arrays}
 
 
-def stacked(chunks: Sequence[EncodedSamples], numbers: Sequence[int]) -> dict[str, torch.Tensor]:
-    """What `default_collate` makes of a choice of samples that all have the same columns."""
-    assert chunks[0].columns is not None
-    rows, batch = {id(chunk): chunk for chunk in chunks}, {}
-    tables = {key: chunk.rows() for key, chunk in rows.items()}
-    for key, dtype, shape in chunks[0].columns:
-        columns = {chunk: table[key] for chunk, table in tables.items()}
-        batch[key] = torch.empty((len(chunks), *shape), dtype=TORCH_DTYPES[np.dtype(dtype)], device="cpu")
-        target = bytes_of(batch[key]).view(dtype).reshape(len(chunks), *shape)
-        for slot, (chunk, number) in enumerate(zip(chunks, numbers, strict=True)):
-            target[slot] = columns[id(chunk)][number]
+def stacked(arrays: Arrays, tables: Sequence[list[Any]], numbers: Sequence[int]) -> dict[str, torch.Tensor]:
+    """What `default_collate` makes of sample `numbers[i]` of each chunk's `tables[i]`."""
+    parts, total = _parts(arrays, len(numbers))
+    # One allocation, since glibc would give several smaller ones back to the system after each batch.
+    memory, batch = torch.empty(total, dtype=torch.uint8, device="cpu").numpy(), {}
+    for place, (key, dtype, shape, offset) in enumerate(parts):
+        target = np.ndarray(shape, dtype, memory, offset)
+        np.concatenate(
+            [table[place][n : n + 1] for table, n in zip(tables, numbers, strict=True)], out=target
+        )
+        batch[key] = torch.from_numpy(target)
     return batch
 
 
+@functools.lru_cache(maxsize=64)
+def _parts(arrays: Arrays, count: int) -> tuple[list[tuple[str, Any, tuple[int, ...], int]], int]:
+    """Each array of a batch with its offset, aligned as torch aligns a tensor, and the bytes of all."""
+    parts, total = [], 0
+    for key, dtype, shape in arrays:
+        parts.append((key, np.dtype(dtype), (count, *shape), total))
+        total += -(-count * math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
+    return parts, total
+
+
+def _empty(count: int, columns: Columns, arena: Arena | None) -> EncodedSamples:
+    size = _row_type(columns).itemsize
+    data = arena.view(count * size) if arena else None
+    data = np.empty(count * size, np.uint8) if data is None else data
+    return EncodedSamples(data, np.arange(count + 1) * size, columns)
+
+
+def _type_for(largest: int) -> str:
+    return "int16" if largest < 1 << 15 else "int32" if largest < 1 << 31 else "int64"
+
+
 def _columns(samples: list[Any]) -> Columns | None:
-    """If all are plain dicts of numeric arrays that differ only in their values, as `pack` makes them."""
+    """If all are plain dicts of numeric arrays that differ only in their values."""
     first = samples[0]
     if type(first) is not dict or not all(type(key) is str and key for key in first):
         return None
@@ -118,12 +165,14 @@ def _columns(samples: list[Any]) -> Columns | None:
             type(each := sample[key]) is np.ndarray and (each.shape, each.dtype) == form for sample in samples
         ):
             return None
-    return tuple((key, like.dtype.name, like.shape) for key, like in first.items())
+    arrays = tuple((key, like.dtype.name, like.shape) for key, like in first.items())
+    return Columns(arrays, tuple(dtype for _, dtype, _ in arrays))
 
 
 @functools.lru_cache(maxsize=64)
 def _row_type(columns: Columns) -> np.dtype[Any]:
-    return np.dtype(list(columns), align=True)
+    pairs = zip(columns.arrays, columns.stored, strict=True)
+    return np.dtype([(key, stored, shape) for (key, _, shape), stored in pairs], align=True)
 
 
 class _Pickler(codec.Pickler):

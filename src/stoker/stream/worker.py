@@ -35,12 +35,19 @@ class StreamWorker:
         call: Runs user code.
         status: The worker's.
         on_error: The loader's.
+        encode: Makes a chunk's samples ready for another process.
     """
 
     def __init__(
-        self, stream: Stream, call: SeededCall, status: WorkerStatus, on_error: str = "raise"
+        self,
+        stream: Stream,
+        call: SeededCall,
+        status: WorkerStatus,
+        on_error: str = "raise",
+        encode: Callable[[Iterable[Any]], samples.Samples] = list,
     ) -> None:
         self._stream, self._call, self._status, self._on_error = stream, call, status, on_error
+        self._encode = encode
         self._readers: dict[int, tuple[ChunkReader, int]] = {}  # each with the first chunk that it can give
         self.where = ""  # the record or the sample that raised last
         self.bad: list[BadSample] = []  # of the latest batch
@@ -121,8 +128,10 @@ class StreamWorker:
         )
         if records and (function := self._stream.processes.get(task.ref.source)):
             self._status.enter(Phase.FETCHING, len(records))
-            records = _listed(function(records))
-        return ChunkResult(records, len(records), bad)
+            made = self._encode(_checked(function(records)))
+        else:
+            made = self._encode(records)
+        return ChunkResult(made, len(made) if isinstance(made, list) else len(made.ends) - 1, bad)
 
     def _skipped(self, error: Exception, place: str) -> BadSample:
         """Raises the error unless `on_error` covers it."""
@@ -165,10 +174,10 @@ def describe(stream: Stream, task: ReadTask | ChunkTask | BatchTask, slot: int =
     return f"{what} {stream.sources[ref.source].describe(ref.span)}"
 
 
-def _listed(returned: Any) -> list[Any]:
+def _checked(returned: Any) -> Iterable[Any]:
     if isinstance(returned, (Mapping, str, bytes)) or not isinstance(returned, Iterable):
         raise TypeError(
             "process gets a list of records and must return a list or an iterator of samples, but it "
             f"returned a {type(returned).__name__}. To turn one sample into one, use transform=."
         )
-    return list(returned)
+    return returned

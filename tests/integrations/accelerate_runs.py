@@ -30,7 +30,7 @@ def accelerate_loop(case, folder, checkpoint, make_loader=None):
         if checkpoint:
             accelerator.load_state(checkpoint)
         for _ in range(loader.epoch, EPOCHS):
-            for batch in loader:
+            for batch in case.batches(loader):
                 with accelerator.accumulate(model):
                     accelerator.backward(model(**batch)["loss"])
                     optimizer.step()

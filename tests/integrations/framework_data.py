@@ -130,6 +130,10 @@ class Case:
             return rows.shuffle(seed=0, buffer_size=3).map(lambda row: sample(row["index"]))
         return {"stream": Stream, "stateful": StatefulStream}[self.data](self.size, **stream_options)
 
+    def batches(self, loader):
+        """Those of one epoch, for a loop that the user writes."""
+        return loader
+
     def stoker_options(self):
         randomness = {"seed": {"seed": 5}, "generator": {"generator": torch.Generator().manual_seed(5)}}
         return {"batch_transform": mark, **randomness.get(self.randomness, {}), **self.options}

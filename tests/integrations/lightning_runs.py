@@ -14,13 +14,16 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.net, self.counts_steps, self.validated = Net(), counts_steps, []
 
+    def sets_epoch(self, dataset):
+        return hasattr(dataset, "set_epoch") and not isinstance(dataset, stoker.Stream)
+
     def on_train_start(self):
         torch.rand(1)
 
     def on_train_epoch_start(self):
         torch.rand(1)
         loader = self.trainer.train_dataloader
-        if isinstance(loader, stoker.DataLoader) and hasattr(loader.dataset, "set_epoch"):
+        if isinstance(loader, stoker.DataLoader) and self.sets_epoch(loader.dataset):
             loader.set_epoch(self.current_epoch)
 
     def training_step(self, batch, batch_idx):
@@ -151,7 +154,7 @@ def fabric_loop(case, folder, checkpoint, make_loader=None):
             if case.data != "sized":
                 loader.set_epoch(epoch)
             optimizer.zero_grad()
-            for batch in loader:
+            for batch in case.batches(loader):
                 is_accumulating = loader.batches_done % case.accumulation > 0
                 with fabric.no_backward_sync(model, enabled=is_accumulating):
                     fabric.backward(model(**batch)["loss"])

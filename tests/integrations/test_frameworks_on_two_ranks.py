@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import stream_runs
 import two_ranks
 from accelerate_runs import accelerate_loop
 from framework_data import Case, no_stoker_warnings
@@ -31,10 +32,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def failures(folder):
+    return launch(folder, two_ranks.SCENARIOS)
+
+
+def launch(folder, names):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", two_ranks.__file__, folder, *two_ranks.SCENARIOS]
+    command += [f"--master-port={port}", two_ranks.__file__, folder, *names]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=580, check=False)
@@ -46,6 +51,26 @@ def test_every_scenario(failures, subtests):
     for name in two_ranks.SCENARIOS:
         with subtests.test(name):
             assert not (found := failures[0][name] + failures[1][name]), found
+
+
+@pytest.mark.full
+def test_every_scenario_with_a_stream(tmp_path, subtests):
+    stream_runs.save_on_one_rank(tmp_path)
+    failures = launch(tmp_path, two_ranks.FULL_SCENARIOS)
+    for name in two_ranks.FULL_SCENARIOS:
+        with subtests.test(name):
+            assert not (found := failures[0][name] + failures[1][name]), found
+    for name in FRAMEWORKS:
+        for data in ("finite", "endless"):
+            with subtests.test(f"{name}: {data}, on one rank"):
+                stream_runs.check_goes_on(name, data, tmp_path / f"stream, {name}: {data}", tmp_path / "one")
+        with subtests.test(f"{name}: from an epoch's end, on one rank"):
+            stream_runs.check_next_pass_is_whole(name, tmp_path / f"stream, {name}: finite", tmp_path / "one")
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_stream_of_two_ranks_goes_on_with_one(failures, folder, tmp_path, framework):
+    stream_runs.check_goes_on(framework, "epochs", folder / f"stream, {framework}: epochs", tmp_path)
 
 
 def test_a_seeded_epoch_of_two_ranks_is_finished_by_one(failures, folder, tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import lightning
+import stream_runs
 import torch
 import torch.distributed as dist
 import uneven_runs
@@ -311,9 +312,11 @@ def _scenarios():
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
     yield "fabric: alone", fabric_first_rank_saves_alone
     yield from uneven_runs.scenarios()
+    yield from stream_runs.scenarios()
 
 
 SCENARIOS = dict(_scenarios())
+FULL_SCENARIOS = dict(stream_runs.full_scenarios())
 
 
 def main(folder, names):
@@ -322,7 +325,7 @@ def main(folder, names):
     failures = {}
     for name in names:
         try:
-            SCENARIOS[name](folder / name)
+            (SCENARIOS | FULL_SCENARIOS)[name](folder / name)
             failures[name] = ""
         except Exception:
             failures[name] = traceback.format_exc()

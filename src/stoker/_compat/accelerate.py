@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
@@ -46,6 +47,11 @@ def registered_loaders(accelerator: Accelerator) -> list[Any]:
 def set_prepared(loader: object) -> None:
     """`accelerator.prepare` hands a prepared loader back as it is."""
     vars(loader)["_is_accelerate_prepared"] = True
+
+
+def wrap_gather_for_metrics(accelerator: Accelerator, function: Callable[..., Any]) -> None:
+    """`function` gets the accelerator and then the method's arguments."""
+    vars(accelerator)["gather_for_metrics"] = partial(function, accelerator)
 
 
 def replace_skip_first_batches(accelerator: Accelerator, function: Callable[..., Any]) -> bool:

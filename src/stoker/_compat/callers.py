@@ -45,6 +45,12 @@ def is_accelerate_copying() -> bool:
     return frame.f_globals.get("__name__") == "accelerate.data_loader"
 
 
+def is_accelerate_sharding() -> bool:
+    """Whether Accelerate is reading an iterable dataset in order to share it out among the ranks."""
+    reader = type(_calling_object("accelerate.data_loader", "__iter__"))
+    return any(each.__name__ in ("DataLoaderDispatcher", "IterableDatasetShard") for each in reader.__mro__)
+
+
 def is_lightning_loading() -> bool:
     """Whether the method that calls this was called by Lightning's own restoring of the training loaders."""
     return str(sys._getframe(2).f_globals.get("__name__")).endswith(".utilities.combined_loader")

@@ -18,15 +18,18 @@ from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderDispatcher,
     DataLoaderShard,
+    IterableDatasetShard,
     skip_first_batches,
 )
 from torch.utils.data import BatchSampler, IterableDataset
 
 from stoker._compat import accelerate as compat
+from stoker.checks import is_read_in_chunks, warn_user
 from stoker.errors import StokerError
 from stoker.integrations import accelerate_files as files
 from stoker.integrations import checkpoints, gradients, loaders
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader, ShardedLoader
+from stoker.integrations.accelerate_metrics import gather_for_metrics
 from stoker.loader import drawn_seed, internals
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.sampling.samplers import DistributedSampler, GatheredBatches, SeededShuffle
@@ -73,13 +76,19 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any], *, strict: bool =
     parts = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
     is_changed = is_sharded and not isinstance(wrapper, DataLoaderDispatcher)
     changes = {name: getattr(wrapper, name) for name in parts} if is_changed else {}
+    if is_read_in_chunks(loader.dataset):
+        follow_sharding(loader.dataset, wrapper)
+        warn_of_data_seed(loader.dataset, accelerator)
+        if wrapper.batch_size != loader.batch_size:  # by split_batches
+            changes = {"batch_size": wrapper.batch_size, "batch_sampler": wrapper.batch_sampler}
     prepared = take_over(accelerator, wrapper, loaders.copy_with(loader, **changes))
     prepared.strict = strict
     state_of(loader).padding = prepared.padding_flag
-    internals.agree_on_length(prepared.base_dataloader)
+    internals.join_ranks(prepared.base_dataloader, accelerator.num_processes)
     vars(prepared)["batch_size"] = loader.batch_size  # for DeepSpeed's "auto"; a sharded loader's is None
     gradients.follow_optimizers()
     if compat.replace_skip_first_batches(accelerator, _skip_first_batches):
+        compat.wrap_gather_for_metrics(accelerator, gather_for_metrics)
         accelerator.register_save_state_pre_hook(partial(_save_hook, accelerator))
         accelerator.register_load_state_pre_hook(partial(_load_hook, accelerator))
     return prepared
@@ -92,14 +101,31 @@ def dispatch_off(accelerator: Accelerator, has_own_share: bool) -> Iterator[None
     before = config.dispatch_batches
     if has_own_share and before:
         raise ValueError(
-            "With uneven=, each rank loads its own share, and with dispatch_batches=True the first loads for "
-            "all: leave out one of the two"
+            "With a stoker.Stream or with uneven=, each rank loads its own share, and with "
+            "dispatch_batches=True the first loads for all: leave out dispatch_batches"
         )
     config.dispatch_batches = False if has_own_share else before
     try:
         yield
     finally:
         config.dispatch_batches = before
+
+
+def follow_sharding(stream: Any, wrapper: Any) -> None:
+    """Have a `Stream` shard itself among the ranks that Accelerate's wrapper would deal it out to."""
+    shard = wrapper.dataset
+    is_dealt = isinstance(shard, IterableDatasetShard)
+    ranks = {"rank": shard.process_index, "num_replicas": shard.num_processes} if is_dealt else None
+    loaders.shard_stream(stream, ranks)
+
+
+def warn_of_data_seed(stream: Any, accelerator: Accelerator) -> None:
+    data_seed = accelerator.dataloader_config.data_seed
+    if stream.shuffle and data_seed not in (None, stream.seed):
+        warn_user(
+            f"data_seed={data_seed} has no effect on a stoker.Stream, whose order follows its own "
+            f"seed={stream.seed}. Pass seed={data_seed} to the Stream."
+        )
 
 
 def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -> PreparedLoader:

@@ -20,7 +20,7 @@ from accelerate.data_loader import (
 from accelerate.utils import recursively_apply
 
 from stoker._compat.accelerate import WrapperHooks
-from stoker.checks import group_rank
+from stoker.checks import group_rank, is_read_in_chunks
 from stoker.global_rng import RngStates
 from stoker.integrations import checkpoints, loaders
 from stoker.integrations.checkpoints import ReadAheadRng
@@ -59,12 +59,13 @@ class PreparedLoader(WrapperHooks):
     reads = True
     strict = True  # of `load_state`
     gradients: Loaded | None = None  # that it has restored
+    held_batch: Any = None  # the one that the loop has, during a pass
 
     def __init__(self, wrapper: Any, loader: DataLoader[Any]) -> None:
         super().__init__(wrapper, loader)
+        self._position: LoopPosition | None = None  # between passes the loader's own is right
         self.iteration = vars(self).pop("iteration")
         self.last_event: Literal["set", "loaded", "batch", "end"] = "set"
-        self._position: LoopPosition | None = None  # between passes the loader's own is right
         self._read_ahead_rng = ReadAheadRng()
         self._passes = checkpoints.Passes()
         self.padding_flag = state_of(self.base_dataloader).padding = ReadAheadFlag()
@@ -107,12 +108,14 @@ class PreparedLoader(WrapperHooks):
 
     @iteration.setter
     def iteration(self, epoch: int) -> None:
+        self._give_back()
         self._position = None
         if epoch != self.epoch:  # a loader that was read to its end has counted by itself
             self.base_dataloader.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
+            self._give_back()
             self._position = None
         self.base_dataloader.set_epoch(epoch)
         if self._position is None or self.last_event != "loaded":
@@ -120,6 +123,7 @@ class PreparedLoader(WrapperHooks):
 
     def __iter__(self) -> Iterator[Any]:
         if self.last_event != "loaded":
+            self._give_back()
             self._position = self._next_pass()
         self.last_event = "set"
         loaded, self.gradients = self.gradients, None
@@ -134,9 +138,14 @@ class PreparedLoader(WrapperHooks):
 
     def _next_pass(self) -> LoopPosition:
         # Accelerate counts only whole passes, so a seeded order would repeat after a break.
-        return LoopPosition(
-            self.epoch + (self.last_event == "batch" and self.base_dataloader.seed is not None)
-        )
+        is_seeded = self.base_dataloader.seed is not None or is_read_in_chunks(self.base_dataloader.dataset)
+        return LoopPosition(self.epoch + (self.last_event == "batch" and is_seeded))
+
+    def _give_back(self) -> None:
+        """The loop has left its pass for good. An endless stream goes on with what was read ahead."""
+        position = self._position
+        if position and position.lag and internals.give_back(self.base_dataloader, position.lag):
+            position.lag = 0
 
     def _rest_of_pass(self, position: LoopPosition) -> Iterator[Any]:
         self._first_batch, skipped = internals.batches_received(self.base_dataloader), position.steps
@@ -154,9 +163,10 @@ class PreparedLoader(WrapperHooks):
                 used = (position.steps - skipped) * self.batches_a_step
                 position.lag = 0 if position.is_at_end else max(self._fetched() - used, 0)
                 flag.held = flag.latest if position.is_at_end else flag.before
+                self.held_batch = batch
                 yield batch
         finally:
-            flag.held = False
+            flag.held, self.held_batch = False, None
             rng.swap_out()
 
     def _fetched(self) -> int:
@@ -190,6 +200,7 @@ class PreparedLoader(WrapperHooks):
         return self._state_after_pass(LoopPosition(epoch, steps=1, is_at_end=True))
 
     def _state_after_pass(self, position: LoopPosition) -> dict[str, Any]:
+        self._give_back()
         state = internals.bookmark_after_pass(self.base_dataloader)() if self.reads else {}
         return {**state, _KEY: self._own_state(position)}
 
@@ -233,12 +244,19 @@ class ShardedLoader(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
     """The wrapper with which each rank loads its own shard."""
 
     @property
+    def is_ragged(self) -> bool:
+        """Each rank has a share of its own, so their batches may differ in size, or be padding."""
+        is_dealt = type(self.batch_sampler) in (BatchSamplerShard, GatheredBatches)
+        return not is_dealt and loaders.has_own_share(self.base_dataloader)
+
+    @property
     def total_batch_size(self) -> int:
         sampler = getattr(self.batch_sampler, "sampler", None)
         replicas: int = getattr(sampler, "num_replicas", 1) if loaders.is_sharded(sampler) else 1
         if type(self.batch_sampler) is not BatchSamplerShard and loaders.has_own_share(self.base_dataloader):
             replicas = self.base_dataloader.shard_layout()["number of replicas"]
-            replicas = replicas if replicas > 1 else (group_rank() or (0, 1))[1]
+            if replicas == 1 and not is_read_in_chunks(self.base_dataloader.dataset):
+                replicas = (group_rank() or (0, 1))[1]
         return int(super().total_batch_size) * replicas
 
     def begin(self) -> None:
@@ -247,7 +265,9 @@ class ShardedLoader(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
             self.remainder = internals.samples_before_padding(self.base_dataloader)
         elif loaders.is_sharded(getattr(self.batch_sampler, "sampler", None)):
             self.remainder = -1  # unknown, under a batch sampler of the user's
-        elif self.base_dataloader.uneven and not getattr(self.batch_sampler, "even_batches", False):
+        elif self.is_ragged or (
+            self.base_dataloader.uneven and not getattr(self.batch_sampler, "even_batches", False)
+        ):
             self.remainder = -1  # Accelerate has added no samples, so it must take none away
 
 

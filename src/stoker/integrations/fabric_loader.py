@@ -46,6 +46,7 @@ def set_up(
     """`own` is Fabric's `setup_dataloaders`."""
     require_lightning(package)
     compat.check_names(package)
+    loaders.shard_stream(loader.dataset, getattr(fabric.strategy, "distributed_sampler_kwargs", None))
     shards = use_distributed_sampler and not (
         loaders.is_sharded(loader.sampler) or loaders.has_own_share(loader)
     )
@@ -60,7 +61,7 @@ def set_up(
     gradients.follow_optimizers()
     prepared = FabricLoader(fabric, loaders.repaired(rebuilt, loader), moves=wrapper.device is not None)
     loaders.share_drawn_seed(prepared.loader, fabric.world_size)
-    internals.agree_on_length(prepared.loader)
+    internals.join_ranks(prepared.loader, fabric.world_size)
     state_of(loader).padding = state_of(prepared.loader).padding
     _wrappers[loader] = weakref.ref(prepared)
     return prepared

@@ -22,6 +22,7 @@ from stoker.global_rng import RngStates
 from stoker.integrations import gradients
 from stoker.integrations.buffers import BufferCopier, BufferCopy
 from stoker.integrations.lightning_callback import is_pipeline
+from stoker.integrations.lightning_streams import Streams
 from stoker.loader import internals
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.source import IndexSource
@@ -90,11 +91,13 @@ class Marks:
 
     Attributes:
         recent: The latest marks before a step or a validation. Any thread may read it.
+        streams: Keeps the place of each `Stream` when Lightning leaves a pass or replaces a loader.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.recent: deque[Mark] = deque(maxlen=3)
+        self.streams = Streams(trainer)
         self._generators = TrainersGenerators(trainer.strategy.root_device)
         self._buffers: BufferCopier | None = None
         self._validation_loaders = ValidationMark({}, compat.reload_epochs(trainer)[1], False)
@@ -120,6 +123,7 @@ class Marks:
 
     def before_reopening(self, ended: list[bool]) -> None:
         """The training loaders have got a checkpoint's states."""
+        self.streams.keep_pass()
         self._fetch = self._mark_loaders(self._generators.capture())._replace(ended=ended)
 
     def update_starts(self, optimizer: Any) -> None:
@@ -156,6 +160,7 @@ class Marks:
             compat.drop_loader_states(self._trainer)  # it would load them too early, or not at all
             if self._trainer.current_epoch == 0:
                 self._set_first_epoch()
+            self.streams.before_first_open()
             self._mark_before_opening()
 
     def _set_first_epoch(self) -> None:
@@ -172,10 +177,12 @@ class Marks:
         self._buffers = BufferCopier(trainer.lightning_module)
         self._validation_loaders = self._mark_validation_loaders()
         if compat.will_open_loaders(trainer):
+            self.streams.before_reopening()
             for loader in compat.training_loaders(trainer):
                 if isinstance(loader, DataLoader):
                     internals.leave_loaded_pass(loader)
             self._mark_before_opening()
+        self.streams.keep_pass()
 
     def _mark_before_opening(self) -> None:
         if compat.reads_ahead(self._trainer):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def follow(trainer: Trainer, loader: DataLoader[Any], given: DataLoader[Any]) -> None:
     """`loader` is what Lightning runs, and has perhaps rebuilt from `given`. The step may ask either."""
-    internals.agree_on_length(loader)
+    internals.join_ranks(loader, trainer.world_size)
     if loader.uneven == "pad":
         state_of(loader).padding = state_of(given).padding = _FetcherFlag(trainer)
 

@@ -57,6 +57,7 @@ class Saver:
                 self._last = self.marks.current()
             except Exception as error:  # which matters only if a checkpoint follows
                 self._last = error
+            self.marks.streams.give_back()
 
     def save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Put all ranks' states in the place of the first one's, and return the rest."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch.utils.data
 
 from stoker._compat import datasets as hugging_face
+from stoker.checks import group_rank, is_read_in_chunks
 from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
 from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
@@ -43,7 +45,9 @@ def is_sharded(sampler: object) -> bool:
 
 
 def has_own_share(loader: Any) -> bool:
-    """With `uneven=`, whether it gives this rank's data alone, which a framework must not shard."""
+    """Whether it is known to give this rank's data alone, which a framework must not shard."""
+    if is_read_in_chunks(loader.dataset):
+        return True
     return loader.uneven is not None and is_own_share(loader.dataset, loader.sampler, loader.batch_sampler)
 
 
@@ -56,6 +60,17 @@ def is_own_share(dataset: Any, sampler: Any = None, batch_sampler: Any = None) -
     return (
         sampler is not None and (IndexSource(sampler, batch_sampler, None).rank_and_replicas or (0, 1))[1] > 1
     )
+
+
+def shard_stream(dataset: Any, sampler_arguments: Mapping[str, Any] | None) -> None:
+    """Have a `Stream` shard itself as the framework's `DistributedSampler` would, or else not at all.
+
+    That differs from the process group under tensor parallelism, and for a trainer on one rank of a group.
+    """
+    if is_read_in_chunks(dataset):
+        given = sampler_arguments or {}
+        shard = given.get("rank", 0), given.get("num_replicas", 1)
+        dataset.framework_shard = None if shard == (group_rank() or (0, 1)) else shard
 
 
 def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:

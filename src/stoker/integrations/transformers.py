@@ -8,8 +8,9 @@ require("transformers", extra="transformers")
 require("accelerate", extra="transformers")
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -21,8 +22,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from stoker._compat import accelerate as accelerate_private
 from stoker._compat import datasets as hugging_face
 from stoker._compat import transformers as compat
-from stoker.checks import warn_user
+from stoker.checks import is_read_in_chunks, warn_user
 from stoker.integrations import accelerate, loaders
+from stoker.integrations import transformers_streams as streams
 from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoader
 from stoker.integrations.transformers_run import TrainerRun
 from stoker.integrations.transformers_start import Shape
@@ -45,6 +47,7 @@ _FROM_TRAINER = (
     "in_order",
 )
 _ALLOWED = (*loaders.OPTIONS, "generator", "num_workers", "timeout")
+_FOR_EVALUATION = ("num_workers", "timeout", "executor", "max_buffer_bytes", "on_error", "max_errors")
 
 
 class StokerTrainerMixin(compat.TrainerHooks):
@@ -99,14 +102,20 @@ class StokerTrainerMixin(compat.TrainerHooks):
 
     def get_train_dataloader(self) -> Any:
         """The Trainer's own, with its columns, sampler and sharding, on Stoker's engine."""
-        has_own_share = bool(self.stoker_options.get("uneven")) and loaders.is_own_share(self.train_dataset)
+        is_stream = is_read_in_chunks(self.train_dataset)
+        has_own_share = is_stream or (
+            bool(self.stoker_options.get("uneven")) and loaders.is_own_share(self.train_dataset)
+        )
         with accelerate.dispatch_off(self.accelerator, has_own_share):
             wrapper: Any = super().get_train_dataloader()
         if isinstance(wrapper, PreparedLoader):
             return wrapper
         dataset: Any = self.train_dataset if has_own_share else wrapper.dataset
         options = {name: getattr(wrapper, name) for name in _FROM_TRAINER} | dict(self.stoker_options)
-        if isinstance(wrapper.dataset, IterableDataset):
+        if is_stream:
+            options |= streams.loader_options(self, dataset, wrapper)
+            streams.check_training(self, dataset, options)
+        elif isinstance(wrapper.dataset, IterableDataset):
             options |= {"batch_size": wrapper.batch_size, "drop_last": wrapper.drop_last}
             if "snapshot_every_n_steps" not in options and hugging_face.has_shuffle_buffer(wrapper.dataset):
                 options["snapshot_every_n_steps"] = None  # the loader would say so too, but not where it goes
@@ -126,6 +135,43 @@ class StokerTrainerMixin(compat.TrainerHooks):
         loader = DataLoader(dataset, prefetch_factor=self.args.dataloader_prefetch_factor, **options)
         return accelerate.take_over(self.accelerator, wrapper, loader)
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """The Trainer's own, unless the data is a `stoker.Stream`."""
+        dataset: Any = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, Mapping):
+            dataset = self.eval_dataset[eval_dataset]
+        return self._stoker_evaluation_loader(dataset, partial(super().get_eval_dataloader, eval_dataset))
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """The Trainer's own, unless the data is a `stoker.Stream`."""
+        return self._stoker_evaluation_loader(
+            test_dataset, partial(super().get_test_dataloader, test_dataset)
+        )
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        loop = partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        is_stream = isinstance(dataloader, PreparedLoader) and is_read_in_chunks(
+            dataloader.base_dataloader.dataset
+        )
+        return streams.evaluate(self, dataloader, loop) if is_stream else loop()
+
+    def num_examples(self, dataloader: Any) -> int:
+        """Over all ranks. The length of a `stoker.Stream` is that of one rank's share."""
+        dataset: Any = getattr(dataloader, "dataset", None)
+        ranks: int = dataset.shard()[1] if is_read_in_chunks(dataset) else 1
+        return ranks * super().num_examples(dataloader)
+
+    def _stoker_evaluation_loader(self, dataset: Any, make_own: Callable[[], Any]) -> Any:
+        if not is_read_in_chunks(dataset):
+            return make_own()
+        with accelerate.dispatch_off(self.accelerator, True):
+            wrapper = make_own()
+        if isinstance(wrapper, PreparedLoader):
+            return wrapper
+        options = {name: getattr(wrapper, name) for name in _FROM_TRAINER}
+        options |= {name: value for name, value in self.stoker_options.items() if name in _FOR_EVALUATION}
+        return streams.evaluation_loader(self, dataset, wrapper, options)
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The Trainer counts optimizer steps as if the checkpoint had this run's batch size and ranks."""
         self._stoker_stop()  # auto_find_batch_size starts again with another loader
@@ -133,7 +179,7 @@ class StokerTrainerMixin(compat.TrainerHooks):
         self._stoker_run = None
         _check_loader(loader, self.stoker_options)
         if loader is not None:
-            internals.agree_on_length(loader.base_dataloader)
+            internals.join_ranks(loader.base_dataloader, args.world_size)
         values: Any = super().set_initial_training_values(args, dataloader)
         if loader is None:
             return values

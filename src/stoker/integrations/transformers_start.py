@@ -12,6 +12,7 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
+from stoker.checks import is_read_in_chunks
 from stoker.errors import StateMismatch
 from stoker.integrations import accelerate_files as files
 from stoker.integrations import checkpoints
@@ -66,6 +67,8 @@ def find_start(loader: PreparedLoader, checkpoint: str, shape: Shape, args: Any)
         checkpoints.refuse(_OTHER_SHAPE, WAY_OUT, strict=not args.ignore_data_skip)
     elif is_reshaped:
         done = state["accelerate"]["steps"] = _batches_done(loader, state, shape)
+    elif not has_length(loader):  # with less accumulation, the Trainer would end the epoch too early
+        done = min(done, saved.global_step * accumulation)
     extra = own.get("extra_steps", 0)
     if is_reshaped:
         updates_left = math.ceil((shape.batches - done) / accumulation)
@@ -113,7 +116,13 @@ def _after_stock_trainer(
     if share and not (is_same_size and abs(counted - done) < 1e-3 and _had_ranks(checkpoint, args)):
         checkpoints.refuse(_OTHER_SHAPE, WAY_OUT, strict=True)
     start = Start(epoch, done - done % accumulation, None, extra)
-    if isinstance(loader.base_dataloader.dataset, IterableDataset) and not shape.is_split:
+    dataset, has_one_reader = (
+        loader.base_dataloader.dataset,
+        max(args.world_size, args.dataloader_num_workers) == 1,
+    )
+    if is_read_in_chunks(dataset) and done and not has_one_reader:  # each of torch's workers had a share
+        checkpoints.refuse(checkpoints.UNKNOWN_ORDER, WAY_OUT, strict=True)
+    if isinstance(dataset, IterableDataset) and not shape.is_split:
         return start._replace(skipped=done)
     if (shape.is_split and done) or not loader.seek(epoch, done):
         checkpoints.refuse(checkpoints.UNKNOWN_ORDER, WAY_OUT, strict=True)

@@ -249,7 +249,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             if self.persistent_workers:
                 shared.position.forget_workers()
             index_source = self.sampler if self.batch_sampler is None else self.batch_sampler
-            kind = EvenIterator if must_agree(self) else LoaderIterator
+            kind = EvenIterator if not shared.is_alone and must_agree(self) else LoaderIterator
             iterator = kind(shared, Config(self), index_source)
             torch_private.keep_iterator(self, iterator if iterator.config.persistent else None)
         else:

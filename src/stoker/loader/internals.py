@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from stoker import global_rng
 from stoker.checks import group_rank, length_of
+from stoker.errors import StateMismatch
 from stoker.loader import drawn_seed
 from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.epochs import opened
+from stoker.loader.stream_run import ChunkRun
 from stoker.loader.uneven import group
 from stoker.sampling.indexed import IndexedBatches
 from stoker.sampling.samplers import IndexedSampler
@@ -33,6 +37,15 @@ def is_inside_epoch(loader: DataLoader[Any]) -> bool:
 def batches_received(loader: DataLoader[Any]) -> int:
     """Over all passes."""
     return state_of(loader).stats.batches
+
+
+def join_ranks(loader: DataLoader[Any], world: int) -> None:
+    """For a framework with that many ranks, each of which has to call this. With one, none is uneven."""
+    config = Config(loader)
+    has_no_others = group_rank() is None or config.stream is not None
+    state_of(loader).is_alone = world == config.replicas == 1 and has_no_others
+    if not state_of(loader).is_alone:
+        agree_on_length(loader)
 
 
 def agree_on_length(loader: DataLoader[Any]) -> None:
@@ -101,6 +114,32 @@ def leave_loaded_pass(loader: DataLoader[Any]) -> None:
         loader.load_state_dict(bookmark_after_pass(loader)())
 
 
+def give_back(loader: DataLoader[Any], batches: int) -> bool:
+    """A framework leaves a pass with that many read ahead. True if the next pass will begin with them."""
+    run = state_of(loader).position.run
+    if not (isinstance(run, ChunkRun) and run.config.stream and run.config.stream.schedule):
+        return False
+    if run.is_finished or run.failed or run.progress.batches - batches < run.start.progress.batches:
+        return False
+    run.progress = run.checkpoint(batches).progress
+    return True
+
+
+def go_on_from(loader: DataLoader[Any], earlier: DataLoader[Any]) -> None:
+    """Have a new loader of a `Stream` go on from the one that it replaces, unless their data differ."""
+    position = state_of(loader).position
+    if position.run or position.loaded or not (Config(loader).stream and Config(earlier).stream):
+        return
+    with suppress(StateMismatch):
+        restore(loader, bookmark_after_pass(earlier)())
+
+
+def restore(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+    """Load a state that no user has asked for. If a `Stream` has another `process` now, that only warns."""
+    loader.load_state_dict(state)
+    state_of(loader).position.strict = False
+
+
 def has_ended(loader: DataLoader[Any]) -> bool:
     """Its latest pass has been read to the end, or such a state is loaded."""
     position = state_of(loader).position
@@ -121,8 +160,14 @@ def place_in(state: Mapping[str, Any]) -> tuple[int, int | None]:
 
 
 def batches_left(loader: DataLoader[Any]) -> int | None:
-    """Of the epoch that a loaded state is inside, if its order is computed by index."""
+    """Of the epoch that a loaded state is inside, if its order is computed by index or has `num_samples`."""
     loaded, config = state_of(loader).position.loaded, Config(loader)
+    if config.stream:
+        if not (loaded and loaded.is_open and loaded.stream and config.stream.num_samples):
+            return None
+        size, done = config.batch_size or 1, loaded.stream.slot - loaded.stream.epoch_slot
+        turns = config.stream.epoch_turns(done, config.replicas, size if config.drop_last else 1)
+        return math.ceil(turns / size)
     if not (loaded and loaded.is_open and config.source.is_indexed) or config.is_stream:
         return None
     return IndexedBatches(config.source, loaded.epochs.epoch, loaded.origin, loaded.progress).unread
@@ -131,6 +176,8 @@ def batches_left(loader: DataLoader[Any]) -> int | None:
 def is_recut(loader: DataLoader[Any]) -> bool:
     """A loaded state is from inside an epoch that had another batch size or number of ranks."""
     loaded = state_of(loader).position.loaded
+    if loaded and loaded.stream:  # which keeps no record of that
+        return batches_left(loader) is not None
     return loaded is not None and loaded.origin.position > 0 and loaded.origin.number == loaded.progress.high
 
 

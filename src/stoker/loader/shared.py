@@ -37,6 +37,7 @@ class LoaderState:
         self.has_warned_of_replay = False
         self.padding = PaddingFlag()
         self.common_length: tuple[int | None] | None = None  # see `internals.agree_on_length`
+        self.is_alone = False  # see `internals.join_ranks`
         self.owes_rewind: Closable | None = None  # the workers of a pass that was left during a slow read
         self._recording: Recording | None = None
         self._backend: Backend | None = None

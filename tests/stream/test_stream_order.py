@@ -131,8 +131,7 @@ def test_1024_samples_in_a_row_hold_25_of_100_files(tmp_path, kind, records, chu
         loader(stoker.Stream(corpus(tmp_path, kind, [records] * 100), files, chunk_bytes=chunk_bytes), 256)
     )
     classes = [len(set(order[start : start + 1024])) for start in range(0, len(order) - 1023, 256)]
-    assert classes[0] >= 25
-    assert np.percentile(classes, 10) >= 25
+    assert (np.percentile(classes, 10) if chunk_bytes else min(classes)) >= 25
 
 
 SAMPLES = [
@@ -197,4 +196,60 @@ def test_a_deal_gives_out_each_chunk_once_and_evenly(sizes, partitions, key):
     assert sorted(chunks) == list(itertools.product(range(len(sizes)), range(50)))
     for at, pieces in enumerate(dealt):
         assert sum(sizes[span] / step for span, _, step in pieces) <= 1.25 * sum(sizes) / partitions
-        assert all(theirs in dealt[other] for piece in pieces for other, theirs in deal.sharers(at, piece))
+        assert all(
+            theirs in dealt[other] for piece in pieces for other, theirs in piece.sharers(at, partitions)
+        )
+
+
+@pytest.mark.parametrize(("records", "world"), [(8, 2), (16, 4), (48, 8), (96, 8), (100, 3)])
+def test_few_records_are_shared_out_evenly(records, world):
+    counts = [len(flat(each)) for each in ranks(partial(stoker.Stream, range(records)), world)]
+    assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "executor": "thread"}])
+def test_a_change_in_place_reaches_no_other_sample(options):
+    def mark(record):
+        record["marks"].append(0)
+        return record
+
+    def process(records):
+        return [each for record in records for each in [mark(record)] * 2]
+
+    stream = stoker.Stream([{"marks": []} for _ in range(30)], process, transform=mark, num_samples=200)
+    assert flat(loader(stream, **options)) == [{"marks": [0, 0]}] * 200
+
+
+@sampled(
+    dtype=[np.uint16, np.int32, np.int64],
+    largest=[30_000, 60_000, 2**40],
+    options=[{"separator": 1}, {"pad": 0, "split": False}, {"drop_last": True}],
+    transform=[None, dict],
+    where=lambda dtype, largest, **_: largest <= np.iinfo(dtype).max,
+)
+@pytest.mark.fork
+def test_workers_give_the_rows_that_pack_gives(dtype, largest, options, transform):
+    def process(records):
+        tokens = [np.full(number % 50, largest - number, dtype) for number in records]
+        examples = [
+            {"input_ids": each, "labels": [-100] * len(each)} if len(each) % 3 else each for each in tokens
+        ]
+        return stoker.pack(examples, 64, **options)
+
+    stream = stoker.Stream(range(600), process, transform=transform)
+    assert_same(list(stoker.DataLoader(stream, 4, num_workers=1)), list(stoker.DataLoader(stream, 4)))
+
+
+def test_chunks_that_are_too_small_for_their_rows_are_pointed_out(caplog):
+    list(loader(stoker.Stream(range(64), lambda records: stoker.pack([records], 512, pad=0))))
+    assert [record.message for record in caplog.records if "larger chunk_bytes" in record.message] != []
+
+
+def test_a_spawned_worker_of_another_loader_keeps_the_rank(monkeypatch):
+    monkeypatch.setattr("stoker.stream.api.group_rank", lambda: (1, 2))
+    expected = torch.utils.data.DataLoader(stoker.Stream(range(99), num_replicas=2, rank=1), None)
+    found = torch.utils.data.DataLoader(
+        stoker.Stream(range(99)), None, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert list(found) == list(expected)

@@ -75,26 +75,29 @@ def test_on_any_world_size_each_sample_comes_once(tmp_path, kind, worlds, shuffl
     assert sorted(seen) == uneven_ids([{"id": number} for number in range(900)])
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
-def test_the_ragged_end_goes_on_exactly_or_is_refused(world):
+@sampled(world=[1, 2, 3, 4], later=[1, 3, 8], kind=["jsonl.gz", "dataset"])
+def test_after_partitions_have_run_out_only_shared_ones_refuse_another_world(tmp_path, world, later, kind):
     def process(records):
-        return records * 4 if records[0] < 60 else records
+        return [
+            4 * number + part for number in ids(records) for part in range(4 if number < 40 else number >= 70)
+        ]
 
-    make = partial(stoker.Stream, range(240), process, partitions=4, chunk_bytes=320)
-    expected, refused = steps(ranks(make, world, 6)), 0
-    for done in range(len(expected)):
-        first = ranks(make, world, 6)
+    make = partial(stoker.Stream, corpus(tmp_path, kind, [35] * 4), process, partitions=4, chunk_bytes=1000)
+    expected = steps(ranks(make, world, 7))
+    for done in range(1, len(expected), 2):
+        first = ranks(make, world, 7)
         steps(first, done)
         for state in [each.state_dict() for each in first if each.batches_done == done]:
-            assert steps(ranks(make, world, 6, state)) == expected[done:]
+            assert steps(ranks(make, world, 7, state)) == expected[done:]
             try:
-                rest = flat(steps(ranks(make, 4, 5, state)))
+                second = ranks(make, later, 2, state, num_workers=int(done == 5))
+                found = flat(steps(second, 1))
+                if (last := max(second, key=lambda each: each.batches_done)).batches_done:
+                    found += flat(steps(ranks(make, later, 5, last.state_dict())))
             except stoker.StateMismatch as error:
-                refused += "only with the world size" in str(error)
-                assert done > len(expected) / 2
+                assert "only on 3 ranks" in str(error)
             else:
-                assert sorted(rest) == sorted(flat(expected[done:]))
-    assert bool(refused) == (world > 1)
+                assert sorted(found) == sorted(flat(expected[done:]))
 
 
 class Counted:
@@ -116,7 +119,7 @@ def test_a_resume_redoes_only_the_open_chunks(tmp_path, kind, sizes, weights):
     resumed = loader(make(process), 8)
     resumed.load_state_dict(first.state_dict())
     assert next(iter(resumed)) == next(batches)[:8]
-    assert process.calls <= 8 * 4 * 1.5
+    assert process.calls <= 8 * 4 * 2  # a partition may be at the end of its window
 
 
 def test_each_source_goes_on_when_weights_and_sources_change():
@@ -171,6 +174,7 @@ def test_changed_files_are_refused(tmp_path, change):
         {"num_samples": 50},
         {"sources": {"other": range(200)}},
         {"sources": range(201)},
+        {"sources": range(200)[::-1]},
     ],
 )
 def test_other_arguments_are_refused(change):
@@ -201,6 +205,18 @@ def test_a_state_of_another_kind_of_dataset_is_refused():
     for one, other in [(plain, stream), (stream, plain)]:
         with pytest.raises(stoker.StateMismatch, match="dataset kind"):
             one.load_state_dict(other.state_dict())
+
+
+@pytest.mark.full
+def test_the_state_of_many_ranks_and_sources_is_small():
+    sources = {str(number): range(10**9) for number in range(10)}
+    make = partial(stoker.Stream, sources, weights=dict.fromkeys(sources, 1), partitions=512, chunk_bytes=64)
+    first, resumed = loader(make(), 5120), loader(make(), 5120)
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(state := first.state_dict())
+    assert len(json.dumps(state)) < 50_000
+    assert next(iter(resumed)) == next(batches)
 
 
 STORED = Path(__file__).with_name("states_v2.json")

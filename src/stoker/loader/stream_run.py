@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from operator import add, attrgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from stoker.loader.options import DefaultPrefetch
 from stoker.loader.runs import EpochRun
 from stoker.state.progress import MOST_LAG, Checkpoint, Progress, SampleError, WorkerState
 from stoker.state.serialize import Serialized
-from stoker.state.stream_position import ALL_SOURCES, StreamPosition
+from stoker.state.stream_position import ALL_SOURCES, SourceProgress, StreamPosition, ends_in
 from stoker.stream import positions
 from stoker.stream.partition import OpenChunks
 from stoker.stream.plan import FAILED, Batching, StreamPlan
@@ -86,12 +87,13 @@ class ChunkRun(EpochRun):
             config.max_buffer_bytes or math.inf,
             is_plain and config.source.is_batched and Collator(None, in_worker=False).is_stock,
             epoch_config.strict,
+            shares_hints=True,
         )
         shard, first = (config.sampler_rank, config.replicas), start.progress.high
         self._plan = StreamPlan(
             self._stream, start.stream, *shard, batching, first, start.epochs.repeat, open_chunks
         )
-        self._turns = {first: start.stream.taken}  # by `Progress.high`
+        self._turns = {first: 0}  # by `Progress.high`
         self._seconds, self._readings = 0.0, [0.0] * 5  # of the tasks since the latest batch
         self._chunk_costs, self._batch_costs = [0.0, 0.0], [0.0, 0.0]  # fading sums of seconds and of batches
 
@@ -130,6 +132,8 @@ class ChunkRun(EpochRun):
             self._readings = list(map(add, self._readings, result.meta.readings[-5:]))
         self._seconds += 0.0 if kind is BatchTask else result.seconds
         self._plan.absorb(result)
+        if kind is ChunkTask and result.error is None and result.value.is_packed:
+            self._stream.note_packing(result.task.payload.ref.source, result.value.length)
         made = result.value.length / self._size if kind is ChunkTask and result.error is None else 0.0
         costs = self._batch_costs if kind is BatchTask else self._chunk_costs
         costs[:] = _FADING * costs[0] + result.seconds, _FADING * costs[1] + made + (kind is BatchTask)
@@ -218,17 +222,25 @@ class ChunkRun(EpochRun):
         return self.start._replace(progress=progress, stream=self.position_at(progress))
 
     def position_at(self, progress: Progress) -> StreamPosition:
-        start, plan, world = self._position, self._plan, self.config.replicas
-        is_known = self._stream.schedule is not None or world == 1  # whose turns have been skipped
-        steps = progress.high - self.start.progress.high
-        turns = self._turns[progress.high] if is_known else start.taken + steps * self._size
-        position = positions.advanced(self._stream, start, plan.turns, turns, world)
+        plan, world, steps = self._plan, self.config.replicas, progress.high - self.start.progress.high
+        if not steps:
+            return self._position
+        start = plan.position
         plan.hints.publish()
         plan.hints.fetch()
-        for name in self._stream.names if self._stream.schedule else [ALL_SOURCES]:
-            counts, hints = position.progress[name]
-            hints = tuple(plan.hints.best((name, at), count, hints[at]) for at, count in enumerate(counts))
-            position.progress[name] = (position if is_known else start).progress[name]._replace(hints=hints)
-        if not is_known:
-            return start._replace(progress=position.progress, world=world, taken=turns)
-        return position if self._stream.schedule else positions.within_ends(position)
+        if self._stream.schedule or world == 1:  # then it knows which turns have been skipped
+            position = positions.advanced(self._stream, start, plan.turns, self._turns[progress.high], world)
+            for name in self._stream.names if self._stream.schedule else [ALL_SOURCES]:
+                position.progress[name] = self._hinted(name, position, position.progress[name].counts)
+            return position if self._stream.schedule else positions.within_ends(position)
+        taken, ends = start.taken + steps * self._size, ends_in(start.progress[ALL_SOURCES].hints)
+        counts = plan.turns.frontier(plan.turns.needed(taken, ends | plan.hints.ends()))[0].tolist()
+        return start._replace(
+            progress={ALL_SOURCES: self._hinted(ALL_SOURCES, start, counts)}, world=world, taken=taken
+        )
+
+    def _hinted(self, name: str, position: StreamPosition, counts: Sequence[int]) -> SourceProgress:
+        saved, best = position.progress[name], self._plan.hints.best
+        return saved._replace(
+            hints=tuple(best((name, at), count, saved.hints[at]) for at, count in enumerate(counts))
+        )

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import base64
+import json
+import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.state.serialize import Serialized, deserialize, serialize_plain
 
 ALL_SOURCES = ""  # without weights, the name under which the sources are counted together
+_COMPRESSED_FROM = 32 << 10  # characters
 
 
 class Hint(NamedTuple):
@@ -52,11 +57,16 @@ class StreamPosition(NamedTuple):
         return len(self.totals)
 
     def serialized(self) -> Serialized:
-        return serialize_plain(self)
+        plain = serialize_plain(self)
+        if len(plain.text) < _COMPRESSED_FROM:
+            return plain
+        return serialize_plain(base64.b64encode(zlib.compress(plain.text[9:].encode())).decode())
 
     @classmethod
     def parse(cls, stored: Serialized) -> StreamPosition:
-        layouts, progress, totals, *numbers = deserialize(stored)
+        if isinstance(fields := deserialize(stored), str):
+            fields = json.loads(zlib.decompress(base64.b64decode(fields)))
+        layouts, progress, totals, *numbers = fields
         return cls(
             {name: SourceLayout(*entry) for name, entry in layouts.items()},
             {
@@ -66,6 +76,11 @@ class StreamPosition(NamedTuple):
             tuple(totals),
             *numbers,
         )
+
+
+def ends_in(hints: Sequence[Hint | None]) -> dict[int, int]:
+    """The lengths of the partitions that have ended."""
+    return {partition: hint.start for partition, hint in enumerate(hints) if hint and not hint.size}
 
 
 def parse_hint(fields: list[Any]) -> Hint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker._compat import callers
 from stoker.call_context import derive
-from stoker.checks import check_callable, checked_int, length_of
+from stoker.checks import check_callable, checked_int, group_rank, length_of
 from stoker.errors import StokerError
 from stoker.files.api import Files
 from stoker.files.source import Source
@@ -26,12 +27,15 @@ from stoker.stream.direct import samples_of
 from stoker.stream.layout import CutSource, layout_of
 from stoker.stream.weights import checked_schedule
 
+logger = logging.getLogger("stoker")
+
 Process = Callable[[list[Any]], Iterable[Any]]
 Transform = Callable[[Any], Any]
 
 _ONLY_SOURCE = "data"
+_JUDGED_CHUNKS, _FEW_ROWS = 16, 3
 _GROWTH = 8  # by default, partitions for each rank
-_made: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # streams, by their arguments
+_loaded: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # streams, by their arguments
 
 
 class Stream(IterableDataset[Any]):
@@ -98,14 +102,13 @@ class Stream(IterableDataset[Any]):
         self.chunk_bytes = _positive("chunk_bytes", chunk_bytes)
         self.given_partitions = self._partitions = _positive("partitions", partitions)
         self._rank, self._world = rank, _positive("num_replicas", num_replicas)
+        self._pickled_shard: tuple[int, int] | None = None  # the process group's, where this copy came from
         if rank is not None and num_replicas is not None:
             self.shard()
         self.epoch: int | None = None  # until someone sets it, a loader counts its passes
         self._layouts: dict[tuple[str, int], SourceLayout] = {}
         self._cut: dict[tuple[str, int, int], CutSource] = {}
-        functions = [getattr(each, "__qualname__", type(each).__name__) for each in self.processes.values()]
-        arguments = derive(self.names, functions, self.seed, shuffle, self.schedule is None)
-        self._name = derive(arguments, next(_made[arguments]))
+        self._packed: dict[str, tuple[int, int]] = {}  # by source: its first chunks, and their rows
 
     @property
     def partitions(self) -> int:
@@ -137,7 +140,7 @@ class Stream(IterableDataset[Any]):
         return True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cut": {}}
+        return {**vars(self), "_cut": {}, "_pickled_shard": group_rank() or self._pickled_shard}
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -148,11 +151,20 @@ class Stream(IterableDataset[Any]):
             for name in self.names
         }
 
+    @cached_property
+    def _name(self) -> bytes:
+        functions = [getattr(each, "__qualname__", type(each).__name__) for each in self.processes.values()]
+        arguments = derive(self.names, functions, self.seed, self.shuffle, self.schedule is None)
+        return derive(arguments, next(_loaded[arguments]))
+
     def shard(self) -> tuple[int, int]:
         """The rank and the world size. It asks anew each time, since a framework makes its group late."""
         if self.framework_shard and self._rank is None and self._world is None:
             return self.framework_shard
-        rank, world = resolve_rank(self._rank, self._world)
+        rank, world = self._rank, self._world
+        if self._pickled_shard and get_worker_info() and not group_rank():  # a spawned worker has no group
+            rank, world = self._pickled_shard[0] if rank is None else rank, world or self._pickled_shard[1]
+        rank, world = resolve_rank(rank, world)
         check_share(rank, world, "keep")
         return rank, world
 
@@ -188,6 +200,19 @@ class Stream(IterableDataset[Any]):
         """See `Hints`. Two streams that differ only in what `process` does are told apart by their order."""
         epoch = None if self.schedule else position.epoch
         return derive(self._name, sorted(position.layouts.items()), position.partitions, epoch)[:12].hex()
+
+    def note_packing(self, name: str, rows: int) -> None:
+        """`pack` has made that many rows of one chunk. It says so once if chunks are too small for them."""
+        chunks, total = self._packed.get(name, (0, 0))
+        if chunks < _JUDGED_CHUNKS:
+            self._packed[name] = chunks + 1, total + rows
+        if chunks + 1 == _JUDGED_CHUNKS and total + rows < _FEW_ROWS * _JUDGED_CHUNKS:
+            logger.warning(
+                "The chunks of source %r give only %.1f packed rows each, and the last of each is padded or "
+                "dropped. Give the Stream a larger chunk_bytes.",
+                name,
+                (total + rows) / _JUDGED_CHUNKS,
+            )
 
     def epoch_turns(self, done: int, world: int, multiple: int) -> float:
         """Each rank's samples in the rest of an epoch, after `done` over all ranks."""

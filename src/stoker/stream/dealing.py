@@ -7,6 +7,7 @@ spans fill the room that is left. A partition reads its pieces on a few tracks a
 
 from __future__ import annotations
 
+import heapq
 from typing import NamedTuple
 
 import numpy as np
@@ -37,12 +38,23 @@ class Piece(NamedTuple):
         """In a span of that many."""
         return chunks // self.step + (self.chunk(chunks // self.step) < chunks)
 
+    def sharers(self, partition: int, partitions: int) -> list[tuple[int, Piece]]:
+        """If it is this partition's: the others that have a piece of the span, each with its piece."""
+        span, first, step = self
+        return [
+            ((partition + place * partitions // step) % partitions, Piece(span, (first + place) % step, step))
+            for place in range(1, step)
+        ]
+
 
 class Track(NamedTuple):
     """Pieces that are read one after another."""
 
     pieces: Indices  # a row for each `Piece`
     rate: float  # its chunks in each window, so that a partition's tracks end together
+
+
+_NO_TRACK = Track(np.empty((0, 3), np.int64), 1.0)
 
 
 def uniform(count: int, *key: int) -> NDArray[np.float64]:
@@ -64,8 +76,6 @@ class Deal:
 
     def __init__(self, spans: Spans, partitions: int, source_pass: int, key: int | None) -> None:
         self._partitions, self._key = partitions, None if key is None else fold_key(key, source_pass)
-        # So that the same partitions are not left short in every pass.
-        self._shift = (source_pass + (key or 0)) % partitions
         self._sizes = sizes = spans.size.astype(np.float64)
         self._share = int(spans.size.sum()) / partitions
         is_large = (sizes * _SMALL > self._share) & (spans.chunks != 1)
@@ -74,9 +84,10 @@ class Deal:
         self._deal_large(np.flatnonzero(is_large))
         self._deal_small(np.flatnonzero(~is_large), spans.file)
 
-    def tracks(self, partition: int) -> list[Track]:
-        at = (partition + self._shift) % self._partitions
-        small = self._small[self._cuts[at] : self._cuts[at + 1]]
+    def tracks(self, at: int) -> list[Track]:
+        if not (len(self._small[at]) or self._large[at] or self._left[at]):
+            return [_NO_TRACK] * (1 if self._key is None else TRACKS)
+        small = np.concatenate([self._small[at], np.array(self._left[at], np.int64)])
         large = np.array(sorted(self._large[at], key=lambda piece: -piece.step), np.int64).reshape(-1, 3)
         pieces = np.concatenate([large, np.stack([small, small * 0, small * 0 + 1], axis=1)])
         if self._key is None:
@@ -92,14 +103,6 @@ class Deal:
         return [
             Track(pieces[order][numbers[order] == number], max(load / unit if unit else 1.0, 1 / _SMALL))
             for number, load in enumerate(loads)
-        ]
-
-    def sharers(self, partition: int, piece: Piece) -> list[tuple[int, Piece]]:
-        """The other partitions that have a piece of the same span, each with its piece."""
-        count, step = self._partitions, piece.step
-        return [
-            ((partition + place * count // step) % count, piece._replace(first=(piece.first + place) % step))
-            for place in range(1, step)
         ]
 
     def _random(self, count: int, purpose: int) -> NDArray[np.float64]:
@@ -131,10 +134,27 @@ class Deal:
             ends = self._sizes[spans].cumsum()
             places = ends / (ends[-1] or 1) + self._order[spans] // 1 * _GOLDEN + self._random(1, 3)
             spans = spans[(places % 1).argsort(kind="stable")]
-        sizes, room = self._sizes[spans], np.maximum(0, self._share - self._loads).cumsum()
-        ends = sizes.cumsum()
-        limits = room[:-1] * (ends[-1] / room[-1] if len(ends) and room[-1] else 0)
-        self._small, self._cuts = spans, [0, *(ends - sizes / 2).searchsorted(limits).tolist(), len(spans)]
+        ends, room = self._sizes[spans].cumsum(), np.maximum(0, self._share - self._loads)
+        room *= ends[-1] / room.cumsum()[-1] if len(ends) and room.any() else 0
+        self._small, start, gaps = [], 0, []
+        for space in room.tolist():
+            before = ends[start - 1] if start else 0.0
+            stop = max(start, int(ends.searchsorted(before + space, "right")))
+            self._small.append(spans[start:stop])
+            gaps.append(space - (ends[stop - 1] - before if stop > start else 0))
+            start = stop
+        self._deal_rest(spans[start:], gaps)
+
+    def _deal_rest(self, spans: Indices, gaps: list[float]) -> None:
+        """Each goes where most room is left. Ties go to neighbours, which are on different ranks."""
+        self._left: list[list[int]] = [[] for _ in gaps]
+        sizes = self._sizes[spans].tolist()
+        unit = max(sizes, default=0.0) / 2 or 1.0
+        emptiest = sorted((-round(gap / unit), at, gap) for at, gap in enumerate(gaps))
+        for size, span in sorted(zip(sizes, spans.tolist(), strict=True), key=lambda pair: -pair[0]):
+            _, at, gap = emptiest[0]
+            self._left[at].append(span)
+            heapq.heapreplace(emptiest, (-round((gap - size) / unit), at, gap - size))
 
 
 def _nested_divisors(number: int) -> list[int]:

@@ -28,13 +28,14 @@ class Hints:
     """The hints that one rank knows in one pass. The plan's thread adds, and any may ask.
 
     Args:
-        name: The same on all ranks, and only for streams that give the same samples.
+        name: The same on all ranks, and only for streams that give the same samples. None shares nothing.
         rank, world: The stream's.
     """
 
-    def __init__(self, name: str, rank: int, world: int) -> None:
+    def __init__(self, name: str | None, rank: int, world: int) -> None:
         self._keys = [f"stoker/stream/{name}/{each}" for each in range(world)]
         self._own_key = self._keys.pop(rank)
+        self._keys = self._keys if name else []
         self._own: dict[Key, list[tuple[int, Hint]]] = {}  # each with the batch that first needed it
         self._others: dict[Key, list[Hint]] = {}
         self._chosen: dict[Key, Hint] = {}
@@ -77,6 +78,12 @@ class Hints:
                     others.setdefault((name, partition), []).extend(map(parse_hint, hints))
             self._others = others
         self._fetch_at = started + _PAUSE * (time.monotonic() - started)
+
+    def ends(self) -> dict[int, int]:
+        """The lengths of the partitions of a finite pass that are known to have ended."""
+        own = [(key, hints[-1][1]) for key, hints in list(self._own.items())]
+        others = [(key, hint) for key, hints in self._others.items() for hint in hints]
+        return {partition: hint.start for (_, partition), hint in own + others if not hint.size}
 
     def best(self, key: Key, count: int, start: Hint | None) -> Hint | None:
         """The latest before sample number `count`. One at that very sample may not have been loaded yet."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from stoker.errors import StateMismatch, StokerError
 from stoker.fetch.messages import BadSample
 from stoker.sampling.permutation import Indices, fold_key
 from stoker.state.stream_position import Hint
-from stoker.stream.dealing import Piece, uniform
+from stoker.stream.dealing import TRACKS, Piece, uniform
 from stoker.stream.layout import CutSource
 from stoker.stream.reading import Chunk, Feed, Reads
 
-_MOST_WINDOWS = 64
+_MOST_WINDOWS, _MOST_BYTES = 64, 1 << 30  # ahead, for batches that span many windows
 _EMPTY_CHUNKS = 256  # in a row, over more than a whole pass, after which an endless source counts as empty
 
 
@@ -34,6 +35,7 @@ class OpenChunks:
     due: tuple[deque[Any], deque[Any]] = field(default_factory=lambda: (deque(), deque()))
     readers: dict[tuple[str, int], PartitionReader] = field(default_factory=dict)  # by source and partition
     held_bytes: int = 0
+    largest_chunk: int = 1  # in bytes
     most_bytes: float = math.inf  # past this, no window is loaded before it is needed
     least_ahead: int = 0  # windows beyond the present one
     samples_ahead: float = 0.0  # of one partition
@@ -62,7 +64,7 @@ class _TrackReader:
 
     def __init__(self, owner: PartitionReader, source: CutSource, pieces: Indices, rate: float) -> None:
         self._owner, self.source, self._pieces, self.rate = owner, source, pieces, rate
-        self._feeds: deque[Feed] = deque()
+        self.feeds: deque[Feed] = deque()
         self._opened = self._taken = 0  # the next piece to open, and the chunks to pass over in it
         self.position = 0, 0  # as `take` left it, and so the same however far it has been read ahead
 
@@ -71,9 +73,9 @@ class _TrackReader:
 
     @property
     def has_ended(self) -> bool:
-        while self._feeds and self._feeds[0].is_finished:
-            self._feeds.popleft()
-        return not self._feeds and self._opened >= len(self._pieces)
+        while self.feeds and self.feeds[0].is_finished:
+            self.feeds.popleft()
+        return not self.feeds and self._opened >= len(self._pieces)
 
     def start_in(self, span: int) -> int | None:
         """The chunks to pass over in a span that it has yet to open, or None if it has no such span."""
@@ -83,8 +85,8 @@ class _TrackReader:
     def want(self, count: int) -> None:
         """Have about that many chunks read. A remote track opens one more piece, which starts to fetch."""
         place, has_spare = 0, not self.source.source.is_remote
-        while (count > 0 or not has_spare) and (place < len(self._feeds) or self._open_piece()):
-            feed, has_spare = self._feeds[place], has_spare or count <= 0
+        while (count > 0 or not has_spare) and (place < len(self.feeds) or self._open_piece()):
+            feed, has_spare = self.feeds[place], has_spare or count <= 0
             feed.wanted = max(feed.wanted, feed.taken + count)
             self._owner.open.reads.want(feed)
             place, count = place + 1, count - feed.expected
@@ -92,10 +94,10 @@ class _TrackReader:
     def take(self) -> Chunk | None:
         """None if it has ended, or if its next chunk has not been read yet."""
         while not self.has_ended:
-            if not self._feeds:
+            if not self.feeds:
                 self._open_piece()
-            elif chunk := self._feeds[0].take():
-                self.position = self._opened - len(self._feeds), self._feeds[0].taken
+            elif chunk := self.feeds[0].take():
+                self.position = self._opened - len(self.feeds), self.feeds[0].taken
                 return chunk
             else:
                 return None
@@ -106,7 +108,7 @@ class _TrackReader:
         if self._opened >= len(self._pieces):
             return False
         piece = Piece(*self._pieces[self._opened].tolist())
-        self._feeds.append(self._owner.feed(self.source, piece, self._taken))
+        self.feeds.append(self._owner.feed(self.source, piece, self._taken))
         self._opened, self._taken = self._opened + 1, 0
         return True
 
@@ -148,15 +150,16 @@ class PartitionReader:
         self._building: Window | None = None
         self._owed: list[int] = []  # the chunks that `_building` still needs from each track
         self._given: dict[tuple[str, int, int], Feed] = {}  # by another partition, which shares the span
-        self._mean_size, self._empty_chunks = 0.0, 0
+        self._usual_size, self._empty_chunks = 0.0, 0  # the first is a fading maximum
         self._pass = self._last_full_pass = hint.source_pass if hint else only_pass or 0
         self._number = hint.window if hint else 0
         self._tracks: list[_TrackReader] = []
         self._phases: list[float] = []
+        self._lengths: list[int] = []  # of the tracks, in chunks: a guess
 
-    def prepare(self) -> None:
+    def prepare(self, *, reads_ahead: bool = True) -> None:
         """Before it is read. Partitions that may share spans must all be prepared before any is filled."""
-        self.is_started = True
+        self.is_started, self._reads_ahead = True, reads_ahead
         if self.length is None:
             self._deal()
             for track, position in zip(
@@ -188,14 +191,25 @@ class PartitionReader:
         limits, wanted = self.open, self._present is None
         if self.length is not None:
             return
-        ahead = limits.least_ahead if limits.held_bytes < limits.most_bytes else 0
-        if ahead and self._mean_size:
-            ahead = min(max(ahead, math.ceil(limits.samples_ahead / self._mean_size)), _MOST_WINDOWS)
+        ahead = limits.least_ahead if self._reads_ahead and limits.held_bytes < limits.most_bytes else 0
+        if ahead and self._usual_size:
+            window_bytes = limits.largest_chunk * TRACKS * len(limits.readers)
+            fitting = int(min(limits.most_bytes, _MOST_BYTES) / window_bytes)
+            ahead = max(
+                ahead, min(math.ceil(limits.samples_ahead / self._usual_size), fitting, _MOST_WINDOWS)
+            )
         while (missing := wanted + ahead - len(self._windows)) > 0 and (
             self._building or self._begin_window()
         ):
             if not self._build(missing):
                 break
+
+    def close(self) -> None:
+        """Let go of its samples, and of its share of any reader."""
+        self._leave_window()
+        for feed in [*self._given.values(), *(feed for track in self._tracks for feed in track.feeds)]:
+            feed.length = feed.taken + len(feed.chunks) if feed.lacks <= 0 else feed.length
+        self.length = self.start
 
     def coming_chunks(self) -> list[Chunk]:
         """Those of the windows after the present one."""
@@ -208,7 +222,7 @@ class PartitionReader:
             return given
         feeds = [Feed(source, self._pass, piece, taken, self)]
         if feeds[0].is_read_apart and not feeds[0].is_finished:
-            for partition, theirs in source.deal(self._pass).sharers(self.partition, piece):
+            for partition, theirs in piece.sharers(self.partition, source.partitions):
                 if other := self.open.readers.get((self.name, partition)):
                     feeds += other.join(source, self._pass, theirs)
             self.open.reads.open(feeds, is_remote=source.source.is_remote)
@@ -225,14 +239,18 @@ class PartitionReader:
         return [self._given.setdefault(key, Feed(source, source_pass, piece, starts[0], self))]
 
     def _deal(self) -> None:
-        dealt = [(source, source.deal(self._pass).tracks(self.partition)) for source in self._sources]
-        chunks = [source.chunks_in(tracks) for source, tracks in dealt]
+        dealt = [(source, source.tracks(self._pass, self.partition)) for source in self._sources]
+        chunks = [list(map(source.chunks_in, tracks)) for source, tracks in dealt]
+        most = max(1, *map(sum, chunks))
         self._tracks = [  # a smaller source is read more slowly, so that all end together
-            _TrackReader(self, source, pieces, rate * count / max(chunks))
-            for (source, tracks), count in zip(dealt, chunks, strict=True)
+            _TrackReader(self, source, pieces, rate * max(1, sum(counts)) / most)
+            for (source, tracks), counts in zip(dealt, chunks, strict=True)
             for pieces, rate in tracks
         ]
-        self._phases = uniform(len(self._tracks), self._pass, self.partition).tolist()
+        self._lengths = [count for counts in chunks for count in counts]
+        self._phases = (
+            uniform(len(self._tracks), self._pass, self.partition).tolist() if any(self._lengths) else []
+        )
 
     def _begin_window(self) -> bool:
         """False at the end of a finite pass."""
@@ -242,10 +260,17 @@ class PartitionReader:
             self._pass, self._number = self._pass + 1, 0
             self._deal()
         number = self._number
-        self._owed = [
-            int((number + 1) * track.rate + phase) - int(number * track.rate + phase)
-            for track, phase in zip(self._tracks, self._phases, strict=True)
-        ]
+        rates = [(track.rate, phase) for track, phase in zip(self._tracks, self._phases, strict=True)]
+        before, after = (
+            [int(count * rate + phase) for rate, phase in rates] for count in (number, number + 1)
+        )
+        # A last window of a chunk or two would mix badly, so the one before takes those too.
+        if (
+            sum(max(0, length - done) for length, done in zip(self._lengths, after, strict=True)) < TRACKS
+            and self._sources[0].key is not None
+        ):
+            after = list(map(max, after, self._lengths))
+        self._owed = list(map(sub, after, before))
         self._building, self._number = Window(Hint(0, 0, self._pass, number, ())), number + 1
         return True
 
@@ -280,7 +305,7 @@ class PartitionReader:
     def _enter_window(self, window: Window, index: int) -> None:
         lengths = [chunk.result.length for chunk in window.chunks]
         self._present, self.size = window, sum(lengths)
-        self._mean_size = max(0.8 * self._mean_size + 0.2 * self.size if self._mean_size else self.size, 0.5)
+        self._usual_size = max(0.9 * self._usual_size, self.size) if self.size else self._usual_size
         expected, self._expected, hint = self._expected, None, window.hint
         if expected and expected.size != self.size:
             self.mismatch = StateMismatch(

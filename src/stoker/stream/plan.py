@@ -14,12 +14,13 @@ from stoker.checks import raise_or_warn
 from stoker.engine.protocol import Result, Task
 from stoker.errors import StokerError
 from stoker.fetch.messages import BadSample
-from stoker.state.stream_position import ALL_SOURCES, StreamPosition
-from stoker.stream import positions, samples
+from stoker.state.stream_position import ALL_SOURCES, StreamPosition, ends_in
+from stoker.stream import samples
 from stoker.stream.dealing import TRACKS
 from stoker.stream.hints import Hints
 from stoker.stream.partition import ChunkFailed, OpenChunks, PartitionReader, empty_source
 from stoker.stream.reading import Chunk
+from stoker.stream.settling import Settling, settled
 from stoker.stream.tasks import BatchTask, ChunkTask, ReadTask
 from stoker.stream.turns import Turns
 from stoker.stream.weights import Mixture
@@ -44,6 +45,7 @@ class Batching(NamedTuple):
     most_bytes: float = math.inf
     may_stack: bool = False  # it collates by default, so rows of arrays need no second task
     strict: bool = True  # of the load that it resumes
+    shares_hints: bool = False  # with the other ranks
 
 
 @dataclass(slots=True, eq=False)
@@ -86,26 +88,18 @@ class StreamPlan:
         repeat: int = 0,
         open_chunks: OpenChunks | None = None,
     ) -> None:
-        self._stream, self._position, self._rank, self._world = stream, position, rank, world
+        self._stream, self._rank, self._world = stream, rank, world
         self._batching, self._repeat = batching, repeat
-        self.turns = Turns(position.totals, position.slot, world)
-        self.hints = Hints(stream.exchange_name(position), rank, world)
-        self._open = chunks = open_chunks or OpenChunks(most_bytes=batching.most_bytes)
-        chunks.issue_again()
+        self.hints = Hints(stream.exchange_name(position) if batching.shares_hints else None, rank, world)
+        self._open = open_chunks or OpenChunks(most_bytes=batching.most_bytes)
+        self._open.issue_again()
         self._mixture = stream.schedule and Mixture(stream.schedule, stream.names, position.partitions)
-        self._names = stream.names if self._mixture else [ALL_SOURCES]
-        self._counts = np.array([position.progress[name].counts for name in self._names])
-        self._own, sources = self.turns.partitions_of(rank), stream.cut(position)
-        self._sources = sources
-        for name in () if open_chunks else self._names:
-            read, only_pass = (
-                ([sources[name]], None) if self._mixture else ([*sources.values()], position.epoch)
-            )
-            for number in self._own:
-                hint = position.progress[name].hints[number]
-                chunks.readers[name, number] = PartitionReader(name, read, number, hint, only_pass, chunks)
-        self._passes = {name: self._passes_over(name) for name in stream.names}
-        self._turn, self._is_placed = position.taken, False
+        self._names, self._sources = stream.names if self._mixture else [ALL_SOURCES], stream.cut(position)
+        self._settling = None
+        if position.taken and position.world != world:
+            self._settling = Settling(position, [*self._sources.values()], self._open)
+            position = settled(position)[0]  # until it is known: which partitions are whose is right already
+        self._go_to(position)
         multiple = batching.size if batching.drop_last else 1
         self._end = stream.epoch_turns(position.slot - position.epoch_slot, world, multiple)
         self._slots: deque[tuple[PartitionReader, int]] = deque()  # of the turns from `_turn` on
@@ -195,6 +189,7 @@ class StreamPlan:
         else:
             target.raw, target.result, target.error = None, result.value, result.error
             target.nbytes, self._open.held_bytes = result.nbytes, self._open.held_bytes + result.nbytes
+            self._open.largest_chunk = max(self._open.largest_chunk, result.nbytes)
             may_stack = self._batching.may_stack and target.ref.source not in self._stream.transforms
             if may_stack and result.value and (columns := getattr(result.value.samples, "columns", None)):
                 target.arrays, target.tables = columns.arrays, result.value.samples.tables()
@@ -215,19 +210,40 @@ class StreamPlan:
             self.hints.publish()
         return batch
 
+    def _go_to(self, position: StreamPosition) -> None:
+        self.position, self.turns = position, Turns(position.totals, position.slot, self._world)
+        self._counts = np.array([position.progress[name].counts for name in self._names])
+        self._own, readers = self.turns.partitions_of(self._rank), self._open.readers
+        for name in self._names:
+            sources = [self._sources[name]] if self._mixture else [*self._sources.values()]
+            only_pass = None if self._mixture else position.epoch
+            for number in self._own:
+                if (name, number) not in readers or not readers[name, number].is_started:
+                    hint = position.progress[name].hints[number]
+                    readers[name, number] = PartitionReader(
+                        name, sources, number, hint, only_pass, self._open
+                    )
+        self._passes = {name: self._passes_over(name) for name in self._stream.names}
+        self._turn, self._is_placed = 0, bool(self._mixture)
+
     def _place(self) -> bool:
-        """Find the turn at which this rank has had `taken` samples. False while that has to wait."""
-        taken, readers = self._position.taken, self._open.readers
-        while not self._is_placed and not self._mixture:
+        """In a finite pass, find the turn at which this rank has had `taken` samples. False to wait."""
+        if self._settling:
+            if (position := self._settling.advance()) is None:
+                return False
+            problem, self._settling = self._settling.problem, None
+            self._go_to(position)
+            if problem:
+                raise_or_warn(problem, self._batching.strict)
+        while not self._is_placed:
             self._start(ALL_SOURCES)
-            totals = self.turns.totals(self._turn).tolist()
-            reached = [self._reach(reader, totals[reader.partition]) for reader in readers.values()]
+            ends = ends_in(self.position.progress[ALL_SOURCES].hints) | self._lengths()
+            self._turn = int(self.turns.needed(self.position.taken, ends)[self._rank])
+            totals, readers = self.turns.totals(self._turn).tolist(), self._open.readers.values()
+            reached = [self._reach(reader, totals[reader.partition]) for reader in readers]
             if sum(reached) + len(lengths := self._lengths()) < len(readers):
                 return False
-            missing = taken - self.turns.samples(self._rank, self._turn, lengths)
-            self._turn, self._is_placed = self._turn + missing, not missing or len(lengths) == len(readers)
-            if self._is_placed and any(length < self._position.totals[at] for at, length in lengths.items()):
-                raise_or_warn(positions.ragged_end(), self._batching.strict)
+            self._is_placed = lengths.keys() <= ends.keys()
         return True
 
     def _choose(self, batch: Batch) -> bool:
@@ -269,8 +285,8 @@ class StreamPlan:
 
     def _passes_over(self, name: str) -> int:
         if not self._mixture:
-            return self._position.epoch
-        saved = self._position.progress[name].hints
+            return self.position.epoch
+        saved = self.position.progress[name].hints
         hints = [self._open.readers[name, number].hint or saved[number] for number in self._own]
         return min(hint.source_pass if hint else 0 for hint in hints)
 
@@ -279,7 +295,7 @@ class StreamPlan:
         names = self._names * len(indices)
         if self._mixture:
             sources = self._mixture.between(partitions, indices, indices + 1).argmax(axis=0)
-            before = self._mixture.between(partitions, np.take(self._position.totals, partitions), indices)
+            before = self._mixture.between(partitions, np.take(self.position.totals, partitions), indices)
             indices = self._counts[sources, partitions] + before[sources, np.arange(len(indices))]
             names = list(map(self._names.__getitem__, sources.tolist()))
             for name in dict.fromkeys(names):
@@ -314,7 +330,7 @@ class StreamPlan:
 
     def _task(self, batch: Batch) -> Task:
         chosen = samples.select([chunk.result.samples for chunk in batch.chunks], batch.numbers)
-        epoch = 0 if self._mixture else self._position.epoch  # an endless stream's indices never start again
+        epoch = 0 if self._mixture else self.position.epoch  # an endless stream's indices never start again
         key, refs = (self._repeat, epoch), [chunk.ref for chunk in batch.chunks]
         return Task(BatchTask(batch.number, key, chosen, refs, batch.partitions, batch.indices), None, batch)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stoker.errors import StateMismatch, mismatch
 from stoker.state.stream_position import ALL_SOURCES, SourceProgress, StreamPosition
+from stoker.stream.settling import settled
 from stoker.stream.turns import Turns
 from stoker.stream.weights import Mixture
 
@@ -87,7 +88,7 @@ def fitted(stream: Stream, saved: StreamPosition, world: int) -> tuple[StreamPos
         problems.append(mismatch("partitions", partitions, stream.given_partitions, advice))
     layouts = dict(saved.layouts)
     for name, source in stream.sources.items():
-        if name in layouts and layouts[name].identity != (identity := source.identity()):
+        if name in layouts and not _is_same(layouts[name].identity, identity := source.identity()):
             advice = "Its files or records have changed since the state was saved."
             problems.append(mismatch(f"source {name!r}", layouts.pop(name).identity, identity, advice))
     changed = [name for name in stream.names if name not in layouts]
@@ -107,16 +108,12 @@ def fitted(stream: Stream, saved: StreamPosition, world: int) -> tuple[StreamPos
         return fresh, problems
     if saved.world == world or not saved.taken:
         return saved, problems
-    moved = advanced(stream, saved, Turns(saved.totals, saved.slot, saved.world), saved.taken, saved.world)
-    pairs = zip(*moved.progress[ALL_SOURCES], strict=True)
-    if any(hint and not hint.size and hint.start < count for count, hint in pairs):
-        problems.append(ragged_end(saved.world))
-    return moved, problems
+    moved, unsure, problem = settled(saved)
+    return saved if unsure else moved, [*problems, problem] if problem else problems
 
 
-def ragged_end(world: int | None = None) -> StateMismatch:
-    return StateMismatch(
-        "The state is from the end of an epoch, where some partitions of the stream had run out. It can go "
-        f"on only with the world size that it was saved on{f', {world}' if world else ''}. "
-        "Use an earlier state, or one from after that epoch."
-    )
+def _is_same(saved: dict[str, Any], present: dict[str, Any]) -> bool:
+    """A dataset's record has no checksum where it could not be fetched twice alike."""
+    pairs = zip(saved.get("records", ()), present.get("records", ()), strict=False)
+    is_alike = all(was == now or None in (was, now) for was, now in pairs)
+    return is_alike and {**saved, "records": None} == {**present, "records": None}

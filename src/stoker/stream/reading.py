@@ -6,6 +6,7 @@ Cursor --ReadTask--> one worker's reader --raw chunks--> the Feed of each partit
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,9 @@ class Feed:
         count = int(spans.chunks[piece.span])
         self.is_read_apart = count < 0 or source.source.is_remote  # or else a chunk's own task seeks to it
         self.length = None if count < 0 else piece.length(count)
+        self.source = source
+        if piece.chunk(taken) >= source.past_end.get(piece.span, math.inf):
+            self.length = taken
         self.least = max(1, int(spans.size[piece.span]) // source.chunk_size // piece.step)  # a guess
 
     @property
@@ -156,6 +160,10 @@ class Reads:
         if result.error is None:
             for (number, feed), raw in zip(cursor.asked, result.value.chunks, strict=False):
                 feed.chunks.append(Chunk(feed.ref, number, raw))
+        first = cursor.feeds[0]
+        if result.error is None and first.piece.step > 1 and len(result.value.chunks) < len(cursor.asked):
+            missing, known = cursor.asked[len(result.value.chunks)][0], first.source.past_end
+            known[first.piece.span] = min(missing, known.get(first.piece.span, missing))
         for feed in cursor.feeds:
             if result.error is not None:
                 feed.chunks.append(Chunk(feed.ref, feed.ahead(), error=result.error))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.interrupts import is_interrupt
 from stoker.stream.packing import KEYS, Block, PackedRows
 from stoker.transport import codec
 from stoker.transport.arena import Arena
@@ -46,6 +47,8 @@ class EncodedSamples(NamedTuple):
         rows = self.data.view(_row_type(self.columns))
         return [rows[key] for key, _, _ in self.columns.arrays]
 
+
+_IMMUTABLE = {int, float, str, bytes}
 
 Samples = list[Any] | EncodedSamples
 
@@ -112,6 +115,19 @@ def decode(selection: list[Any] | Selection, slot: int, start: int) -> Any:
         return pickle.loads(data)  # type: ignore[arg-type,unused-ignore]
     row = data.view(_row_type(columns))
     return {key: row[key][0].astype(dtype) for key, dtype, _ in columns.arrays}
+
+
+def copied(value: Any) -> Any:
+    """As a worker process would get it, so that a change in place reaches no other sample and no dataset."""
+    if type(value) in _IMMUTABLE:
+        return value
+    try:
+        _Pickler(file := io.BytesIO(), 5).dump(value)
+        return pickle.loads(file.getvalue())
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        return value  # without workers it need not be picklable
 
 
 def stacked(arrays: Arrays, tables: Sequence[list[Any]], numbers: Sequence[int]) -> dict[str, torch.Tensor]:

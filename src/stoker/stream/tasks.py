@@ -49,6 +49,7 @@ class ChunkResult(NamedTuple):
     samples: Samples
     length: int
     bad: list[BadSample]
+    is_packed: bool
 
 
 class BatchTask(NamedTuple):

@@ -51,11 +51,28 @@ class Turns:
         totals: Indices = self._totals + periods * self._each + begun
         return totals
 
-    def samples(self, rank: int, turns: int, lengths: Mapping[int, int]) -> int:
-        """How many of a rank's first turns give a sample, if some partitions have these lengths."""
-        periods, rest = divmod(turns, self._period)
-        counts = periods + (np.arange(self._period) < rest)
-        for partition, length in lengths.items():
-            there = np.maximum(0, -((self._first[:, rank] - length) // self._each))
-            counts = np.where(self._table[:, rank] == partition, np.minimum(counts, there), counts)
-        return int(counts.sum())
+    def needed(self, samples: int, lengths: Mapping[int, int]) -> Indices:
+        """The turns that each rank needs for that many samples, if some partitions have these lengths."""
+        limits = np.full(len(self._totals), 1 << 62)
+        limits[list(lengths)] = list(lengths.values())
+        there = np.maximum(0, -((self._first - limits[self._table]) // self._each))
+        turns = np.full(self._table.shape[1], samples)
+        while True:
+            rounds = self._rounds(turns)
+            missing = (samples - np.minimum(rounds, there).sum(axis=0)) * (rounds < there).any(axis=0)
+            if not missing.any():
+                return turns
+            turns += missing
+
+    def frontier(self, turns: Indices) -> tuple[Indices, Indices]:
+        """After those turns: each partition's first sample that is left, and one past the last taken."""
+        following = self._first + (rounds := self._rounds(turns)) * self._each
+        low, high = np.full(len(self._totals), 1 << 62), self._totals.copy()
+        np.minimum.at(low, self._table, following)
+        np.maximum.at(high, self._table[rounds > 0], following[rounds > 0] - self._each + 1)
+        return low, high
+
+    def _rounds(self, turns: Indices) -> Indices:
+        """How often each turn of the period has come."""
+        rounds: Indices = turns // self._period + (np.arange(self._period)[:, None] < turns % self._period)
+        return rounds

@@ -19,6 +19,7 @@ from stoker.fetch.randomness import Randomness
 from stoker.files.source import ChunkReader, RawChunk
 from stoker.state.inner import InnerState
 from stoker.stream import samples
+from stoker.stream.packing import PackedRows
 from stoker.stream.tasks import BatchTask, ChunkResult, ChunkTask, ReadResult, ReadTask, SpanRef
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class StreamWorker:
                 record = sample.get("__key__") if type(sample) is dict else None
                 if function := self._stream.transforms.get(name):
                     key = (self._stream.seed, name, *task.key, task.partitions[slot], task.indices[slot])
+                    sample = samples.copied(sample) if isinstance(chosen, list) else sample
                     sample = self._call(Context(key, epoch, task.number), function, sample)
                 good[slot] = sample
             except Exception as error:
@@ -126,12 +128,13 @@ class StreamWorker:
         records = (
             source.parse(raw, lambda place, error: bad.append(self._skipped(error, place))) if raw else []
         )
+        returned: Iterable[Any] = records
         if records and (function := self._stream.processes.get(task.ref.source)):
             self._status.enter(Phase.FETCHING, len(records))
-            made = self._encode(_checked(function(records)))
-        else:
-            made = self._encode(records)
-        return ChunkResult(made, len(made) if isinstance(made, list) else len(made.ends) - 1, bad)
+            returned = _checked(function(records))
+        made = self._encode(returned)
+        length = len(made) if isinstance(made, list) else len(made.ends) - 1
+        return ChunkResult(made, length, bad, type(returned) is PackedRows)
 
     def _skipped(self, error: Exception, place: str) -> BadSample:
         """Raises the error unless `on_error` covers it."""

@@ -310,9 +310,10 @@ def _scenarios():
     yield "auto without sharding", auto_without_sharding
     yield "transformers: auto, after a look on the first rank", transformers_first_rank_looks_ahead
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
-    yield "fabric: alone", fabric_first_rank_saves_alone
     yield from uneven_runs.scenarios()
     yield from stream_runs.scenarios()
+    # Last, since the ranks' counts of Fabric's saves differ from here on, and each later save would wait.
+    yield "fabric: alone", fabric_first_rank_saves_alone
 
 
 SCENARIOS = dict(_scenarios())

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import stoker
 from support.matrix import sampled
+from support.other_rank import beside_a_rank_with
 from support.resuming import seed_trainer, trainer_generators
 from support.torch_oracle import draws
 
@@ -251,3 +252,10 @@ def test_what_cannot_be_taken_over_is_refused(files):
         stoker.DataLoader.from_torch(theirs, device_transform=print)
     with pytest.raises(TypeError, match="without use_multi_epochs_loader"):
         stoker.DataLoader.from_torch(timm_prefetcher(files, None, use_multi_epochs_loader=True))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_is_padding_describes_the_batch_that_the_loop_has(files, seed):
+    loader = stoker.DataLoader.from_torch(only_erasing(files, None), seed=seed, uneven="pad")
+    with beside_a_rank_with(len(loader) + 2):
+        assert [loader.is_padding for _ in loader] == [False] * len(loader) + [True] * 2

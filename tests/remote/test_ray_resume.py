@@ -2,9 +2,11 @@
 
 import pytest
 
+import stoker
 from remote.parts import ON_RAY
 from support import resuming
 from support.matrix import sampled
+from support.other_rank import beside_a_rank_with
 from support.resuming import DATASETS, MAPS, RANDOMNESS, Case
 
 pytestmark = ON_RAY
@@ -51,3 +53,15 @@ def test_a_checkpoint_moves_between_local_and_remote_workers(warm, data, randomn
 @pytest.mark.full
 def test_on_new_actors(cluster):
     resuming.check_every_step(case_for("stateful stream", "neither", cluster), epochs=2, stride=3)
+
+
+def test_a_resumed_rank_loads_its_padding_on_ray(warm):
+    def make():
+        return stoker.DataLoader(range(3), shuffle=True, seed=0, num_workers=2, executor=warm, uneven="pad")
+
+    with beside_a_rank_with(5), make() as loader:
+        seen, states = zip(*[(batch.item(), loader.state_dict()) for batch in loader], strict=True)
+    assert seen[3:] == (seen[0], seen[0])
+    with beside_a_rank_with(1), make() as loader:
+        loader.load_state_dict(states[3])
+        assert [(batch.item(), loader.is_padding) for batch in loader] == [(seen[0], True)]

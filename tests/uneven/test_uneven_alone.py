@@ -25,7 +25,7 @@ from stoker.loader.uneven.board import Board
     [
         ({"uneven": "repeat"}, ValueError, '"drop", "pad", "keep" or None'),
         ({"uneven": True}, ValueError, '"drop", "pad", "keep" or None'),
-        ({"process_group": object()}, ValueError, "needs uneven"),
+        ({"process_group": object()}, ValueError, "add uneven"),
         ({"uneven": "pad", "process_group": [0, 1]}, TypeError, "ProcessGroup"),
     ],
 )

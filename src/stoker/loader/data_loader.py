@@ -160,6 +160,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         workers = options.resolved_workers(num_workers)
         if prefetch_next_epoch and workers == 0:
             raise ValueError('prefetch_next_epoch needs workers: give num_workers a number, or "auto"')
+        if process_group is not None and uneven is None:
+            raise ValueError('process_group names the ranks that end together: add uneven="drop" or "pad"')
         if seed is None and isinstance(workers, options.AutoWorkers):
             seed = drawn_seed.draw(generator)
         # Plain attributes of the same names, which is how Lightning finds them when it rebuilds a loader.

@@ -131,10 +131,8 @@ def _check_values(loader: Any) -> None:
 def _check_uneven(uneven: Any, group: Any) -> None:
     if not (uneven is None or (isinstance(uneven, str) and uneven in ("drop", "pad", "keep"))):
         raise ValueError(f'uneven must be "drop", "pad", "keep" or None, got {uneven!r:.80}')
-    if group is None:
+    if group is None or uneven is None:  # a subclass may have a `process_group` of its own
         return
-    if uneven is None:
-        raise ValueError('process_group says which ranks end together, so it needs uneven="drop" or "pad"')
     if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("This rank is not in process_group: give each rank the group that it belongs to")
     if not isinstance(group, dist.ProcessGroup):

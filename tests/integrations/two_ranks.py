@@ -309,8 +309,9 @@ def _scenarios():
     yield "auto without sharding", auto_without_sharding
     yield "transformers: auto, after a look on the first rank", transformers_first_rank_looks_ahead
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
-    yield "fabric: alone", fabric_first_rank_saves_alone
     yield from uneven_runs.scenarios()
+    # Last, since it leaves the ranks' counts of Fabric's saves unequal.
+    yield "fabric: alone", fabric_first_rank_saves_alone
 
 
 SCENARIOS = dict(_scenarios())

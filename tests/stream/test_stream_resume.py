@@ -237,3 +237,14 @@ def test_stored_states_go_on_with_the_stored_batches(tmp_path):
         resumed = loader(make())
         resumed.load_state_dict(stored[name]["state"])
         assert list(resumed) == stored[name]["rest"]
+
+
+def write_stored_states(folder):
+    """Only for a new version of the format, and under a new name: the stored states must go on loading."""
+    stored = {}
+    for name, make in stored_streams(folder):
+        first = loader(make())
+        batches = iter(first)
+        list(islice(batches, 7))
+        stored[name] = {"state": first.state_dict(), "rest": list(batches)}
+    STORED.write_text(json.dumps(stored) + "\n")

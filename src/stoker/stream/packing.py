@@ -135,9 +135,10 @@ class Block:
         return [int(pick(values)) for values in [tokens, *own] for pick in (np.min, np.max)]
 
     def write(self, tokens: Tokens, input_ids: Tokens, positions: Tokens, labels: Tokens) -> None:
-        """Fill three arrays of `count` rows, of any type that holds the values."""
+        """Fill three arrays of `count` rows, of any type that holds the values. It may change `tokens`."""
         size, full = self.size, self.count * self.length
-        input_ids[:] = tokens[:full].reshape(input_ids.shape)
+        flat = tokens.astype(labels.dtype, copy=False)
+        input_ids[:] = flat[:full].reshape(input_ids.shape)
 
         bounds = np.array([*self._starts, *range(0, size, self.length), size])
         bounds.sort()
@@ -145,7 +146,6 @@ class Block:
         runs = [ramp[:count] for count in (bounds[1:] - starts).tolist()]
         positions[:] = np.concatenate(runs)[:full].reshape(positions.shape)
 
-        flat = tokens.astype(labels.dtype, copy=False)
         for start, stop, values in self._labels:
             flat[start:stop] = values
         flat[starts] = IGNORED

@@ -49,7 +49,7 @@ class WorkerConfig:
     collate_fn: Callable[[Any], Any]
     batch_transform: Callable[[Any], Any] | None
     worker_init_fn: Callable[[int], None] | None
-    is_stream: bool
+    is_iterable: bool  # any IterableDataset but a `Stream`
     is_batched: bool
     batch_size: int | None
     drop_last: bool

@@ -40,7 +40,7 @@ class WorkerProbe:
         self._batches, self._has_peers = 0, False
         self._private_generators: Callable[[], Mapping[str, Any]] = dict
         self._watch: GeneratorWatch | None = None
-        self.info_reads: set[str] | None = set() if config.is_stream else None  # see `StreamTally`
+        self.info_reads: set[str] | None = set() if config.is_iterable else None  # see `StreamTally`
         self.tally: StreamTally | None = None  # while it is of interest
         self._credit = 0.0 if config.hints.has_cheap_samples else _FIRST_CREDIT
         self.times_samples = self._credit > 0
@@ -57,14 +57,14 @@ class WorkerProbe:
         """
         config = self._config
         self._has_peers = env.num_workers > 1
-        if not env.own_process or not (config.is_stream or config.seed is None):
+        if not env.own_process or not (config.is_iterable or config.seed is None):
             return
         # The global ones differ by worker and epoch, unless the user's code seeds them.
         also = GLOBAL_GENERATORS if config.worker_init_fn and config.seed is None else {}
         self._private_generators = generators
         if config.hints.compares_generators and not is_carried:
             with contextlib.suppress(Exception):
-                self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_stream)
+                self._watch = GeneratorWatch(lambda: {**generators(), **also}, is_stream=config.is_iterable)
         if self._has_peers and self.info_reads is not None:
             self.tally, self.measure_at = StreamTally(self.info_reads), 0.0
 

@@ -152,6 +152,6 @@ class SeededStream(WorkersOwn):
 
 def randomness_for(config: WorkerConfig, own_process: bool) -> Randomness:
     if config.seed is not None:
-        may_be_set = own_process and config.is_stream and config.worker_init_fn is not None
+        may_be_set = own_process and config.is_iterable and config.worker_init_fn is not None
         return SeededStream() if may_be_set else Seeded(own_process)
     return WorkersOwn() if own_process else TrainersOwn()

@@ -111,7 +111,7 @@ class LoaderRunner(ABC):
             self.probe.start_comparing(lambda: inner.contents.generators, self.env, is_carried=is_carried)
         load = (was_new and self.env.own_process) or config.is_resumed or config.is_replacement
         if self.env.own_process and (
-            self.config.rewinds or (self.config.is_stateful and not self.config.is_stream)
+            self.config.rewinds or (self.config.is_stateful and not self.config.is_iterable)
         ):
             self._state_at_start = (load and config.state.opening.state) or state_if_opened(self.dataset)
         self.go_to(config.state, load=load)
@@ -187,14 +187,14 @@ class LoaderRunner(ABC):
             self.inner = InnerState(contents, is_copy=True, seeds=config.seeds_private_generators)
             if _GIVEN_EPOCH in opening:
                 self._dataset_epoch = deserialize(opening[_GIVEN_EPOCH])
-        if self.env.own_process and (bool(opening) if was_new else not config.is_stream):
+        if self.env.own_process and (bool(opening) if was_new else not config.is_iterable):
             self.inner.unseed()
             self.inner.restore(opening, is_between_passes=True)
         if has_new_epoch := epoch.dataset_epoch != self._dataset_epoch:
             self.pass_on_epoch()
         if self.env.own_process and not was_new:  # or else only loading has changed them, which is followed
             self.inner.look(None if has_new_epoch and takes_epoch(self.dataset) else self.inner.contents)
-        self.opening_inner = self.inner.capture() if self.env.own_process and config.is_stream else opening
+        self.opening_inner = self.inner.capture() if self.env.own_process and config.is_iterable else opening
 
     def _rewind(self, received: WorkerState) -> None:
         """Undo what this worker read ahead of the trainer in the pass that was left."""

@@ -33,7 +33,7 @@ _CHEAP_SNAPSHOT_SECONDS = 5e-4
 _WORK_A_SNAPSHOT = 20
 
 
-class StreamRunner(LoaderRunner):
+class IterableRunner(LoaderRunner):
     """Reads one worker's copy of an iterable dataset, and decides when to take a snapshot of it."""
 
     def __init__(self, config: WorkerConfig, env: WorkerEnv) -> None:

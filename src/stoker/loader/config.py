@@ -22,7 +22,7 @@ from stoker.fetch.lazy import LazyDataset
 from stoker.fetch.map_style import MapStyleRunner
 from stoker.fetch.messages import MOST_AUTO_WORKERS, ProbeHints, WorkerConfig
 from stoker.fetch.runner import contents_of
-from stoker.fetch.streams import StreamRunner
+from stoker.fetch.streams import IterableRunner
 from stoker.loader.drawn_seed import DrawnSeed
 from stoker.loader.options import AutoWorkers, DefaultPrefetch, has_set_epoch, keeps_state, state_holder
 from stoker.loader.pass_kinds import SeededPass, TorchPass
@@ -50,7 +50,7 @@ class LoaderJob(WorkerConfig):
             env.num_workers = MOST_AUTO_WORKERS
         if is_read_in_chunks(self.dataset):
             return ChunkRunner(self, env)
-        return (StreamRunner if self.is_stream else MapStyleRunner)(self, env)
+        return (IterableRunner if self.is_iterable else MapStyleRunner)(self, env)
 
 
 _JOB_FIELDS = [field.name for field in fields(LoaderJob)]
@@ -94,7 +94,7 @@ class Config:
         self.uneven: str | None = loader.uneven
         self.process_group = loader.process_group
 
-        self.is_stream = isinstance(self.dataset, IterableDataset) and not self.stream
+        self.is_iterable = isinstance(self.dataset, IterableDataset) and not self.stream
         self.uses_threads = self.workers > 0 and executor_kind(self.executor) == "thread"
         self.uses_processes = self.workers > 0 and not self.uses_threads
         every = loader.snapshot_every_n_steps
@@ -132,7 +132,7 @@ class Config:
 
     @property
     def seeds_private_generators(self) -> bool:
-        return not (self.kind.carries_generators or self.is_stream)
+        return not (self.kind.carries_generators or self.is_iterable)
 
     @property
     def has_inner_states(self) -> bool:
@@ -147,7 +147,7 @@ class Config:
     @property
     def leaves_trace(self) -> bool:
         """Loading a batch may change a state, so it cannot simply be loaded again."""
-        return self.is_stream or self.stream is not None or self.is_stateful or self.has_inner_states
+        return self.is_iterable or self.stream is not None or self.is_stateful or self.has_inner_states
 
     @property
     def can_load_early(self) -> bool:
@@ -159,7 +159,9 @@ class Config:
 
     @property
     def can_be_auto(self) -> bool:
-        return not (self.is_stream or self.executor == "thread" or state_holder(self.dataset, self.contents))
+        return not (
+            self.is_iterable or self.executor == "thread" or state_holder(self.dataset, self.contents)
+        )
 
     @property
     def threads(self) -> int:
@@ -174,7 +176,7 @@ class Config:
     @property
     def avoids_own_state(self) -> bool:
         """The stream's state would lose samples, so inside a pass it is replayed."""
-        return self.is_stream and self.is_stateful and self.contents.hides_shuffle_buffer
+        return self.is_iterable and self.is_stateful and self.contents.hides_shuffle_buffer
 
     @property
     def is_stateful(self) -> bool:
@@ -197,7 +199,7 @@ class Config:
     def drains(self) -> bool:
         """What is read ahead changes a dataset that outlives the pass, so what torch would read is read."""
         keeps_inner = (self.kind.carries_generators or self.uses_threads) and self.has_inner_states
-        is_changed = self.is_stream or self.is_stateful or keeps_inner
+        is_changed = self.is_iterable or self.is_stateful or keeps_inner
         return (self.persistent or self.uses_threads) and is_changed
 
     @property
@@ -206,7 +208,7 @@ class Config:
         if not self.workers or self.stream:
             return False
         is_default = self.max_buffer_bytes is None and isinstance(self.prefetch_factor, DefaultPrefetch)
-        may_be_used_up = self.is_stream and not self.is_stateful and is_default
+        may_be_used_up = self.is_iterable and not self.is_stateful and is_default
         return self.drains or may_be_used_up or self._has_shared_values
 
     @property
@@ -220,12 +222,12 @@ class Config:
             return False
         has_work = self.device_transform is not None or torch.device(self.device) != torch.device("cpu")
         is_moved = self.has_inner_states or (self.contents.generators and self.kind.carries_generators)
-        return has_work and not (self.is_stream or self.is_stateful or is_moved or self._has_shared_values)
+        return has_work and not (self.is_iterable or self.is_stateful or is_moved or self._has_shared_values)
 
     @property
     def saves_dataset(self) -> bool:
         """The dataset has a state that lasts from one pass to the next, and snapshots hold it."""
-        is_unsaved = self.is_stream and self.snapshot_every is None
+        is_unsaved = self.is_iterable and self.snapshot_every is None
         return self.is_stateful and not is_unsaved and not hugging_face.is_stream(self.dataset)
 
     @property
@@ -235,7 +237,7 @@ class Config:
         Without `seed`, persistent workers instead finish what torch's would have had in flight.
         """
         can_go_back = self.saves_dataset and not self.avoids_own_state
-        if self.uses_threads and self.threads == 1 and not (self.is_stream or self.stream):
+        if self.uses_threads and self.threads == 1 and not (self.is_iterable or self.stream):
             # An inner state may be the trainer's too, and on a thread nobody can tell who changed it.
             can_go_back |= bool(self.contents.generators) and not self.has_inner_states
         if self.persistent:
@@ -253,7 +255,7 @@ class Config:
         source = self.source
         if self.stream:
             return True
-        if self.is_stream or self.is_stateful or self.allows_gaps or not source.is_indexed:
+        if self.is_iterable or self.is_stateful or self.allows_gaps or not source.is_indexed:
             return False
         if self._has_own_seed and self.world > 1:
             return False
@@ -268,12 +270,12 @@ class Config:
         if self.stream:
             return {"dataset kind": "stoker.Stream", **self.stream.identity()}
         common = {
-            "dataset kind": "iterable" if self.is_stream else "map-style",
+            "dataset kind": "iterable" if self.is_iterable else "map-style",
             "seed": self.seed,
             "whether the dataset has a state": self.is_stateful,
             "number of torch generators": len(self.source.generators),
         }
-        if self.is_stream:
+        if self.is_iterable:
             return common
         return {**common, "dataset length": length_of(self.dataset), **self.source.identity()}
 

@@ -349,7 +349,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
         checkpoint, config = shared.position.checkpoint(partial(Config, self), lag)
         if config.uses_threads and config.workers > 1 and checkpoint.is_open and checkpoint.inner:
             _check_unchanged(checkpoint)
-        if config.is_stream and not shared.has_warned_of_replay and (text := _doubt(checkpoint, config)):
+        if config.is_iterable and not shared.has_warned_of_replay and (text := _doubt(checkpoint, config)):
             shared.has_warned_of_replay = True
             warn_user(text)
         return loader_format.to_state(checkpoint, config.rank)

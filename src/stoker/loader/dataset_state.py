@@ -22,7 +22,7 @@ def live(config: Config) -> Serialized | None:
     if not config.saves_dataset:
         return None
     dataset = config.shared_dataset
-    return state_if_opened(dataset) if config.is_stream else serialize({"dataset": dataset.state_dict()})
+    return state_if_opened(dataset) if config.is_iterable else serialize({"dataset": dataset.state_dict()})
 
 
 def template(config: Config) -> Serialized | None:
@@ -60,7 +60,7 @@ def up_to_date(worker: WorkerState, config: Config, inner: InnerState) -> Worker
     latest, is_timed = worker.latest, config.snapshot_every == "auto"
     if not (latest and latest.state and config.saves_dataset):
         return worker
-    others = deserialize(latest.state) if config.is_stream else {}
+    others = deserialize(latest.state) if config.is_iterable else {}
     if latest.count != worker.batches and ("iterator" in others or not is_timed):
         return worker
     state = serialize({**others, "dataset": config.shared_dataset.state_dict()})

@@ -13,10 +13,10 @@ from stoker import global_rng
 from stoker.checks import group_rank, length_of
 from stoker.errors import StateMismatch
 from stoker.loader import drawn_seed
+from stoker.loader.chunk_run import ChunkRun
 from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.epochs import opened
-from stoker.loader.stream_run import ChunkRun
 from stoker.loader.uneven import group
 from stoker.sampling.indexed import IndexedBatches
 from stoker.sampling.samplers import IndexedSampler
@@ -168,7 +168,7 @@ def batches_left(loader: DataLoader[Any]) -> int | None:
         size, done = config.batch_size or 1, loaded.stream.slot - loaded.stream.epoch_slot
         turns = config.stream.epoch_turns(done, config.replicas, size if config.drop_last else 1)
         return math.ceil(turns / size)
-    if not (loaded and loaded.is_open and config.source.is_indexed) or config.is_stream:
+    if not (loaded and loaded.is_open and config.source.is_indexed) or config.is_iterable:
         return None
     return IndexedBatches(config.source, loaded.epochs.epoch, loaded.origin, loaded.progress).unread
 
@@ -198,7 +198,7 @@ def seek(loader: DataLoader[Any], epoch: int, batches: int, *, was_torchs: bool)
     """
     config = Config(loader)
     source, torch_seed = config.source, None
-    if batches and (config.is_stream or config.stream or carries_state(loader)):
+    if batches and (config.is_iterable or config.stream or carries_state(loader)):
         return False
     if batches and was_torchs and any(map(_reorders, source.chain)):
         if not source.is_indexed or source.iterable.torch_seed is None:
@@ -225,7 +225,7 @@ def _of_first_rank(state: Mapping[str, Any]) -> Checkpoint:
 
 def _has_own_sampler(config: Config) -> bool:
     """One that may draw or react to training as it is read."""
-    return not (config.is_stream or config.stream or config.source.is_indexed or config.source.free_batches)
+    return not (config.is_iterable or config.stream or config.source.is_indexed or config.source.free_batches)
 
 
 def _reorders(sampler: object) -> bool:

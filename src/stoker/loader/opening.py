@@ -12,11 +12,11 @@ from stoker.fetch.draw_check import DrawCheck
 from stoker.fetch.messages import EpochConfig
 from stoker.fetch.runner import seed_datapipe
 from stoker.loader import dataset_state, records
+from stoker.loader.chunk_run import open_run
 from stoker.loader.config import Config
 from stoker.loader.epochs import opened
 from stoker.loader.position import Position
-from stoker.loader.runs import EpochRun, MapStyleRun, StreamRun
-from stoker.loader.stream_run import open_run
+from stoker.loader.runs import EpochRun, IterableRun, MapStyleRun
 from stoker.sampling.indexed import Batches, IndexedBatches
 from stoker.sampling.iterated import IteratedBatches
 from stoker.state.progress import Checkpoint, InnerStates, SamplerCursor, Seeds, WorkerState
@@ -97,9 +97,9 @@ class Opening:
         )
         if config.stream:
             return open_run(config, start, epoch_config, position.run, is_resumed=saved.is_open)
-        if config.is_stream:
+        if config.is_iterable:
             seed_datapipe(config.dataset, start.seeds.shared)
-            return StreamRun(config, start, epoch_config)
+            return IterableRun(config, start, epoch_config)
         return MapStyleRun(config, start, epoch_config, early[1] if early else self._batches(saved))
 
     def _batches(self, saved: Checkpoint) -> Batches:
@@ -121,7 +121,7 @@ class Opening:
     def _open_sampler_early(self) -> None:
         """torch opens a sampler that is in no plain BatchSampler before it draws the base seed."""
         config, source = self._config, self._config.source
-        if config.is_stream or source.is_indexed or source.batch_size is not None:
+        if config.is_iterable or source.is_indexed or source.batch_size is not None:
             return
         if config.workers:
             iter(source.iterable)  # and with workers once more, which shows if that draws or counts
@@ -144,7 +144,7 @@ class Opening:
         opening = workers[0].opening
         opening = opening if opening.inner == inner else replace(opening, inner=inner)
         is_on_trainer = not (config.workers or this_thread.background)
-        if config.is_stream and config.kind.carries_generators and is_on_trainer and not saved.is_open:
+        if config.is_iterable and config.kind.carries_generators and is_on_trainer and not saved.is_open:
             opening = replace(opening, generators=global_rng.capture())
         return (WorkerState(opening),) * count
 
@@ -199,7 +199,7 @@ class Opening:
         config = self._config
         if config.stream:
             return positions.has_more(config.stream, saved.stream)
-        if config.is_stream:
+        if config.is_iterable:
             return not all(worker.ended or worker.snapshot.ended for worker in saved.progress.workers)
         if config.source.is_indexed:
             batches = self._batches(saved)

@@ -191,7 +191,7 @@ class WorkerPool:
         config, position, state = self._config, self._shared.position, run.rewind_targets()[0]
         if state is None:
             return
-        if config.is_stream and not state.batches:
+        if config.is_iterable and not state.batches:
             position.load_dataset(state.snapshot.state, config)
             return
         epoch = shown_epoch(config.shared_dataset)

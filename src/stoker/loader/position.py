@@ -10,10 +10,10 @@ from typing import Any
 
 from stoker._compat import datasets as hugging_face
 from stoker.loader import dataset_state, records
+from stoker.loader.chunk_run import ChunkRun
 from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
 from stoker.loader.runs import EpochRun
-from stoker.loader.stream_run import ChunkRun
 from stoker.state.contents import Contents
 from stoker.state.inner import EPOCH, RNG, InnerState, only
 from stoker.state.progress import Checkpoint, Progress, Seeds, Snapshot, WorkerState
@@ -284,13 +284,15 @@ class Position:
             saved = saved._replace(inner=inner.capture())
         else:
             states = workers[0].opening.inner | workers[0].snapshot.inner | inner.trainers_states()
-            is_replayed_here = config.is_stream and not config.workers  # which sets those that it draws from
+            is_replayed_here = (
+                config.is_iterable and not config.workers
+            )  # which sets those that it draws from
             saved = saved._replace(inner=states | inner.capture(RNG) if is_replayed_here else states)
         self._template = self._template or dataset_state.template(config)
         if self._landmarks is None:
             self._landmarks = (
                 {}
-                if config.is_stream or config.stream or config.is_stateful
+                if config.is_iterable or config.stream or config.is_stateful
                 else records.landmarks(config.dataset)
             )
         if self._template is saved.template and not self._landmarks:
@@ -327,7 +329,7 @@ def _with_location(saved: Checkpoint, config: Config) -> Checkpoint:
         # A module's buffers are taken for frozen weights until they change.
         has_own = saved.inner or any(each.snapshot.inner for each in workers)
         return saved._replace(location=config.location()) if has_own else saved
-    if config.kind.carries_generators or config.is_stream or saved.inner or saved.copied:
+    if config.kind.carries_generators or config.is_iterable or saved.inner or saved.copied:
         return saved
     if config.is_stateful or workers.count(_NO_STATE) < len(workers):
         return saved
@@ -344,5 +346,5 @@ def _load_dataset(saved: Checkpoint, config: Config) -> LoadedState | None:
     if not saved.progress.workers:
         return dataset_state.load(saved.template, config)
     snapshot = saved.progress.workers[0].snapshot
-    is_midway = config.is_stream and saved.is_open and not snapshot.ended
+    is_midway = config.is_iterable and saved.is_open and not snapshot.ended
     return None if is_midway else dataset_state.load(snapshot.state, config)

@@ -79,7 +79,7 @@ def _move(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
         inner = saved.inner and only(saved.inner, STATE, MODULE, EPOCH)
         fitted = _with(fitted, errors=())._replace(generators=[], template=None, inner=inner, copied=None)
     is_in_streams = saved.is_open or any(worker.snapshot.state for worker in saved.progress.workers)
-    is_bound = has_inner_states or ((config.is_stream or config.is_stateful) and is_in_streams)
+    is_bound = has_inner_states or ((config.is_iterable or config.is_stateful) and is_in_streams)
     if not has_same_workers and is_bound:
         advice = "Each worker has its own place in an iterable or stateful dataset."
         problems.append(mismatch("num_workers", was.get("num_workers"), now["num_workers"], advice))
@@ -104,7 +104,7 @@ def _has_changed_inner_state(worker: WorkerState, saved: Checkpoint) -> bool:
 
 def _rank_advice(config: Config) -> str:
     source = config.source
-    if not (config.is_stream or source.gives_indices):
+    if not (config.is_iterable or source.gives_indices):
         return (
             "Save and load one state for each rank. Only a batch_sampler that is torch's own BatchSampler "
             "can go on with another rank or world size: Stoker cannot tell where another cuts its batches."
@@ -116,14 +116,14 @@ def _cut_anew(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
     """For another batch size or number of ranks."""
     progress, size = saved.progress, saved.batching["batch size"] or 1
     done = progress.holes[0] if progress.holes else progress.high
-    if config.source.is_indexed and not config.is_stream:
+    if config.source.is_indexed and not config.is_iterable:
         taken = (done - saved.origin.number) * size * saved.batching["number of replicas"]
         fitted = _with(fitted, high=done, holes=())._replace(
             origin=saved.origin._replace(number=done, position=saved.origin.position + taken)
         )
         if not progress.holes:
             return fitted, []
-    elif not config.is_stream:
+    elif not config.is_iterable:
         done = done * size // (fitted.batching["batch size"] or 1)
         cursor = fitted.cursor and fitted.cursor._replace(reads=min(done, fitted.cursor.reads), owed=None)
         fitted = _with(fitted, high=done, holes=(), sampler=SamplerState())._replace(cursor=cursor)

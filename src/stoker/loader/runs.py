@@ -90,7 +90,7 @@ class EpochRun(Plan):
         """As `after`, for a batch that `uneven="pad"` added."""
         batches, high, padded = self.progress.batches, self.progress.high, self.progress.padded
         # A position that another rank may load has to be past the batch that this step had there.
-        high += self.start.is_portable and not self.config.is_stream
+        high += self.start.is_portable and not self.config.is_iterable
         progress = self.progress._replace(batches=batches + 1, high=high, padded=padded + 1)
         self._history.append(progress)
         return progress
@@ -136,7 +136,7 @@ class EpochRun(Plan):
     def rewind_targets(self) -> list[WorkerState | None]:
         """None for a stream that has just raised: it has read no further, and a replay might not raise."""
         pairs = zip(self.received.workers, self.progress.workers, strict=True)
-        return [None if self.config.is_stream and now is not before else now for now, before in pairs]
+        return [None if self.config.is_iterable and now is not before else now for now, before in pairs]
 
     def checkpoint(self, lag: int) -> Checkpoint:
         return self.start._replace(progress=self._ago(lag), generators=self.config.source.generator_states())
@@ -341,7 +341,7 @@ class MapStyleRun(EpochRun):
         )
 
 
-class StreamRun(EpochRun):
+class IterableRun(EpochRun):
     """A pass over an iterable dataset. A result's position is its worker's state after it.
 
     Workers take turns, as in torch. In free order, the one with the least in flight is next.

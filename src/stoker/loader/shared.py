@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from stoker.diagnostics.monitor import Monitor, Recording
 from stoker.engine.backend import Backend
 from stoker.loader.autoscaler import Autoscaler
+from stoker.loader.chunk_run import ChunkRun
 from stoker.loader.config import Config
 from stoker.loader.position import Position
 from stoker.loader.statistics import StatsCollector
 from stoker.loader.steps import DrawHistory
-from stoker.loader.stream_run import ChunkRun
 from stoker.loader.uneven.flag import PaddingFlag
 from stoker.resources import DROP_SECONDS, Closable, Deadline, Finalizer, Resources, ThreadPool
 

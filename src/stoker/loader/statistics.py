@@ -66,7 +66,7 @@ class StatsCollector(ConsumerCounters):
             config.concurrency,
             has_threads=config.uses_threads,
             is_persistent=config.persistent,
-            is_stream=config.is_stream,
+            is_stream=config.is_iterable or config.stream is not None,
             is_bound=config.pins_batches,
             is_auto=config.is_auto,
             can_be_auto=config.can_be_auto,
@@ -178,13 +178,13 @@ class StatsCollector(ConsumerCounters):
     def _add_slow(self, result: Result, run: EpochRun, seconds: float, slot: int) -> None:
         config, key, place = run.config, run.key(result), ""
         indices: Any
-        if config.is_stream:
+        if config.is_iterable:
             first = key[0] * (config.batch_size or 1)
             indices = range(first, first + result.timings[0])
             place = f"worker {result.worker}'s stream" if config.workers > 1 else "the stream"
         else:
             indices = as_list(key[1], config.source.is_batched)
-        is_first = slot <= 0 and key[0] < (1 if config.is_stream else max(1, self._counts.count))
+        is_first = slot <= 0 and key[0] < (1 if config.is_iterable else max(1, self._counts.count))
         is_batch = slot == WHOLE_BATCH and len(indices) != 1
         index = tuple(indices) if is_batch else indices[slot]
         self._slowest.add(
@@ -195,7 +195,7 @@ class StatsCollector(ConsumerCounters):
 
     def _compare(self, result: Result, run: EpochRun, readings: ProbeReadings) -> None:
         config, index = run.config, None
-        if not config.is_stream:
+        if not config.is_iterable:
             index = canonical(as_list(run.key(result)[1], config.source.is_batched)[-1:])
         for finding in self._comparison.add(Origin(run.epoch, result.worker, index), readings):
             if finding.kind not in self._findings:

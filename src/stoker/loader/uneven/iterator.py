@@ -180,7 +180,7 @@ class EvenIterator(LoaderIterator):
 
 def _keeps_place(config: Config) -> bool:
     """The next pass would go on with what this one leaves unread, and so be as short as that."""
-    if not config.is_stream:
+    if not config.is_iterable:
         return config.source.is_stateful and not config.source.is_indexed
     outlives_pass = config.persistent or not config.uses_processes
     return outlives_pass and config.is_stateful and not hugging_face.is_stream(config.dataset)

@@ -152,7 +152,10 @@ def pack_tokens(records: list[dict]):
 
 
 def tokenize(records: list[dict]):
-    return stoker.pack(encode([record["text"] for record in records]), LENGTH, separator=END, pad=PAD)
+    """In calls of 32 texts, the size at which the tokenizer alone is fastest."""
+    texts = [record["text"] for record in records]
+    ids = [each for first in range(0, len(texts), 32) for each in encode(texts[first : first + 32])]
+    return stoker.pack(ids, LENGTH, separator=END, pad=PAD)
 
 
 def augment(record: dict) -> tuple[torch.Tensor, int]:

@@ -19,6 +19,7 @@ from stoker.stream.layout import CutSource
 from stoker.stream.reading import Chunk, Feed, Reads
 
 _MOST_WINDOWS, _MOST_BYTES = 64, 1 << 30  # ahead, for batches that span many windows
+_SPARE_PIECES = 2
 _EMPTY_CHUNKS = 256  # in a row, over more than a whole pass, after which an endless source counts as empty
 
 
@@ -83,10 +84,10 @@ class _TrackReader:
         return (0 if places[0] else self._taken) if len(places) else None
 
     def want(self, count: int) -> None:
-        """Have about that many chunks read. A remote track opens one more piece, which starts to fetch."""
-        place, has_spare = 0, not self.source.source.is_remote
-        while (count > 0 or not has_spare) and (place < len(self.feeds) or self._open_piece()):
-            feed, has_spare = self.feeds[place], has_spare or count <= 0
+        """Have about that many chunks read. A remote track opens more pieces, which start to fetch."""
+        place, spare = 0, _SPARE_PIECES if self.source.source.is_remote else 0
+        while (count > 0 or spare) and (place < len(self.feeds) or self._open_piece()):
+            feed, spare = self.feeds[place], spare - (count <= 0)
             feed.wanted = max(feed.wanted, feed.taken + count)
             self._owner.open.reads.want(feed)
             place, count = place + 1, count - feed.expected

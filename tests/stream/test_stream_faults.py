@@ -7,13 +7,16 @@ import time
 from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
+import torch
 
 import stoker
 from stoker.loader.shared import LoaderState
 from support.matrix import sampled
 from support.resizing import RandomAutoscaler
 from support.streams import FORMATS, corpus, flat, ids, loader, noisy, uneven_ids
+from support.torch_oracle import assert_same
 
 
 class Once:
@@ -84,6 +87,17 @@ def test_a_bad_sample_still_counts_in_the_position(workers, transform, on_error)
     assert list(map(set, found)) == [set(batch) - {7, 107} for batch in whole]
     assert len(flat(found)) == (198 if on_error == "skip" else 200)
     assert [bad.index.startswith("a sample from indices") for bad in resumed.errors] == [True, True]
+
+
+def large(number):
+    return np.full(20_000, refuse_7(number)), number
+
+
+@sampled(workers=[0, 1], on_error=["skip", "replace"], pairs=True)
+def test_large_samples_are_collated_around_bad_ones(workers, on_error):
+    stream = stoker.Stream(range(200), transform=large)
+    expected = map(torch.utils.data.default_collate, loader(stream, on_error=on_error))
+    assert_same(list(stoker.DataLoader(stream, 4, num_workers=workers, on_error=on_error)), list(expected))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

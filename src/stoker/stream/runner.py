@@ -69,7 +69,7 @@ class ChunkRunner(LoaderRunner):
             return worker.read(task)
         if isinstance(task, ChunkTask):
             return worker.process(task)
-        good = worker.transform(task, self.epoch.epoch)
+        good = worker.transform(task, self.epoch.epoch, self.collator if self.has_stock_collate else None)
         self._count = len(good)
         if not good and (self.config.replicas > 1 or self.config.on_error == "replace"):
             raise refusal(worker.bad[-1].failure.rebuild(), "the whole batch is bad, and cannot be left out")

@@ -10,6 +10,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from stoker.call_context import Context, this_thread
+from stoker.collate.collator import Collator
+from stoker.collate.columns import writer_for
 from stoker.engine.failure import Failure, text_of
 from stoker.engine.status import Phase, WorkerStatus
 from stoker.errors import NotCacheable, WorkerDied
@@ -83,13 +85,17 @@ class StreamWorker:
         result: ChunkResult = self._call(Context(key, source_pass, 0), self._process, task)
         return result
 
-    def transform(self, task: BatchTask, epoch: int) -> list[Any]:
-        """The batch's samples. With "skip" there may be fewer, and with "replace" some come twice."""
+    def transform(self, task: BatchTask, epoch: int, collator: Collator | None = None) -> list[Any]:
+        """The batch's samples. With "skip" there may be fewer, and with "replace" some come twice.
+
+        With the `collator` that will get them, large samples are written into their batch as they are made.
+        """
         chosen, self.bad = task.samples, []
         starts = [0] * len(chosen) if isinstance(chosen, list) else [0, *accumulate(chosen.sizes)]
         if not self._stream.transforms:
             return [samples.decode(chosen, slot, starts[slot]) for slot in range(len(task.refs))]
-        good, fatal = {}, dict(task.fatal)
+        good: dict[int, Any] = {}
+        fatal, writer = dict(task.fatal), None
         for slot, (name, *_) in enumerate(task.refs):
             self._status.sample(slot)
             record = None
@@ -102,7 +108,9 @@ class StreamWorker:
                     key = (self._stream.seed, name, *task.key, task.partitions[slot], task.indices[slot])
                     sample = samples.copied(sample) if isinstance(chosen, list) else sample
                     sample = self._call(Context(key, epoch, task.number), function, sample)
-                good[slot] = sample
+                if collator and not good:
+                    writer = writer_for(sample, len(task.refs) - slot, collator)
+                good[slot] = writer.write(sample) if writer else sample
             except Exception as error:
                 place = describe(self._stream, task, slot) + (f", {record}" if type(record) is str else "")
                 self.bad.append(self._skipped(error, place))

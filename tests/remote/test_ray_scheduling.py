@@ -42,7 +42,7 @@ def test_it_adds_actors_as_far_as_the_cluster_has_room(nodes):
 @pytest.mark.full
 def test_a_retired_actor_ends_and_its_work_is_redone(cluster, monkeypatch):
     scaler, others = RandomAutoscaler(0, chance=0), len(live_actors())
-    monkeypatch.setattr(LoaderState, "autoscaler", lambda _: scaler)
+    monkeypatch.setattr(LoaderState, "autoscaler", lambda *_: scaler)
     scaler.count, found = 2, []
     with build(0.01, num_workers="auto", executor=cluster) as loader:
         batches = iter(loader)

@@ -94,7 +94,7 @@ def test_an_added_worker_has_the_dataset_as_the_first_had_it(method):
 @pytest.mark.fork
 def test_no_batch_waits_for_a_worker_that_is_starting(monkeypatch):
     scaler, may_start = RandomAutoscaler(0, chance=0), multiprocessing.Event()
-    monkeypatch.setattr(LoaderState, "autoscaler", lambda _: scaler)
+    monkeypatch.setattr(LoaderState, "autoscaler", lambda *_: scaler)
     scaler.count = 1
     with auto(Reads(seconds=1e-3), None, worker_init_fn=lambda worker: worker and may_start.wait()) as loader:
         rows, scaler.count = iter(loader), 3

@@ -64,7 +64,7 @@ def schedule(monkeypatch):
             monkeypatch.setattr(
                 Backend, "start", lambda _, job, count, __: ScriptedExecutor(job, count, script)
             )
-        monkeypatch.setattr(LoaderState, "autoscaler", lambda _: scaler)
+        monkeypatch.setattr(LoaderState, "autoscaler", lambda *_: scaler)
         return scaler
 
     return use

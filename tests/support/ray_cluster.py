@@ -21,7 +21,8 @@ _NODES = """
 import json, sys
 from ray.cluster_utils import Cluster
 head = {"include_dashboard": False, "_system_config": {"enable_worker_prestart": False}}
-head["_system_config"] |= {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+# Checks begin after Ray's usual delay, or a node that starts slowly on a busy machine would count as dead.
+head["_system_config"] |= {"health_check_period_ms": 500}
 cluster = Cluster()
 for line in sys.stdin:
     node = cluster.add_node(**json.loads(line), **({} if cluster.head_node else head))

@@ -307,7 +307,7 @@ def _as_tokens(values: Any, copy: bool, name: str, number: int) -> Tokens:
     kind = array.dtype.kind
     if kind not in "iu" and len(array):  # an empty array is of floats by default
         raise _not_tokens(name, number, f"an array of {array.dtype}")
-    if kind == "u" and array.itemsize == 8 and array.max(initial=0) > LARGEST:
+    if kind == "u" and array.itemsize == 8 and int(array.max(initial=0)) > LARGEST:
         raise _not_tokens(name, number, f"the value {array.max()}")
     return array.copy() if copy else array
 

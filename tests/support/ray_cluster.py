@@ -21,8 +21,7 @@ _NODES = """
 import json, sys
 from ray.cluster_utils import Cluster
 head = {"include_dashboard": False, "_system_config": {"enable_worker_prestart": False}}
-# Checks begin after Ray's usual delay, or a node that starts slowly on a busy machine would count as dead.
-head["_system_config"] |= {"health_check_period_ms": 500}
+head["_system_config"] |= {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 cluster = Cluster()
 for line in sys.stdin:
     node = cluster.add_node(**json.loads(line), **({} if cluster.head_node else head))

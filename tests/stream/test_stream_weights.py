@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 
 import stoker
+from stoker.loader import internals
 from support.matrix import sampled
 from support.streams import FORMATS, corpus, flat, ids, loader, ranks, steps
 
@@ -143,3 +144,12 @@ def test_an_epoch_goes_on_with_the_chunks_of_the_one_before(tmp_path, kind, opti
     once = loader(make(Logged(tmp_path / "once"), num_samples=1200))
     assert flat(found) == flat(once)
     assert (tmp_path / "calls").stat().st_size < (tmp_path / "once").stat().st_size + 12 * 16
+
+
+def test_a_batch_that_a_framework_gives_back_after_leaving_comes_again():
+    make = partial(stoker.Stream, range(400), num_samples=10**6, chunk_bytes=64)
+    left, found = loader(make(), 24), []
+    for _ in range(12):
+        found += list(islice(left, 3))[:2]
+        assert internals.give_back(left, 1)
+    assert found == list(islice(loader(make(), 24), 24))

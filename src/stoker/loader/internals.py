@@ -122,6 +122,7 @@ def give_back(loader: DataLoader[Any], batches: int) -> bool:
     if run.is_finished or run.failed or run.progress.batches - batches < run.start.progress.batches:
         return False
     run.progress = run.checkpoint(batches).progress
+    run.open_chunks = None  # if the pass was left already, they are past those batches
     return True
 
 

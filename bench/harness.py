@@ -96,6 +96,10 @@ class MeasurementFailed(RuntimeError):
     """The process of a measurement raised, died or ran out of time."""
 
 
+class MeasurementTimedOut(MeasurementFailed):
+    """The process of a measurement ran out of time."""
+
+
 def in_fresh_process(function: Callable[..., Any], *args: Any, timeout: float = 120.0) -> Any:
     """`function(*args)`, in a process that has done nothing but import torch.
 
@@ -110,7 +114,7 @@ def in_fresh_process(function: Callable[..., Any], *args: Any, timeout: float = 
     what = f"{function.__name__}{args}"
     try:
         if not wait([receiver, process.sentinel], timeout):
-            raise MeasurementFailed(f"{what} took more than {timeout:g} s")
+            raise MeasurementTimedOut(f"{what} took more than {timeout:g} s")
         try:
             succeeded, value = receiver.recv() if receiver.poll() else (False, "its process died")
         except EOFError:

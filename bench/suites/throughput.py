@@ -6,18 +6,30 @@ import gc
 import json
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 from bench.contenders import PEERS, import_library, run_loader, settings_for_computing, settings_for_waiting
-from bench.harness import Options, Table, cell, in_fresh_process, interleave, progress, times, with_spread
+from bench.harness import (
+    MeasurementFailed,
+    MeasurementTimedOut,
+    Options,
+    Table,
+    cell,
+    in_fresh_process,
+    progress,
+    times,
+    with_spread,
+)
 from bench.measure import QUICK, Budget, Run, consume
 from bench.workloads import CORES, WORKLOADS
 
 TITLE = "Samples a second"
 PEER_SETTINGS = Path(__file__).parent.parent / "peer_settings.json"
 CLOSE_BEHIND = 0.8  # whatever is slower than this share of the fastest is not measured again
+RUN_TIMEOUT = 60.0  # the longest budget is 15 s, and many workers may take as long again to start and stop
+SEARCH_TIMEOUT = 180.0
 WORKERS_A_TRIAL = (
     8  # more of them take longer over their first batches, so their trial is longer in proportion
 )
@@ -71,6 +83,21 @@ CASES = [
 ]
 
 
+@dataclass
+class Outcome:
+    """A loader's finished runs, and what kept it from more."""
+
+    runs: list[Run] = field(default_factory=list)
+    failure: str = ""
+
+    @property
+    def rates(self) -> list[float]:
+        return [run.rate for run in self.runs]
+
+    def __str__(self) -> str:
+        return ", then ".join(filter(None, [self.runs and with_spread(self.rates), self.failure]))
+
+
 def trial_rate(loader: Iterable, seconds: float) -> float:
     """A rough rate from the start of one epoch. Workers deliver in bursts, so take it at a burst's end."""
     start, samples, best = time.perf_counter(), 0, 0.0
@@ -118,64 +145,82 @@ def search(library: str, case: Case, seconds: float) -> dict:
 
 
 def best_settings(case: Case, options: Options) -> dict[str, dict]:
-    """As the latest search on as many cores stored them. On another kind of machine, search again."""
+    """As the latest search on as many cores stored them. On another kind of machine, search again.
+
+    A peer whose search fails is left out, and is searched for again the next time.
+    """
     by_cores = json.loads(PEER_SETTINGS.read_text())
-    known = by_cores.setdefault(f"{CORES} cores", {})
-    if options.search or case.name not in known:
-        progress(f"{case.name}: searching for the peers' best settings")
-        seconds = 0.2 if options.quick else 0.7
-        known[case.name] = {peer: in_fresh_process(search, peer, case, seconds) for peer in PEERS}
-        if not options.quick:
-            PEER_SETTINGS.write_text(json.dumps(by_cores, indent=1) + "\n")
-    return known[case.name]
+    known = by_cores.setdefault(f"{CORES} cores", {}).setdefault(case.name, {})
+    seconds = 0.2 if options.quick else 0.7
+    for peer in PEERS:
+        if options.search or peer not in known:
+            progress(f"{case.name}: searching for {peer}'s best settings")
+            try:
+                known[peer] = in_fresh_process(search, peer, case, seconds, timeout=SEARCH_TIMEOUT)
+            except MeasurementFailed as error:
+                progress(str(error))
+                known.pop(peer, None)
+            if not options.quick:
+                PEER_SETTINGS.write_text(json.dumps(by_cores, indent=1) + "\n")
+    return {peer: known[peer] for peer in PEERS if peer in known}
 
 
-def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, list[Run]]:
+def add_run(outcome: Outcome, library: str, case: Case, settings: dict, options: Options) -> None:
+    """A peer that fails is not run again. Stoker's failure fails the suite."""
+    if outcome.failure:
+        return
+    arguments = (library, case.workload, settings, case.budget(options), case.size)
+    try:
+        outcome.runs.append(in_fresh_process(run_loader, *arguments, timeout=RUN_TIMEOUT))
+    except MeasurementFailed as error:
+        if library == "Stoker":
+            raise
+        progress(str(error))
+        outcome.failure = "timed out" if isinstance(error, MeasurementTimedOut) else "failed"
+    else:
+        progress(f"  {library}: {cell(outcome.rates[-1])}")  # a suite that is stopped leaves these
+
+
+def measure(case: Case, settings: dict[str, dict], options: Options) -> dict[str, Outcome]:
     progress(f"{case.name}: measuring")
-    budget = case.budget(options)
-    calls = {
-        name: (run_loader, name, case.workload, chosen, budget, case.size)
-        for name, chosen in settings.items()
-    }
-    runs = interleave(calls, 1)
-    fastest = max((runs[peer][0].rate for peer in PEERS if peer in runs), default=0)
+    names = ("Stoker",) if options.stoker_only else ("Stoker", *PEERS)
+    outcomes = {name: Outcome(failure="" if name in settings else "search failed") for name in names}
+    for name, chosen in settings.items():
+        add_run(outcomes[name], name, case, chosen, options)
+    first = {name: outcome.rates[0] for name, outcome in outcomes.items() if outcome.runs}
+    fastest = max((first[peer] for peer in PEERS if peer in first), default=0)
     # Waiting hardly depends on the machine's speed, so fewer runs settle it.
     least = fastest if case.reads else CLOSE_BEHIND * fastest
     repeats = min(options.repeats, 2) if case.reads else options.repeats
-    close = [name for name in calls if name == "Stoker" or runs[name][0].rate >= least]
-    for name, more in interleave({name: calls[name] for name in close}, repeats - 1).items():
-        runs[name] += more
-    return runs
+    close = [name for name in first if name == "Stoker" or first[name] >= least]
+    for name in close * (repeats - 1):  # in turns, so that drift falls on all alike
+        add_run(outcomes[name], name, case, settings[name], options)
+    return outcomes
 
 
-def summary_row(case: Case, runs: dict[str, list[Run]]) -> dict:
-    rates = {name: [run.rate for run in repeats] for name, repeats in runs.items()}
-    medians = {name: median(values) for name, values in rates.items()}
-    row = {"workload": case.name, **{name: with_spread(values) for name, values in rates.items()}}
-    if peers := [medians[peer] for peer in PEERS if peer in medians]:
-        row["ratio"] = times(medians["Stoker"] / max(peers))
+def summary_row(case: Case, outcomes: dict[str, Outcome]) -> dict:
+    rates = {name: outcome.rates for name, outcome in outcomes.items() if outcome.runs}
+    row = {"workload": case.name, **{name: str(outcome) for name, outcome in outcomes.items()}}
+    if peers := [median(rates[peer]) for peer in PEERS if peer in rates]:
+        row["ratio"] = times(median(rates["Stoker"]) / max(peers))
     return row | {"_rates": rates}
 
 
 def detail_row(label: str, settings: dict, runs: list[Run]) -> dict:
-    return {
-        "workload: loader": label,
-        "settings": described(settings),
+    row = {"workload: loader": label, "settings": described(settings)}
+    if not runs:
+        return row
+    return row | {
         "first batch, ms": median(run.first_batch for run in runs) * 1e3,
         "peak memory, MB": median(run.megabytes for run in runs),
     }
 
 
-def default_read_ahead(ours: list[Run], options: Options) -> Table:
+def default_read_ahead(ours: Outcome, options: Options) -> Table:
     """Deep read-ahead hides stragglers for any loader, but torch has it only for those who know to ask."""
-    call = (
-        run_loader,
-        "torch",
-        STRAGGLERS.workload,
-        {"num_workers": STRAGGLERS.reads},
-        STRAGGLERS.budget(options),
-    )
-    row = summary_row(STRAGGLERS, {"Stoker": ours, **interleave({"torch": call}, 1)})
+    theirs = Outcome()
+    add_run(theirs, "torch", STRAGGLERS, {"num_workers": STRAGGLERS.reads}, options)
+    row = summary_row(STRAGGLERS, {"Stoker": ours, "torch": theirs})
     return Table("Samples a second among stragglers, beside torch with its default `prefetch_factor`", [row])
 
 
@@ -184,9 +229,10 @@ def run(options: Options) -> Iterator[Table]:
     for case in CASES:
         if options.wants(case.workload):
             settings = {"Stoker": case.stoker} | ({} if options.stoker_only else best_settings(case, options))
-            runs = measured[case.name] = measure(case, settings, options)
-            summary.append(summary_row(case, runs))
-            details += [detail_row(f"{case.name}: {name}", settings[name], runs[name]) for name in runs]
+            outcomes = measured[case.name] = measure(case, settings, options)
+            summary.append(summary_row(case, outcomes))
+            for name, chosen in settings.items():
+                details.append(detail_row(f"{case.name}: {name}", chosen, outcomes[name].runs))
     yield Table(
         TITLE,
         summary,

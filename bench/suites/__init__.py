@@ -25,6 +25,7 @@ SECTIONS = {
     "Between epochs, and the number of workers": ("scheduling",),
     "The cache": ("cache", "shared_list"),
     "Streams from files": ("streams",),
+    "Batches by length": ("buckets",),
     "Python calls": ("calls",),
     "Size and time": ("scaling", "resume"),
     "Other libraries' datasets": ("libraries",),

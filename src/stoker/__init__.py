@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stoker.files.api import Files
     from stoker.loader.data_loader import DataLoader
     from stoker.pipeline.api import Pipeline, prefetch
+    from stoker.sampling.bucket_sampler import BucketSampler
     from stoker.sampling.mixture import ConcatIndices, MixtureSampler
     from stoker.sampling.samplers import DistributedSampler
     from stoker.stream.api import Stream
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BucketSampler",
     "Cache",
     "ConcatIndices",
     "DataLoader",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "BucketSampler": "sampling.bucket_sampler",
     "Cache": "cache.api",
     "ConcatIndices": "sampling.mixture",
     "DataLoader": "loader.data_loader",

@@ -27,6 +27,11 @@ PORTABLE = {
         Noisy(SIZE), 2, sampler=stoker.MixtureSampler([40, 8], [1, 1]), seed=0
     ),
     "auto": lambda: dealt(num_workers="auto", prefetch_next_epoch=True),
+    "buckets": lambda: stoker.DataLoader(
+        Noisy(SIZE),
+        batch_sampler=stoker.BucketSampler(range(SIZE), 200 // dist.get_world_size()),
+        num_workers="auto",
+    ),
     "peers": lambda: stoker.DataLoader(Noisy(SIZE), 2, shuffle=True, seed=0),
 }
 PER_RANK = {

@@ -75,7 +75,7 @@ MISFITS = {
     ),
     "rank differs (saved: 0, present: 1)": (sampler(TORCHS, range(7), 2, 0), sampler(TORCHS, range(7), 2, 1)),
     "size differs (saved: 2, present: 1)": (sampler(TORCHS, range(7), 2, 0), sampler(TORCHS, range(7), 1, 0)),
-    "weights differs (saved: '0.5, 0.5": (sampler(MIXTURE, [3, 4], [1, 1]), sampler(MIXTURE, [3, 4], [1, 3])),
+    "sizes differs (saved: '3, 4": (sampler(MIXTURE, [3, 4], [1, 1]), sampler(MIXTURE, [4, 3], [1, 3])),
     "sampler seed differs (saved: 0, present: 1)": (
         sampler(stoker.DistributedSampler, range(7)),
         sampler(stoker.DistributedSampler, range(7), seed=1),

@@ -10,7 +10,7 @@ from support.resuming import indices
 from support.torchrun import torchrun
 
 pytestmark = pytest.mark.timeout(300)
-PORTABLE = ["seeded", "mixture", "auto", "peers"]
+PORTABLE = ["seeded", "mixture", "auto", "buckets", "peers"]
 PER_RANK = ["unseeded", "skipping", "torch's", "own shuffle", "own draws", "stream"]
 launch = partial(torchrun, Path(__file__).with_name("ranks_script.py"))
 
@@ -61,7 +61,7 @@ def test_another_ranks_stream_is_refused(saved):
 @pytest.mark.parametrize("world", [3, pytest.param(1, marks=pytest.mark.full)])
 def test_another_world_size(saved, folder, world):
     reports = launch("resume", folder, world)
-    for name in ("seeded", "mixture", "auto"):
+    for name in ("seeded", "mixture", "auto", "buckets"):
         owed = [index for report in saved for index in indices(report[name]["after"])]
         assert sorted(index for report in reports for index in indices(report[name])) == sorted(owed)
     assert all(report["peers"] == saved[0]["peers"]["after"] for report in reports)

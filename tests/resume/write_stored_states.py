@@ -47,6 +47,25 @@ class Holding(Case):
         return stoker.DataLoader(self.data(self.size), BATCH, seed=seed, **self.options)
 
 
+class Changed(Case):
+    """`data` makes the samplers' arguments from a number. It has loaded the state of another such loader."""
+
+    def loader(self, entropy=0):
+        earlier, loader = (stoker.DataLoader(Noisy(self.size), seed=5, **self.data(n)) for n in (1, 2))
+        next(iter(earlier))
+        loader.load_state_dict(earlier.state_dict())
+        return loader
+
+
+def buckets(world):
+    lengths = [1 + index * 37 % 101 / 7 for index in range(300)]
+    return {"batch_sampler": stoker.BucketSampler(lengths, 400 / world, num_replicas=world, rank=world - 1)}
+
+
+def mixture(weight):
+    return {"sampler": stoker.MixtureSampler([20, 7, 3], [weight, 1, 1]), "batch_size": 4}
+
+
 # The loader, and the step among its checkpoints.
 KINDS = {
     "seeded-shuffle": (Case("map", "shuffle", size=70, options={"batch_size": 24}), 2),
@@ -68,6 +87,8 @@ KINDS = {
     "private-generators": (Holding(KeepsGenerators, randomness="neither", options={"num_workers": 1}), 2),
     "seeded-private-generators": (Holding(KeepsGenerators), 2),
     "stream-that-shuffles-first": (Holding(ShufflesFirst, size=11), 4),
+    "buckets-with-another-budget": (Changed(buckets, size=300), 3),
+    "mixture-with-other-weights": (Changed(mixture, "mixture", size=30), 3),
 }
 
 if __name__ == "__main__":

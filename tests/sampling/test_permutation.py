@@ -36,7 +36,7 @@ def table(rows, columns, size):
 
 
 def documented(size, key, position):
-    """The algorithm as docs/samplers.md gives it, in Python's own integers."""
+    """The algorithm as docs/format.md gives it, in Python's own integers."""
     text = ",".join(f"{part:x}" for part in key).encode()
     folded = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
     first, second = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB

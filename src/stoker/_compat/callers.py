@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from types import FrameType
+from typing import Any
 
 
 def is_deterministic_engine_calling() -> bool:
@@ -49,6 +50,16 @@ def is_accelerate_sharding() -> bool:
     """Whether Accelerate is reading an iterable dataset in order to share it out among the ranks."""
     reader = type(_calling_object("accelerate.data_loader", "__iter__"))
     return any(each.__name__ in ("DataLoaderDispatcher", "IterableDatasetShard") for each in reader.__mro__)
+
+
+def accelerate_dealer() -> tuple[int, int] | None:
+    """If Accelerate calls the method that calls this to deal a batch sampler out: its rank and world size."""
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") != "accelerate.data_loader":
+        return None
+    caller: Any = frame.f_locals.get("self")
+    is_dealer = isinstance(caller, frame.f_globals["BatchSamplerShard"])
+    return (caller.process_index, caller.num_processes) if is_dealer else None
 
 
 def is_lightning_loading() -> bool:

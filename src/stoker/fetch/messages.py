@@ -89,7 +89,7 @@ class EpochConfig(NamedTuple):
     state: WorkerState
     is_resumed: bool  # the dataset does not hold that state, even if the worker is not new
     strict: bool = True
-    substitutes: Shard | None = None  # this rank's epoch, for on_error="replace"
+    substitutes: Shard | tuple[()] | None = None  # see `IndexSource.substitutes`
     is_replacement: bool = False
     rewind_to: WorkerState | None = None  # what the trainer received of the pass before, which it left
     is_rewind: bool = False  # nothing will be loaded, so a replay need not match

@@ -32,7 +32,8 @@ from stoker.integrations.accelerate_loader import DispatchedLoader, PreparedLoad
 from stoker.integrations.accelerate_metrics import gather_for_metrics
 from stoker.loader import drawn_seed, internals
 from stoker.loader.data_loader import DataLoader, state_of
-from stoker.sampling.samplers import DistributedSampler, GatheredBatches, SeededShuffle
+from stoker.sampling.bucket_sampler import BucketSampler
+from stoker.sampling.samplers import DistributedSampler, GatheredBatches, LateShard, SeededShuffle
 from stoker.sampling.source import IndexSource
 
 __all__ = ["PreparedLoader", "prepare"]
@@ -71,16 +72,19 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any], *, strict: bool =
     compat.check_names()
     stand_in = object.__new__(torch.utils.data.DataLoader)  # Stoker's own refuses to be copied
     vars(stand_in).update(vars(loader))
+    if isinstance(sharded := loaders.self_sharding(loader), BucketSampler):
+        # Only the wrapper's ranks are needed, and an older Accelerate refuses batches without a fixed size.
+        vars(stand_in)["batch_sampler"] = BatchSampler((), accelerator.num_processes, drop_last=False)
     with dispatch_off(accelerator, has_own_share):
         wrapper = accelerator.prepare_data_loader(stand_in)
     parts = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
     is_changed = is_sharded and not isinstance(wrapper, DataLoaderDispatcher)
     changes = {name: getattr(wrapper, name) for name in parts} if is_changed else {}
-    if is_read_in_chunks(loader.dataset):
-        follow_sharding(loader.dataset, wrapper)
-        warn_of_data_seed(loader.dataset, accelerator)
-        if wrapper.batch_size != loader.batch_size:  # by split_batches
-            changes = {"batch_size": wrapper.batch_size, "batch_sampler": wrapper.batch_sampler}
+    if sharded is not None:
+        follow_sharding(sharded, wrapper)
+        warn_of_data_seed(sharded, accelerator)
+    if is_read_in_chunks(loader.dataset) and wrapper.batch_size != loader.batch_size:  # by split_batches
+        changes = {"batch_size": wrapper.batch_size, "batch_sampler": wrapper.batch_sampler}
     prepared = take_over(accelerator, wrapper, loaders.copy_with(loader, **changes))
     prepared.strict = strict
     state_of(loader).padding = prepared.padding_flag
@@ -101,7 +105,7 @@ def dispatch_off(accelerator: Accelerator, has_own_share: bool) -> Iterator[None
     before = config.dispatch_batches
     if has_own_share and before:
         raise ValueError(
-            "With a stoker.Stream or with uneven=, each rank loads its own share, and with "
+            "With a stoker.Stream, a BucketSampler or uneven=, each rank loads its own share, and with "
             "dispatch_batches=True the first loads for all: leave out dispatch_batches"
         )
     config.dispatch_batches = False if has_own_share else before
@@ -111,20 +115,25 @@ def dispatch_off(accelerator: Accelerator, has_own_share: bool) -> Iterator[None
         config.dispatch_batches = before
 
 
-def follow_sharding(stream: Any, wrapper: Any) -> None:
-    """Have a `Stream` shard itself among the ranks that Accelerate's wrapper would deal it out to."""
-    shard = wrapper.dataset
-    is_dealt = isinstance(shard, IterableDatasetShard)
+def follow_sharding(sharded: LateShard, wrapper: Any) -> None:
+    """Have it shard itself among the ranks that Accelerate's wrapper would deal the data out to."""
+    shard = wrapper.dataset if isinstance(wrapper.dataset, IterableDataset) else wrapper.batch_sampler
+    is_dealt = isinstance(shard, IterableDatasetShard | BatchSamplerShard)
+    if is_dealt and shard.split_batches and isinstance(sharded, BucketSampler):
+        raise ValueError(
+            "A BucketSampler's budget is that of one rank, and split_batches=True would share each batch "
+            "out: leave out split_batches, and divide the budget by the number of ranks"
+        )
     ranks = {"rank": shard.process_index, "num_replicas": shard.num_processes} if is_dealt else None
-    loaders.shard_stream(stream, ranks)
+    loaders.shard_like(sharded, ranks)
 
 
-def warn_of_data_seed(stream: Any, accelerator: Accelerator) -> None:
-    data_seed = accelerator.dataloader_config.data_seed
-    if stream.shuffle and data_seed not in (None, stream.seed):
+def warn_of_data_seed(sharded: Any, accelerator: Accelerator) -> None:
+    data_seed, name = accelerator.dataloader_config.data_seed, type(sharded).__name__
+    if sharded.shuffle and data_seed not in (None, sharded.seed):
         warn_user(
-            f"data_seed={data_seed} has no effect on a stoker.Stream, whose order follows its own "
-            f"seed={stream.seed}. Pass seed={data_seed} to the Stream."
+            f"data_seed={data_seed} has no effect on a stoker.{name}, whose order follows its own "
+            f"seed={sharded.seed}. Pass seed={data_seed} to the {name}."
         )
 
 
@@ -134,7 +143,9 @@ def take_over(accelerator: Accelerator, wrapper: Any, loader: DataLoader[Any]) -
     registered[:] = [other for other in registered if other is not wrapper]
     prepared: PreparedLoader
     drawn_seed.share(loader, "accelerate")
-    has_seeded_shuffle = bool(IndexSource(loader.sampler, loader.batch_sampler, None).seeded_shuffles)
+    has_seeded_shuffle = (
+        IndexSource(loader.sampler, loader.batch_sampler, None).find(SeededShuffle) is not None
+    )
     if isinstance(wrapper, DataLoaderDispatcher):
         if loaders.is_sharded(loader.sampler):
             raise ValueError("With dispatch_batches the first rank loads for all: use a sampler for one rank")

@@ -138,7 +138,8 @@ class PreparedLoader(WrapperHooks):
 
     def _next_pass(self) -> LoopPosition:
         # Accelerate counts only whole passes, so a seeded order would repeat after a break.
-        is_seeded = self.base_dataloader.seed is not None or is_read_in_chunks(self.base_dataloader.dataset)
+        loader = self.base_dataloader
+        is_seeded = loader.seed is not None or loaders.self_sharding(loader) is not None
         return LoopPosition(self.epoch + (self.last_event == "batch" and is_seeded))
 
     def _give_back(self) -> None:

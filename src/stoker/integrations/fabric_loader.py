@@ -46,7 +46,8 @@ def set_up(
     """`own` is Fabric's `setup_dataloaders`."""
     require_lightning(package)
     compat.check_names(package)
-    loaders.shard_stream(loader.dataset, getattr(fabric.strategy, "distributed_sampler_kwargs", None))
+    ranks = getattr(fabric.strategy, "distributed_sampler_kwargs", None)
+    loaders.shard_like(loaders.self_sharding(loader), ranks)
     shards = use_distributed_sampler and not (
         loaders.is_sharded(loader.sampler) or loaders.has_own_share(loader)
     )

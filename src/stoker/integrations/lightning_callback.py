@@ -119,7 +119,7 @@ class _Run:
             return prepare()
         from stoker.integrations import lightning_padding, loaders
 
-        loaders.shard_stream(given.dataset, self._trainer.distributed_sampler_kwargs)
+        loaders.shard_like(loaders.self_sharding(given), self._trainer.distributed_sampler_kwargs)
         is_ready = (loaders.is_sharded(given.sampler) or loaders.has_own_share(given)) and stage != "predict"
         loader = given if is_ready else loaders.repaired(prepare(), given)
         loaders.share_drawn_seed(loader, self._trainer.world_size)

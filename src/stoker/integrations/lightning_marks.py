@@ -98,6 +98,7 @@ class Marks:
         self._trainer = trainer
         self.recent: deque[Mark] = deque(maxlen=3)
         self.streams = Streams(trainer)
+        self._loaders = list(compat.training_loaders(trainer))  # until the next reload
         self._generators = TrainersGenerators(trainer.strategy.root_device)
         self._buffers: BufferCopier | None = None
         self._validation_loaders = ValidationMark({}, compat.reload_epochs(trainer)[1], False)
@@ -161,13 +162,21 @@ class Marks:
             if self._trainer.current_epoch == 0:
                 self._set_first_epoch()
             self.streams.before_first_open()
+            self._continue_mixtures()
             self._mark_before_opening()
+
+    def _continue_mixtures(self) -> None:
+        """A reload may change a mixture's weights, and must then give what a resume there would."""
+        earlier, self._loaders = self._loaders, list(compat.training_loaders(self._trainer))
+        for loader, replaced in zip(self._loaders, earlier, strict=False):
+            if isinstance(loader, DataLoader) and isinstance(replaced, DataLoader):
+                internals.mix_on_from(loader, replaced, self._trainer.current_epoch)
 
     def _set_first_epoch(self) -> None:
         """Lightning does so only after it has opened the loaders, which would then load their start again."""
         for loader in compat.training_loaders(self._trainer):
             if isinstance(loader, DataLoader):
-                for shuffle in IndexSource(loader.sampler, loader.batch_sampler, None).seeded_shuffles:
+                for shuffle in IndexSource(loader.sampler, loader.batch_sampler, None).counting:
                     shuffle.set_epoch(0)
 
     def _before_epoch(self) -> None:

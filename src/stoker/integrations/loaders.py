@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch.utils.data
 
@@ -13,7 +13,8 @@ from stoker._compat import datasets as hugging_face
 from stoker.checks import group_rank, is_read_in_chunks
 from stoker.loader import drawn_seed
 from stoker.loader.data_loader import DataLoader
-from stoker.sampling.samplers import DistributedSampler, IndexedSampler, SeededShuffle
+from stoker.sampling.bucket_sampler import BucketSampler
+from stoker.sampling.samplers import DistributedSampler, IndexedSampler, LateShard, SeededShuffle
 from stoker.sampling.source import IndexSource
 from stoker.state.user_states import takes_epoch
 
@@ -44,9 +45,16 @@ def is_sharded(sampler: object) -> bool:
     return isinstance(sampler, IndexedSampler) and sampler.num_replicas > 1
 
 
+def self_sharding(loader: Any) -> LateShard | None:
+    """Its `Stream` or `BucketSampler`."""
+    if is_read_in_chunks(loader.dataset):
+        return cast(LateShard, loader.dataset)
+    return IndexSource(loader.sampler, loader.batch_sampler, None).find(BucketSampler)
+
+
 def has_own_share(loader: Any) -> bool:
     """Whether it is known to give this rank's data alone, which a framework must not shard."""
-    if is_read_in_chunks(loader.dataset):
+    if self_sharding(loader) is not None:
         return True
     return loader.uneven is not None and is_own_share(loader.dataset, loader.sampler, loader.batch_sampler)
 
@@ -62,15 +70,15 @@ def is_own_share(dataset: Any, sampler: Any = None, batch_sampler: Any = None) -
     )
 
 
-def shard_stream(dataset: Any, sampler_arguments: Mapping[str, Any] | None) -> None:
-    """Have a `Stream` shard itself as the framework's `DistributedSampler` would, or else not at all.
+def shard_like(sharded: LateShard | None, sampler_arguments: Mapping[str, Any] | None) -> None:
+    """Have it shard itself as the framework's `DistributedSampler` would, or else not at all.
 
     That differs from the process group under tensor parallelism, and for a trainer on one rank of a group.
     """
-    if is_read_in_chunks(dataset):
+    if sharded is not None:
         given = sampler_arguments or {}
         shard = given.get("rank", 0), given.get("num_replicas", 1)
-        dataset.framework_shard = None if shard == (group_rank() or (0, 1)) else shard
+        sharded.framework_shard = None if shard == (group_rank() or (0, 1)) else shard
 
 
 def repaired(rebuilt: DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:

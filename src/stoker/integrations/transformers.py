@@ -31,7 +31,9 @@ from stoker.integrations.transformers_start import Shape
 from stoker.loader import drawn_seed, internals
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.options import AutoWorkers
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.samplers import SeededShuffle
+from stoker.sampling.source import IndexSource
 
 __all__ = ["StokerTrainerMixin"]
 
@@ -46,7 +48,7 @@ _FROM_TRAINER = (
     "persistent_workers",
     "in_order",
 )
-_ALLOWED = (*loaders.OPTIONS, "generator", "num_workers", "timeout")
+_ALLOWED = (*loaders.OPTIONS, "batch_sampler", "generator", "num_workers", "timeout")
 _FOR_EVALUATION = ("num_workers", "timeout", "executor", "max_buffer_bytes", "on_error", "max_errors")
 
 
@@ -56,8 +58,9 @@ class StokerTrainerMixin(compat.TrainerHooks):
     The batch size, workers, sampler and collator still come from the Trainer.
 
     Args:
-        stoker_options: Keyword arguments for `stoker.DataLoader`: Stoker's own, `generator`, `timeout` and
-            `num_workers`, for "auto". It may be a class attribute instead. Other arguments go to the Trainer.
+        stoker_options: Keyword arguments for `stoker.DataLoader`: Stoker's own, `generator`, `timeout`,
+            `num_workers` for "auto", and `batch_sampler` for a `BucketSampler`. It may be a class attribute
+            instead. Other arguments go to the Trainer.
 
     Attributes:
         stoker_loader: The loader of the latest `train()`, for its `stats()` and `errors`.
@@ -87,6 +90,12 @@ class StokerTrainerMixin(compat.TrainerHooks):
                 f"stoker_options cannot hold {', '.join(unknown)}. It takes {', '.join(_ALLOWED)}; "
                 "the batch size and the like come from TrainingArguments."
             )
+        if not isinstance(self.stoker_options.get("batch_sampler"), BucketSampler | None):
+            raise TypeError(
+                "The batch_sampler of stoker_options must be a stoker.BucketSampler. For another, override "
+                "get_train_dataloader, and return stoker.integrations.accelerate.prepare(self.accelerator, "
+                "loader) from it."
+            )
         compat.check_names()
         accelerate_private.check_names()
         super().__init__(*args, **kwargs)
@@ -102,11 +111,13 @@ class StokerTrainerMixin(compat.TrainerHooks):
 
     def get_train_dataloader(self) -> Any:
         """The Trainer's own, with its columns, sampler and sharding, on Stoker's engine."""
-        is_stream = is_read_in_chunks(self.train_dataset)
+        is_stream, buckets = is_read_in_chunks(self.train_dataset), self.stoker_options.get("batch_sampler")
         has_own_share = is_stream or (
             bool(self.stoker_options.get("uneven")) and loaders.is_own_share(self.train_dataset)
         )
-        with accelerate.dispatch_off(self.accelerator, has_own_share):
+        if buckets is not None:
+            _check_suits_buckets(self.train_dataset, self.args)
+        with accelerate.dispatch_off(self.accelerator, has_own_share or buckets is not None):
             wrapper: Any = super().get_train_dataloader()
         if isinstance(wrapper, PreparedLoader):
             return wrapper
@@ -129,9 +140,14 @@ class StokerTrainerMixin(compat.TrainerHooks):
                 occasion = "transformers" if self.is_in_train else "transformers, idle"
                 drawn = drawn_seed.draw(options["generator"])
                 options["seed"] = drawn_seed.of_first_rank(drawn, wrapper.dataset, occasion)
-            if options.get("seed") is not None:
-                _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
-            options["batch_sampler"] = wrapper.batch_sampler
+            if buckets is not None:
+                accelerate.follow_sharding(buckets, wrapper)
+                accelerate.warn_of_data_seed(buckets, self.accelerator)
+            else:
+                _check_not_bucketed(wrapper.batch_sampler)
+                if options.get("seed") is not None:
+                    _shuffle_by_seed(wrapper.batch_sampler, options["seed"])
+                options["batch_sampler"] = wrapper.batch_sampler
         loader = DataLoader(dataset, prefetch_factor=self.args.dataloader_prefetch_factor, **options)
         return accelerate.take_over(self.accelerator, wrapper, loader)
 
@@ -150,10 +166,9 @@ class StokerTrainerMixin(compat.TrainerHooks):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         loop = partial(super().evaluation_loop, dataloader, *args, **kwargs)
-        is_stream = isinstance(dataloader, PreparedLoader) and is_read_in_chunks(
-            dataloader.base_dataloader.dataset
-        )
-        return streams.evaluate(self, dataloader, loop) if is_stream else loop()
+        is_ours = isinstance(dataloader, PreparedLoader)
+        is_ragged = is_ours and loaders.self_sharding(dataloader.base_dataloader) is not None
+        return streams.evaluate(self, dataloader, loop) if is_ragged else loop()
 
     def num_examples(self, dataloader: Any) -> int:
         """Over all ranks. The length of a `stoker.Stream` is that of one rank's share."""
@@ -259,6 +274,26 @@ def _applies(option: str, loader: PreparedLoader) -> bool:
 
 def _as_given(option: Any) -> Any:
     return "auto" if isinstance(option, AutoWorkers) else option
+
+
+def _check_suits_buckets(dataset: Any, args: Any) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise ValueError("A BucketSampler needs a map-style dataset, and train_dataset is iterable")
+    if args.auto_find_batch_size:
+        raise ValueError(
+            "auto_find_batch_size lowers a batch size, which a BucketSampler does not have. Leave it out, "
+            "and resume with a smaller budget if memory runs out."
+        )
+    if args.train_sampling_strategy == "batch_rebalance":  # which also hides the ranks from Accelerate
+        raise ValueError('A BucketSampler makes the batches itself: leave out "batch_rebalance"')
+
+
+def _check_not_bucketed(batch_sampler: Any) -> None:
+    if IndexSource(None, batch_sampler, None).find(BucketSampler) is not None:
+        raise ValueError(
+            "The Trainer would batch and shard the batches of a BucketSampler again. "
+            'Pass it as stoker_options={"batch_sampler": sampler}.'
+        )
 
 
 def _shuffle_by_seed(batch_sampler: Any, seed: int) -> None:

@@ -15,9 +15,10 @@ from transformers.trainer_utils import has_length
 from stoker.checks import is_read_in_chunks
 from stoker.errors import StateMismatch
 from stoker.integrations import accelerate_files as files
-from stoker.integrations import checkpoints
+from stoker.integrations import checkpoints, loaders
 from stoker.integrations.accelerate_loader import PreparedLoader
 from stoker.loader import internals
+from stoker.sampling.bucket_sampler import BucketSampler
 
 KEY = "transformers"  # in a loader's state
 
@@ -60,6 +61,7 @@ def find_start(loader: PreparedLoader, checkpoint: str, shape: Shape, args: Any)
         return None
     saved_shape = own["samples_a_step"], own.get("updates_an_epoch", shape.updates)
     is_reshaped = has_length(loader) and saved_shape != (shape.samples_a_step, shape.updates)
+    is_reshaped |= loader.reads and internals.had_other_budget(loader.base_dataloader, state)
     epoch, done = own["epoch"], own["steps"]
     if own["epoch_has_ended"]:
         epoch, done = epoch + 1, 0
@@ -113,6 +115,7 @@ def _after_stock_trainer(
     epoch, done = int(epoch), round(counted)
     extra = saved.global_step - epoch * shape.updates - done // accumulation if is_sized else 0
     is_same_size = saved.train_batch_size * args.world_size == shape.samples_a_step
+    is_same_size &= not isinstance(loaders.self_sharding(loader.base_dataloader), BucketSampler)
     if share and not (is_same_size and abs(counted - done) < 1e-3 and _had_ranks(checkpoint, args)):
         checkpoints.refuse(_OTHER_SHAPE, WAY_OUT, strict=True)
     start = Start(epoch, done - done % accumulation, None, extra)

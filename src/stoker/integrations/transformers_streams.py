@@ -62,8 +62,7 @@ def evaluate(trainer: Any, loader: PreparedLoader, loop: Callable[[], Any]) -> A
         rows = find_batch_size(loader.held_batch)
         if counted != loader.batches_done and not loader.padding_flag.held:
             own_samples, counted = own_samples + rows, loader.batches_done
-        # The Trainer repeats a batch's loss for as many samples as a full one has.
-        data = recursively_apply(lambda each: each[:rows] if _is_full(each, args) else each, data)
+        data = recursively_apply(partial(_for_each_row, rows, args.eval_batch_size), data)
         return gather_for_metrics(accelerator, data)
 
     before = trainer.gather_function, args.average_tokens_across_devices
@@ -78,8 +77,9 @@ def evaluate(trainer: Any, loader: PreparedLoader, loop: Callable[[], Any]) -> A
     return output._replace(num_samples=samples or output.num_samples)
 
 
-def _is_full(tensor: torch.Tensor, args: Any) -> bool:
-    return tensor.shape == (args.eval_batch_size,)
+def _for_each_row(rows: int, batch_size: int, tensor: torch.Tensor) -> torch.Tensor:
+    """The Trainer repeats a batch's loss `batch_size` times, however many samples it has."""
+    return tensor[:1].repeat(rows) if tensor.shape == (batch_size,) != (rows,) else tensor
 
 
 def _collate_unmasked(collate: Callable[[Any], Any], samples: Any) -> Any:

@@ -27,10 +27,13 @@ from stoker.loader.drawn_seed import DrawnSeed
 from stoker.loader.options import AutoWorkers, DefaultPrefetch, has_set_epoch, keeps_state, state_holder
 from stoker.loader.pass_kinds import SeededPass, TorchPass
 from stoker.rank_share import rank_share
+from stoker.sampling.indexed import IndexedBatches, indexed_batches
 from stoker.sampling.samplers import SeededShuffle
+from stoker.sampling.shard import Shard
 from stoker.sampling.source import IndexSource
 from stoker.state.contents import Contents
 from stoker.state.inner import InnerState
+from stoker.state.progress import Origin, Progress
 from stoker.state.serialize import is_stateful
 from stoker.stream.runner import ChunkRunner
 
@@ -249,6 +252,18 @@ class Config:
         """And the dataset is the trainer's own object, which a thread reads."""
         return self.rewinds and self.shared_dataset is not None
 
+    def substitutes(self, epoch: int) -> Shard | tuple[()] | None:
+        return self.source.substitutes(epoch) if self.on_error == "replace" else None
+
+    def keeps_earlier(self, epoch: int) -> bool:
+        """The substitutes for bad samples have to be found as the sampler is read."""
+        return self.on_error == "replace" and self.substitutes(epoch) is None
+
+    def indexed_batches(self, epoch: int, origin: Origin, progress: Progress) -> IndexedBatches:
+        return indexed_batches(
+            self.source, epoch, origin, progress, with_substitutes=self.on_error == "replace"
+        )
+
     @property
     def is_portable(self) -> bool:
         """The position is the same on all ranks, and any rank can go on from it."""
@@ -260,6 +275,7 @@ class Config:
         if self._has_own_seed and self.world > 1:
             return False
         is_sharded = source.rank_and_replicas is not None and not isinstance(source.iterable, SeededShuffle)
+        is_sharded &= source.bucketed is None or self.replicas > 1 or self.world == 1
         if self.uneven and self.world > 1 and not is_sharded:  # then each rank has a dataset of its own
             return False
         has_one_order = is_sharded or not self.kind.carries_generators
@@ -281,6 +297,9 @@ class Config:
 
     def batching(self) -> dict[str, Any]:
         source = self.source
+        if source.bucketed is not None:
+            budget, most, world = source.bucketed.capacity(self.replicas)
+            return {"batch size": None, "budget": budget, "max_batch_size": most, "number of replicas": world}
         size = source.batch_size or getattr(source.iterable, "batch_size", None)
         size = size if source.is_batched and isinstance(size, int) else None
         return {"batch size": size, "drop_last": source.drop_last, "number of replicas": self.replicas}
@@ -296,7 +315,7 @@ class Config:
 
     def checkpoint_fields(self) -> dict[str, Any]:
         """The fields of a `Checkpoint` that the options decide."""
-        is_portable = self.is_portable
+        is_portable, mixture = self.is_portable, self.source.mixture
         has_own = not is_portable or self.kind.carries_generators or self.on_error != "raise"
         has_own = has_own or bool(self.contents.stateful) or self.contents.has_lazy_state
         return {
@@ -304,6 +323,7 @@ class Config:
             "batching": self.batching(),
             "location": self.location() if has_own and not self.stream else None,
             "is_portable": is_portable,
+            "mixture": None if mixture is None else mixture.state,
         }
 
     def job(

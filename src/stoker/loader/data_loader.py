@@ -25,6 +25,7 @@ from stoker.loader.uneven.group import must_agree
 from stoker.loader.uneven.iterator import EvenIterator, EvenPass
 from stoker.rank_share import rank_share
 from stoker.resources import DROP_SECONDS, Deadline
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.samplers import SeededShuffle
 from stoker.sampling.source import IndexSource
 from stoker.state import loader_format
@@ -212,8 +213,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co], StokerSource):
             shuffled = vars(self)["sampler"] = SeededShuffle(self.sampler.data_source, seed)
             if self.batch_sampler is not None:
                 self.batch_sampler.sampler = shuffled  # type: ignore[attr-defined]
+        source = IndexSource(self.sampler, self.batch_sampler, None)
+        if (bucketed := source.find(BucketSampler)) is not None:
+            self._shared.position.epochs.following = bucketed.next_loaders_epoch
         if isinstance(seed, drawn_seed.DrawnSeed) and (group := group_rank()):
-            shards = IndexSource(self.sampler, self.batch_sampler, None).rank_and_replicas
+            shards = source.rank_and_replicas
             if shards and shards[1] == group[1]:  # or else the first rank may have no such loader
                 drawn_seed.share(self, "made")
 

@@ -10,6 +10,7 @@ from typing import Any
 from stoker._compat import datasets as hugging_face
 from stoker.checks import warn_user
 from stoker.fetch.lazy import LazyDataset
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import EpochState
 from stoker.state.user_states import restore_epoch, shown_epoch, takes_epoch
@@ -74,10 +75,12 @@ class EpochCounter:
                 "order. Call loader.set_epoch(epoch) before each epoch."
             )
         self.following, self.last = epoch + 1, epoch
+        if (sampler := source.find(BucketSampler)) is not None:
+            sampler.next_loaders_epoch = epoch + 1
         self.visited, self.repeats = _with_epoch(self.visited, epoch), max(self.repeats, of_pass.repeat)
 
     def state(self, source: IndexSource, dataset: Any) -> EpochState:
-        is_set = any(shuffle.is_set for shuffle in source.seeded_shuffles)
+        is_set = any(shuffle.is_set for shuffle in source.counting)
         epoch = self.of_new_pass(source)
         repeats = self.repeat_of(epoch), self.repeats, self.visited
         return EpochState(
@@ -101,7 +104,7 @@ class EpochCounter:
             return
         self.visited, self.repeats = saved.visited, saved.repeats
         if not is_ahead:
-            for shuffle in source.seeded_shuffles:
+            for shuffle in source.counting:
                 shuffle.epoch, shuffle.is_set = saved.epoch, saved.shuffle_is_set
             # Of a sampler that does not show its epoch, only what the loader passed on is known.
             source.restore_epoch(saved.asked if source.epoch is None else saved.epoch)

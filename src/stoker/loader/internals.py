@@ -18,7 +18,6 @@ from stoker.loader.config import Config
 from stoker.loader.data_loader import DataLoader, state_of
 from stoker.loader.epochs import opened
 from stoker.loader.uneven import group
-from stoker.sampling.indexed import IndexedBatches
 from stoker.sampling.samplers import IndexedSampler
 from stoker.sampling.source import IndexSource
 from stoker.state import loader_format
@@ -135,6 +134,13 @@ def go_on_from(loader: DataLoader[Any], earlier: DataLoader[Any]) -> None:
         restore(loader, bookmark_after_pass(earlier)())
 
 
+def mix_on_from(loader: DataLoader[Any], earlier: DataLoader[Any], epoch: int) -> None:
+    """From that epoch, have the sources of a new loader's mixture go on from those of the one it replaces."""
+    new, old = Config(loader).source.mixture, Config(earlier).source.mixture
+    if new is not None and old is not None and new.has_sources_of(old):
+        new.state = new.state_after(old.state, epoch)
+
+
 def restore(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
     """Load a state that no user has asked for. If a `Stream` has another `process` now, that only warns."""
     loader.load_state_dict(state)
@@ -157,7 +163,7 @@ def place_in(state: Mapping[str, Any]) -> tuple[int, int | None]:
     saved = _of_first_rank(state)
     if saved.is_open:
         return saved.epochs.epoch, saved.progress.numbers_done or saved.progress.batches
-    return saved.epochs.epoch + (saved.epochs.epoch == saved.epochs.last), None
+    return saved.epochs.upcoming, None
 
 
 def batches_left(loader: DataLoader[Any]) -> int | None:
@@ -171,15 +177,21 @@ def batches_left(loader: DataLoader[Any]) -> int | None:
         return math.ceil(turns / size)
     if not (loaded and loaded.is_open and config.source.is_indexed) or config.is_iterable:
         return None
-    return IndexedBatches(config.source, loaded.epochs.epoch, loaded.origin, loaded.progress).unread
+    return config.indexed_batches(loaded.epochs.epoch, loaded.origin, loaded.progress).unread
 
 
 def is_recut(loader: DataLoader[Any]) -> bool:
-    """A loaded state is from inside an epoch that had another batch size or number of ranks."""
+    """A loaded state is from inside an epoch that had another batch size, budget or number of ranks."""
     loaded = state_of(loader).position.loaded
     if loaded and loaded.stream:  # which keeps no record of that
         return batches_left(loader) is not None
     return loaded is not None and loaded.origin.position > 0 and loaded.origin.number == loaded.progress.high
+
+
+def had_other_budget(loader: DataLoader[Any], state: Mapping[str, Any]) -> bool:
+    """The loader has a `BucketSampler`, whose steps held more or less in that state's run."""
+    config = Config(loader)
+    return config.source.bucketed is not None and _of_first_rank(state).batching != config.batching()
 
 
 def samples_before_padding(loader: DataLoader[Any]) -> int:

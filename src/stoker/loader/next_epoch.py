@@ -14,7 +14,7 @@ from stoker.engine.protocol import Plan
 from stoker.fetch.lazy import LazyDataset
 from stoker.loader.config import Config
 from stoker.loader.runs import MapStyleRun
-from stoker.sampling.indexed import Batches, IndexedBatches
+from stoker.sampling.indexed import Batches
 from stoker.sampling.iterated import IteratedBatches
 from stoker.state.cursors import unsaved_cursor
 from stoker.state.progress import EpochState, Origin, Progress, Seeds, WorkerState
@@ -47,7 +47,7 @@ class NextEpoch:
         self._before = plan
         try:
             batches = _batches(config, epochs)
-            substitutes = config.source.whole_epoch(epoch) if config.on_error == "replace" else None
+            substitutes = config.substitutes(epoch)
         except Exception:  # a user's sampler need have no such epoch
             return None
         progress = Progress(workers=(WorkerState(),) * len(plan.workers))
@@ -90,9 +90,9 @@ class NextEpoch:
 
 def _batches(config: Config, epochs: EpochState) -> Batches:
     if config.source.is_indexed:
-        return IndexedBatches(config.source, epochs.epoch, Origin(), Progress())
+        return config.indexed_batches(epochs.epoch, Origin(), Progress())
     source = config.source.copy_at(epochs.epoch)
-    keeps_earlier = config.on_error == "replace" and source.whole_epoch(epochs.epoch) is None
+    keeps_earlier = config.keeps_earlier(epochs.epoch)
     batches = IteratedBatches(config.kind.reader(source, None, epochs, True), 1, keeps_earlier=keeps_earlier)
     batches.open(None)
     batches.pace(Progress())

@@ -17,7 +17,7 @@ from stoker.loader.config import Config
 from stoker.loader.epochs import opened
 from stoker.loader.position import Position
 from stoker.loader.runs import EpochRun, IterableRun, MapStyleRun
-from stoker.sampling.indexed import Batches, IndexedBatches
+from stoker.sampling.indexed import Batches
 from stoker.sampling.iterated import IteratedBatches
 from stoker.state.progress import Checkpoint, InnerStates, SamplerCursor, Seeds, WorkerState
 from stoker.state.serialize import Serialized, serialize
@@ -91,7 +91,7 @@ class Opening:
             WorkerState(),
             is_resumed=position.loaded is not None or needs_reload,
             strict=position.strict or position.loaded is None,
-            substitutes=config.source.whole_epoch(epoch) if config.on_error == "replace" else None,
+            substitutes=config.substitutes(epoch),
             follows_batches=position.lacks_history and self._is_midway(saved),
             draw_check=DrawCheck(config.contents, config.threads) if config.checks_draws else None,
         )
@@ -105,13 +105,12 @@ class Opening:
     def _batches(self, saved: Checkpoint) -> Batches:
         config, position, epoch = self._config, self._position, saved.epochs.epoch
         if config.source.is_indexed:
-            return IndexedBatches(config.source, epoch, saved.origin, saved.progress)
+            return config.indexed_batches(epoch, saved.origin, saved.progress)
         depth = config.prefetch_factor * config.workers
         set_epoch = position.epochs.of_samplers(config.source)
         reader = config.kind.reader(config.source, set_epoch, saved.epochs, position.strict)
         reader.maybe_exhausted = position.loaded_samplers
-        keeps_earlier = config.on_error == "replace" and config.source.whole_epoch(epoch) is None
-        batches = IteratedBatches(reader, depth, keeps_earlier=keeps_earlier)
+        batches = IteratedBatches(reader, depth, keeps_earlier=config.keeps_earlier(epoch))
         if saved.is_open:
             batches.reopen(saved.cursor or SamplerCursor(serialize({}), None, 0, None), saved.progress)
         else:
@@ -131,7 +130,7 @@ class Opening:
             self._early = (start, self._batches(start))
 
     def _set_shuffles(self, epoch: int) -> None:
-        for shuffle in self._config.source.seeded_shuffles:
+        for shuffle in self._config.source.counting:
             if not shuffle.is_set:
                 shuffle.epoch = epoch
 

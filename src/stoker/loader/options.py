@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from stoker._compat import callers
 from stoker._compat import datasets as hugging_face
-from stoker.checks import check_callable, checked_int, is_read_in_chunks
+from stoker.checks import check_callable, checked_int, is_read_in_chunks, length_of
 from stoker.diagnostics.monitor import Monitor
 from stoker.engine.backend import executor_kind
 from stoker.fetch.lazy import LazyDataset
@@ -20,6 +20,7 @@ from stoker.fetch.messages import needs_fixed_workers
 from stoker.fetch.runner import contents_of
 from stoker.loader.drawn_seed import DrawnSeed
 from stoker.rank_share import rank_share
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.state.contents import Contents
 from stoker.state.cursors import unsaved_cursor
 from stoker.state.serialize import is_stateful
@@ -94,6 +95,7 @@ def check(loader: Any) -> None:
         _check_chunked(loader)
     elif isinstance(loader.num_workers, AutoWorkers):
         _check_auto(loader)
+    _check_buckets(loader)
     if loader.device is not None:
         from stoker.device.stage import check_device
 
@@ -177,6 +179,19 @@ def _check_auto(loader: Any) -> None:
         raise needs_fixed_workers(f"{holder} has a state_dict")
     if cursor := unsaved_cursor(dataset):
         raise needs_fixed_workers(f"it takes its samples from {cursor}")
+
+
+def _check_buckets(loader: Any) -> None:
+    if isinstance(loader.sampler, BucketSampler) and loader.batch_size is not None:
+        raise ValueError(
+            "A BucketSampler gives whole batches: pass it as batch_sampler, without a batch_size"
+        )
+    for sampler in (loader.sampler, loader.batch_sampler):
+        if isinstance(sampler, BucketSampler) and length_of(loader.dataset) not in (None, sampler.samples):
+            raise ValueError(
+                f"The BucketSampler has {sampler.samples} lengths, but the dataset has {len(loader.dataset)} "
+                "samples. Take the lengths after any filter or split, one for each sample."
+            )
 
 
 def _check_chunked(loader: Any) -> None:

@@ -202,6 +202,8 @@ class Position:
         self._load_generators(saved, config)
         if config.stream and saved.stream:
             config.stream.adopt(saved.stream)
+        if saved.mixture and (mixture := source.mixture) is not None:
+            mixture.state = saved.mixture
         given = (states, saved.cursor and saved.cursor.start_states, saved.progress.sampler.state)
         self.loaded_samplers = tuple(state for state in given if state)
         reached = self.run and not config.uses_processes and (self.run.epoch, self.run.progress.batches)

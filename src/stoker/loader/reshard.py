@@ -7,23 +7,28 @@ from typing import Any
 from stoker.call_context import derived_seed
 from stoker.errors import StateMismatch, mismatch
 from stoker.loader.config import Config
+from stoker.sampling.bucket_plan import CannotShare, Capacity, Line
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.state.inner import EPOCH, MODULE, STATE, only
-from stoker.state.progress import Checkpoint, SamplerState, Seeds, WorkerState
+from stoker.state.progress import Checkpoint, MixtureState, Origin, Progress, SamplerState, Seeds, WorkerState
 from stoker.stream import positions
 
 Fitted = tuple[Checkpoint, list[StateMismatch]]
 
 _RANK_FIELDS = ("rank", "world size", "sampler rank")
 _RANK_ADVICE = (
-    "Save and load one state for each rank. With stoker.DistributedSampler or MixtureSampler, in order, "
-    "a state loads on any rank and world size."
+    "Save and load one state for each rank. With stoker.DistributedSampler, MixtureSampler or BucketSampler, "
+    "in order, a state loads on any rank and world size."
 )
+_CUT_ADVICE = "Only an epoch in order, with seed= or one of Stoker's samplers, can be cut up anew."
+_CAPACITY_FIELDS = ("budget", "max_batch_size", "number of replicas")
 
 
 def fit(saved: Checkpoint, config: Config) -> Fitted:
     """The checkpoint as this loader can use it, and each way in which that is not exact."""
     fitted = saved._replace(**config.checkpoint_fields())
-    problems = _differences(saved.identity, fitted.identity)
+    fixed = {name: value for name, value in fitted.identity.items() if name != "weights"}  # see `_mix_anew`
+    problems = _differences(saved.identity, fixed)
     if saved.identity.get("dataset kind") != fitted.identity["dataset kind"]:
         epochs = saved.epochs._replace(following=saved.epochs.epoch)
         return Checkpoint(**config.checkpoint_fields(), epochs=epochs, generators=saved.generators), problems
@@ -37,7 +42,12 @@ def fit(saved: Checkpoint, config: Config) -> Fitted:
     progress = fitted.progress
     if saved.identity.get("whether the dataset has a state") and not config.is_stateful:
         fitted = _with(fitted, workers=tuple(worker.without_state() for worker in progress.workers))
-    if saved.is_open and saved.batching != fitted.batching:
+    fitted, found = _mix_anew(saved, fitted, config)
+    problems += found
+    if saved.is_open and config.source.bucketed is not None:
+        fitted, found = _plan_anew(saved, fitted, config.source.bucketed)
+        problems += found
+    elif saved.is_open and saved.batching != fitted.batching:
         fitted, found = _cut_anew(saved, fitted, config)
         problems += found
     if fitted.is_portable and (holes := fitted.progress.holes):
@@ -104,10 +114,11 @@ def _has_changed_inner_state(worker: WorkerState, saved: Checkpoint) -> bool:
 
 def _rank_advice(config: Config) -> str:
     source = config.source
-    if not (config.is_iterable or source.gives_indices):
+    if not (config.is_iterable or source.gives_indices or source.is_indexed):
         return (
-            "Save and load one state for each rank. Only a batch_sampler that is torch's own BatchSampler "
-            "can go on with another rank or world size: Stoker cannot tell where another cuts its batches."
+            "Save and load one state for each rank. Only a batch_sampler that is torch's own BatchSampler or "
+            "stoker.BucketSampler can go on with another rank or world size: Stoker cannot tell where "
+            "another cuts its batches."
         )
     return _RANK_ADVICE
 
@@ -115,19 +126,64 @@ def _rank_advice(config: Config) -> str:
 def _cut_anew(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
     """For another batch size or number of ranks."""
     progress, size = saved.progress, saved.batching["batch size"] or 1
-    done = progress.holes[0] if progress.holes else progress.high
+    done = _first_owed(progress)
     if config.source.is_indexed and not config.is_iterable:
-        taken = (done - saved.origin.number) * size * saved.batching["number of replicas"]
-        fitted = _with(fitted, high=done, holes=())._replace(
-            origin=saved.origin._replace(number=done, position=saved.origin.position + taken)
-        )
+        origin = saved.origin._replace(number=done, position=_position(saved))
+        fitted = _with(fitted, high=done, holes=())._replace(origin=origin)
         if not progress.holes:
             return fitted, []
     elif not config.is_iterable:
         done = done * size // (fitted.batching["batch size"] or 1)
         cursor = fitted.cursor and fitted.cursor._replace(reads=min(done, fitted.cursor.reads), owed=None)
         fitted = _with(fitted, high=done, holes=(), sampler=SamplerState())._replace(cursor=cursor)
-    advice = "Only an epoch in order, with seed= or one of Stoker's samplers, can be cut up anew."
-    return fitted, _differences(
-        saved.batching, fitted.batching, advice if config.source.gives_indices else ""
-    )
+    advice = _CUT_ADVICE if config.source.gives_indices else ""
+    return fitted, _differences(saved.batching, fitted.batching, advice)
+
+
+def _plan_anew(saved: Checkpoint, fitted: Checkpoint, sampler: BucketSampler) -> Fitted:
+    """For a `BucketSampler`, which may have another budget or number of ranks."""
+    if saved.identity.get("digest of the lengths") != sampler.buckets.digest:  # which is a problem already
+        return fitted._replace(origin=Origin()), []
+    if saved.batching == fitted.batching:
+        return fitted, []
+    was, now = (Capacity(*(each.batching[name] for name in _CAPACITY_FIELDS)) for each in (saved, fitted))
+    done, origin = _first_owed(saved.progress), saved.origin
+    taken = sampler.plan(saved.epochs.epoch, was, origin.taken).taken_after(done - origin.number)
+    problems = _differences(saved.batching, fitted.batching, _CUT_ADVICE) if saved.progress.holes else []
+    try:
+        Line(sampler.buckets, now, taken).count_steps()
+    except CannotShare as error:
+        advice = "Or load with strict=False, which leaves them out of this epoch."
+        problems.append(StateMismatch(f"The state is too near its epoch's end: the last {error} {advice}"))
+        taken = tuple(sampler.buckets.counts.tolist())
+    fitted = _with(fitted, high=done, holes=())
+    return fitted._replace(origin=Origin(done, sum(taken), taken=taken)), problems
+
+
+def _mix_anew(saved: Checkpoint, fitted: Checkpoint, config: Config) -> Fitted:
+    """For a `MixtureSampler`, which may have other weights."""
+    sampler, earlier, epochs = config.source.mixture, saved.mixture, saved.epochs
+    if sampler is None:
+        return fitted, []
+    if earlier is None or len(earlier.weights) != len(sampler.weights):
+        was, now = saved.identity.get("weights"), fitted.identity.get("weights")
+        advice = "This state has only their digest: load it with the saved weights, and save it again."
+        problems = [mismatch("the weights", was, now, advice)] if was and not earlier and was != now else []
+        return fitted._replace(mixture=MixtureState(sampler.weights, (0,) * len(sampler.weights))), problems
+    if not saved.is_open:
+        return fitted._replace(mixture=sampler.state_after(earlier, epochs.upcoming)), []
+    fitted = fitted._replace(mixture=sampler.state_after(earlier, epochs.epoch, _position(saved)))
+    if sampler.has_weights(earlier.weights) or (config.source.is_indexed and not saved.progress.holes):
+        return fitted, []
+    advice = "Inside an epoch they can change only if it is in order, and the sampler is the loader's own."
+    return fitted, [mismatch("the weights", earlier.weights, sampler.weights, advice)]
+
+
+def _first_owed(progress: Progress) -> int:
+    return progress.holes[0] if progress.holes else progress.high
+
+
+def _position(saved: Checkpoint) -> int:
+    """That of the first batch that is owed, in the order of all ranks."""
+    a_step = (saved.batching["batch size"] or 1) * saved.batching["number of replicas"]
+    return int(saved.origin.position + (_first_owed(saved.progress) - saved.origin.number) * a_step)

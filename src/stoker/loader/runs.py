@@ -100,7 +100,7 @@ class EpochRun(Plan):
         start = self.start
         workers = tuple(WorkerState(each.opening) for each in start.progress.workers)
         return start._replace(
-            origin=start.origin._replace(number=0, position=0),
+            origin=start.origin._replace(number=0, position=0, taken=()),
             progress=Progress(workers=workers, transform=start.progress.transform),
             # A sampler's first read is replayed, since that is where it shuffles.
             cursor=start.cursor and start.cursor._replace(reads=1, digest=None, owed=None),

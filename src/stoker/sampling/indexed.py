@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any
 
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import Origin, Progress, SamplerCursor, SamplerState
 
-# A batch's number, its indices, the sampler's position after it, and earlier indices for on_error="replace".
+# A batch's number, its indices, the sampler's position after it, and other indices for on_error="replace".
 IndexBatch = tuple[int, Any, SamplerState | None, tuple[Any, ...]]
 
 _CHUNK_BATCHES, _CHUNK_INDICES = 64, 4096  # what is read at once, where nobody can tell
@@ -34,9 +35,12 @@ class Batches(ABC):
     def fill(self, wanted: int) -> None:
         """Add that many batches or more to the backlog, as far as they may be read yet."""
 
-    @abstractmethod
     def recut(self, number: int, size: int, before: SamplerState | None, taken_back: list[Any]) -> None:
-        """From batch `number` on, cut batches of another size. `taken_back` has the indices read since."""
+        """From batch `number` on, cut batches of another size. `taken_back` has the indices read since.
+
+        It is only for batches that have a `size`.
+        """
+        raise NotImplementedError
 
     def pace(self, progress: Progress) -> None:  # noqa: B027
         """On the trainer's thread: read as far as torch would have by now."""
@@ -47,13 +51,16 @@ class Batches(ABC):
 
 
 class IndexedBatches(Batches):
-    """Batches that are slices of this rank's shard of the epoch, so a resume seeks."""
+    """Batches that are computed from their numbers, so a resume seeks."""
 
-    def __init__(self, source: IndexSource, epoch: int, origin: Origin, progress: Progress) -> None:
+    origin: Origin
+    _end: int  # one past the last number
+
+    def __init__(self, source: IndexSource, progress: Progress) -> None:
         super().__init__(source)
-        self._epoch, self._next = epoch, progress.high
-        self._cut_from(origin)
-        self.backlog += [self._batch(number) for number in progress.holes if number < self._end]
+        self._next, self.ended = progress.high, progress.high >= self._end
+        for number in progress.holes:
+            self.backlog += self._compute(number, min(number + 1, self._end))
 
     @property
     def unread(self) -> int:
@@ -61,26 +68,70 @@ class IndexedBatches(Batches):
 
     def fill(self, wanted: int) -> None:
         stop = min(self._end, self._next + max(wanted, self.chunk))
-        size, offset = self.size or 1, self._next - self.origin.number
-        indices = self._shard.slice(offset * size, (stop - self.origin.number) * size)
-        for number in range(self._next, stop):
-            begin = (number - self._next) * size
-            batch = indices[begin : begin + size] if self.source.is_batched else indices[begin]
-            self.backlog.append((number, batch, None, ()))
+        self.backlog += self._compute(self._next, stop)
         self._next, self.ended = max(stop, self._next), stop >= self._end
+
+    @abstractmethod
+    def _compute(self, begin: int, end: int) -> list[IndexBatch]:
+        """Those with the numbers from `begin` up to `end`."""
+
+
+class SlicedBatches(IndexedBatches):
+    """Slices of this rank's shard of the epoch."""
+
+    def __init__(self, source: IndexSource, epoch: int, origin: Origin, progress: Progress) -> None:
+        self._epoch = epoch
+        self._cut_from(source, origin, source.batch_size)
+        super().__init__(source, progress)
 
     def recut(self, number: int, size: int, before: SamplerState | None, taken_back: list[Any]) -> None:
         taken = (number - self.origin.number) * (self.size or 1) * self._shard.world
-        self.size, self._next = size, number
-        self._cut_from(self.origin._replace(number=number, position=self.origin.position + taken))
+        origin = self.origin._replace(number=number, position=self.origin.position + taken)
+        self._cut_from(self.source, origin, size)
+        self.size, self._next, self.ended = size, number, number >= self._end
 
-    def _cut_from(self, origin: Origin) -> None:
-        self.origin, self._shard = origin, self.source.shard(self._epoch, origin.position, origin.torch_seed)
-        whole, rest = divmod(len(self._shard), self.size or 1)
-        self._end = origin.number + whole + (rest > 0 and not self.source.drop_last)
-        self.ended = self._next >= self._end
+    def _cut_from(self, source: IndexSource, origin: Origin, size: int | None) -> None:
+        self.origin, self._shard = origin, source.shard(self._epoch, origin.position, origin.torch_seed)
+        whole, rest = divmod(len(self._shard), size or 1)
+        self._end = origin.number + whole + (rest > 0 and not source.drop_last)
 
-    def _batch(self, number: int) -> IndexBatch:
-        begin = (number - self.origin.number) * (self.size or 1)
-        indices = self._shard.slice(begin, begin + (self.size or 1))
-        return number, indices if self.source.is_batched else indices[0], None, ()
+    def _compute(self, begin: int, end: int) -> list[IndexBatch]:
+        size, first = self.size or 1, self.origin.number
+        indices = self._shard.slice((begin - first) * size, (end - first) * size)
+        places = zip(range(begin, end), range(0, len(indices), size), strict=True)
+        if self.source.is_batched:
+            return [(number, indices[at : at + size], None, ()) for number, at in places]
+        return [(number, indices[at], None, ()) for number, at in places]
+
+
+class BucketBatches(IndexedBatches):
+    """This rank's batches of a `BucketSampler`'s plan."""
+
+    def __init__(
+        self, source: IndexSource, epoch: int, origin: Origin, progress: Progress, *, with_substitutes: bool
+    ) -> None:
+        sampler: BucketSampler = source.iterable
+        self._rank, world = sampler.shard()
+        self._plan = sampler.plan(epoch, sampler.capacity(world), origin.taken)
+        self.origin, self._end = origin, origin.number + self._plan.steps
+        self._with_substitutes = with_substitutes
+        super().__init__(source, progress)
+
+    def _compute(self, begin: int, end: int) -> list[IndexBatch]:
+        first = self.origin.number
+        batches = enumerate(self._plan.batches(self._rank, begin - first, end - first), begin)
+        return [(number, indices, None, self._substitutes(number - first)) for number, indices in batches]
+
+    def _substitutes(self, step: int) -> tuple[Any, ...]:
+        indices = self._plan.substitutes(self._rank, step) if self._with_substitutes else []
+        # As `sampler=`, its lists are the dataset's indices.
+        return tuple(indices if self.source.is_batched else ([index] for index in indices))
+
+
+def indexed_batches(
+    source: IndexSource, epoch: int, origin: Origin, progress: Progress, *, with_substitutes: bool
+) -> IndexedBatches:
+    """For a source that `is_indexed`."""
+    if source.bucketed is None:
+        return SlicedBatches(source, epoch, origin, progress)
+    return BucketBatches(source, epoch, origin, progress, with_substitutes=with_substitutes)

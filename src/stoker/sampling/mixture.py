@@ -2,7 +2,7 @@
 
 All epochs are stretches of one endless stream. A binary tree over the sources sends each place in the stream
 to a source and counts that source's earlier draws; the count picks a cycle and a position in that cycle's
-shuffle. The arithmetic is part of the stored format (docs/samplers.md).
+shuffle. The arithmetic is part of the stored format (docs/format.md).
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import hashlib
 import math
 import operator
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -35,6 +35,7 @@ from stoker.sampling.permutation import (
 )
 from stoker.sampling.samplers import IndexedSampler, Scalar
 from stoker.sampling.shard import check_share
+from stoker.state.progress import MixtureState
 
 _WHOLE = 2**32  # A node's share is a fraction of this.
 _LOW_HALF = np.uint64(_WHOLE - 1)
@@ -45,7 +46,8 @@ _SHOWN = 6  # Values that an identity spells out before it resorts to a digest.
 class MixtureSampler(IndexedSampler):
     """Indices into the concatenation of `sources` (datasets or sizes), in the proportions of `weights`.
 
-    A source repeats no sample before it has given all, across epochs too.
+    A source repeats no sample before it has given all, across epochs too. A loader's state may be loaded with
+    other weights, and each source then goes on from where it was.
 
     Args:
         sources: The datasets, or their sizes, in the order in which they are concatenated.
@@ -81,8 +83,9 @@ class MixtureSampler(IndexedSampler):
         check_share(self.rank, self.num_replicas, self.uneven)
 
         exact_weights = [Fraction(weight) for weight in self.weights]
-        total, shares = sum(exact_weights), _left_shares(exact_weights)
+        total, shares = sum(exact_weights), _left_shares(self.weights)
         self._stream = _Stream(self.sizes, shares, self.seed)
+        self.state = MixtureState(self.weights, (0,) * len(self.sizes))  # a loader's load replaces it
         self._identity: dict[str, Scalar] = {
             "sampler length": self.num_samples,
             "sampler seed": self.seed,
@@ -94,7 +97,27 @@ class MixtureSampler(IndexedSampler):
         self.epoch = self._checked_epoch(epoch)
 
     def order(self, epoch: int) -> Order:
-        return _Stretch(self._stream, self._checked_epoch(epoch) * self.num_samples, self.num_samples)
+        offsets = np.array(self.state.offsets, dtype=np.int64).view(np.uint64)
+        return _Stretch(
+            self._stream, self._checked_epoch(epoch) * self.num_samples, self.num_samples, offsets
+        )
+
+    def has_sources_of(self, other: MixtureSampler) -> bool:
+        """The two differ in their weights at most."""
+        return (self.sizes, self.num_samples, self.seed) == (other.sizes, other.num_samples, other.seed)
+
+    def has_weights(self, weights: Sequence[float]) -> bool:
+        """Or weights in the same ratios."""
+        return _left_shares(weights) == _left_shares(self.weights)
+
+    def state_after(self, earlier: MixtureState, epoch: int, position: int = 0) -> MixtureState:
+        """The state with which each source goes on from where `earlier` had it, at that point."""
+        place = epoch * self.num_samples + min(position, self.num_samples)
+        before = _Stream(self.sizes, _left_shares(earlier.weights), self.seed)
+        counts = zip(
+            earlier.offsets, before.draws_before(place), self._stream.draws_before(place), strict=False
+        )
+        return MixtureState(self.weights, tuple(offset + was - now for offset, was, now in counts))
 
     def identity(self) -> dict[str, Scalar]:
         return dict(self._identity)
@@ -113,9 +136,10 @@ class _Stretch:
     stream: _Stream
     begin: int
     size: int
+    offsets: Words  # added to each source's count of draws
 
     def take(self, positions: Indices) -> Indices:
-        return self.stream.take(checked_positions(positions, self.size) + np.uint64(self.begin))
+        return self.stream.take(checked_positions(positions, self.size) + np.uint64(self.begin), self.offsets)
 
 
 class _Stream:
@@ -130,15 +154,25 @@ class _Stream:
         self._shapes = shapes(list(sizes))
         self._starts = np.array([0, *accumulate(sizes)], dtype=np.int64)
 
-    def take(self, places: Words) -> Indices:
+    def take(self, places: Words, offsets: Words) -> Indices:
         nodes, counts = np.ones(len(places), dtype=np.int64), places
         for _ in range(self._leaves.bit_length() - 1):
             nodes, counts = self._descend(nodes, counts)
         sources = nodes - self._leaves
         shape = self._shapes.take(sources, axis=1)
-        cycles, positions = np.divmod(counts, shape[0])
+        cycles, positions = np.divmod(counts + offsets[sources], shape[0])
         within = permute_each(positions, shape, draw(self._keys[nodes], cycles))
         return self._starts[sources] + within.view(np.int64)
+
+    def draws_before(self, place: int) -> list[int]:
+        """For each leaf of the tree."""
+        counts = np.array([place], dtype=np.uint64)
+        while len(counts) < self._leaves:
+            children, arrivals = self._descend(np.arange(len(counts), 2 * len(counts)), counts)
+            lefts = np.where(children % 2, counts - arrivals, arrivals)
+            counts = np.stack([lefts, counts - lefts], axis=1).ravel()
+        draws: list[int] = counts.tolist()
+        return draws
 
     def _descend(self, nodes: Indices, counts: Words) -> tuple[Indices, Words]:
         """Send the `count`-th arrival at each node to a child, and count the child's earlier arrivals.
@@ -172,10 +206,10 @@ def _block_length(share: int) -> int:
     return -(-_WHOLE // smaller) if smaller else 1
 
 
-def _left_shares(weights: list[Fraction]) -> list[int]:
+def _left_shares(weights: Sequence[float]) -> list[int]:
     """For each inner node, the part of its weight that lies under its left child."""
     leaves = 1 << (len(weights) - 1).bit_length()
-    totals = [Fraction(0)] * leaves + weights + [Fraction(0)] * (leaves - len(weights))
+    totals = [Fraction(0)] * leaves + list(map(Fraction, weights)) + [Fraction(0)] * (leaves - len(weights))
     shares = [0] * leaves
     for node in range(leaves - 1, 0, -1):
         left, right = totals[2 * node : 2 * node + 2]

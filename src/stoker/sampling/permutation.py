@@ -1,6 +1,6 @@
 """Shuffles that are computed by index.
 
-The arithmetic here is part of the stored format (docs/samplers.md): any change alters what old
+The arithmetic here is part of the stored format (docs/format.md): any change alters what old
 checkpoints resume with. It uses only unsigned 64-bit integers, which wrap alike on every platform.
 """
 

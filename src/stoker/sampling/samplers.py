@@ -67,17 +67,49 @@ class IndexedSampler(Sampler[int], ABC):
         return Shard(self.order(self.epoch), self.rank, self.num_replicas, self.uneven)
 
 
-class SeededShuffle(IndexedSampler):
-    """The sampler of `DataLoader(shuffle=True, seed=...)`. It moves on by itself until `set_epoch`."""
+class CountedEpochs:
+    """A sampler whose epoch is the count of passes, until someone calls `set_epoch`."""
+
+    epoch: int = 0
+    is_set = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the passes from now on, as `loader.set_epoch` does."""
+        self.epoch, self.is_set = checked_int("epoch", epoch), True
+
+
+class LateShard:
+    """Something that shards its data itself, and looks for its rank only when it is read.
+
+    So it may be made before the process group, which a framework makes late.
+    """
+
+    framework_shard: tuple[int, int] | None = None  # an integration's data-parallel rank and world size
+
+    def __init__(self, rank: int | None, num_replicas: int | None) -> None:
+        self._rank = rank
+        self._world = None if num_replicas is None else checked_int("num_replicas", num_replicas, 1)
+        if rank is not None and self._world is not None:
+            check_share(checked_int("rank", rank), self._world, "keep")
+
+    def shard(self, assumed: tuple[int, int] | None = None) -> tuple[int, int]:
+        """The rank and the world size. `assumed` stands in for the process group's."""
+        rank, world = self._rank, self._world
+        if self.framework_shard and rank is None and world is None:
+            return self.framework_shard
+        if assumed:
+            rank, world = assumed[0] if rank is None else rank, world or assumed[1]
+        rank, world = resolve_rank(rank, world)
+        check_share(rank, world, "keep")
+        return rank, world
+
+
+class SeededShuffle(CountedEpochs, IndexedSampler):
+    """The sampler of `DataLoader(shuffle=True, seed=...)`."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         self.data_source = data_source
         self.follow(checked_int("seed", seed))
-        self.is_set = False
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self.is_set = True
 
     def order(self, epoch: int) -> Order:
         return Permutation(len(self.data_source), self.seed, epoch)

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import (
@@ -21,8 +21,16 @@ from torch.utils.data import (
 
 from stoker import global_rng
 from stoker.checks import is_read_in_chunks
+from stoker.sampling.bucket_sampler import BucketSampler
+from stoker.sampling.mixture import MixtureSampler
 from stoker.sampling.permutation import Identity
-from stoker.sampling.samplers import GatheredBatches, IndexedSampler, SeededShuffle, TorchShuffle
+from stoker.sampling.samplers import (
+    CountedEpochs,
+    GatheredBatches,
+    IndexedSampler,
+    SeededShuffle,
+    TorchShuffle,
+)
 from stoker.sampling.shard import Shard
 from stoker.state import private_rng
 from stoker.state.code_variables import attributes_used
@@ -30,6 +38,8 @@ from stoker.state.contents import Contents
 from stoker.state.inner import COUNT, ORDER, RNG, InnerState
 from stoker.state.serialize import Serialized, deserialize, is_stateful, serialize
 from stoker.state.user_states import takes_epoch
+
+T = TypeVar("T")
 
 DRAWS_AT_START = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _EPOCH_NAMES = ("epoch", "_epoch")
@@ -85,13 +95,21 @@ class IndexSource:
         kind = type(self.iterable)
         is_ours = isinstance(self.iterable, IndexedSampler) and kind.__iter__ is IndexedSampler.__iter__
         self.is_indexed = self.gives_indices and (is_ours or kind is SequentialSampler)
-        self.is_indexed &= not is_stateful(self.iterable)
+        is_bucketed = isinstance(self.iterable, BucketSampler) and kind.__iter__ is BucketSampler.__iter__
+        self.is_indexed = (self.is_indexed or (is_bucketed and not is_plain)) and not is_stateful(
+            self.iterable
+        )
+        self.bucketed: BucketSampler | None = self.iterable if is_bucketed and self.is_indexed else None
+
+    def find(self, kind: type[T]) -> T | None:
+        """The outermost sampler of that class."""
+        return next((link for link in self.chain if isinstance(link, kind)), None)
 
     @property
     def epoch(self) -> int | None:
         """The epoch that a sampler has been set to, if one shows it."""
         for holder in self.epoch_holders:
-            if not isinstance(holder, SeededShuffle) or holder.is_set:
+            if not isinstance(holder, CountedEpochs) or holder.is_set:
                 for name in _EPOCH_NAMES:
                     if hasattr(epoch := getattr(holder, name, None), "__index__"):
                         return int(cast(int, epoch))
@@ -102,8 +120,12 @@ class IndexSource:
             holder.set_epoch(epoch)
 
     @property
-    def seeded_shuffles(self) -> list[SeededShuffle]:
-        return [link for link in self.chain if isinstance(link, SeededShuffle)]
+    def counting(self) -> list[CountedEpochs]:
+        return [link for link in self.chain if isinstance(link, CountedEpochs)]
+
+    @property
+    def mixture(self) -> MixtureSampler | None:
+        return self.find(MixtureSampler)
 
     @property
     def shuffles_by_epoch(self) -> bool:
@@ -161,6 +183,8 @@ class IndexSource:
     def identity(self) -> dict[str, Any]:
         if not self.is_indexed:
             return {"sampler": " of ".join(type(link).__name__ for link in self.chain)}
+        if self.bucketed is not None:
+            return {"sampler": "BucketSampler", **self.bucketed.identity()}
         if isinstance(self.iterable, IndexedSampler):
             return {"sampler": "indexed", **self.iterable.identity()}
         return {
@@ -181,9 +205,14 @@ class IndexSource:
         gathered = self.batch_size if isinstance(self.batch_sampler, GatheredBatches) else None
         return Shard(order, sampler.rank, sampler.num_replicas, sampler.uneven, start, gathered)
 
-    def whole_epoch(self, epoch: int) -> Shard | None:
-        """This rank's indices in some order, where they can be known without reading the sampler."""
+    def substitutes(self, epoch: int) -> Shard | tuple[()] | None:
+        """For `on_error="replace"`: this rank's indices in some order, if they can be known beforehand.
+
+        It is empty where each batch brings the only ones that suit it.
+        """
         sampler = self.iterable
+        if self.bucketed is not None:
+            return ()
         if self.is_indexed:
             return self.shard(epoch)
         if self.gives_indices and type(sampler) is RandomSampler and not sampler.replacement:
@@ -195,7 +224,7 @@ class IndexSource:
         """Give the user's samplers back an epoch that they have had."""
         if epoch is not None and epoch != self.epoch:
             for holder in self.epoch_holders:
-                if not isinstance(holder, SeededShuffle):
+                if not isinstance(holder, CountedEpochs):
                     holder.set_epoch(epoch)
 
     @property

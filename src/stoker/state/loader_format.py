@@ -20,6 +20,7 @@ from stoker.state.progress import (
     Checkpoint,
     EpochState,
     InnerStates,
+    MixtureState,
     Origin,
     Progress,
     SampleError,
@@ -97,13 +98,17 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
         data=checkpoint.identity,
         dealt=checkpoint.batching,
         is_open=checkpoint.is_open,
-        origin=[field for field in checkpoint.origin if field is not None],
+        origin=[field for field in checkpoint.origin[:3] if field is not None],
         high=progress.high,
         batches=progress.batches,
         has_own=checkpoint.location is not None,
     )
     if progress.padded:
         head["padded"] = progress.padded
+    if checkpoint.origin.taken:
+        head["taken"] = checkpoint.origin.taken
+    if checkpoint.mixture:
+        head["mixture"] = list(checkpoint.mixture)
     if checkpoint.landmarks:
         head["landmarks"] = checkpoint.landmarks
     if checkpoint.stream:
@@ -165,9 +170,10 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             first_key == _SHARED_KEY,
             _epochs(head),
             head["is_open"],
-            Origin(*head["origin"]),
+            Origin(*head["origin"])._replace(taken=tuple(head.get("taken", ()))),
             Progress(head["batches"], head["high"], transform=transform, padded=head.get("padded", 0)),
             landmarks=head.get("landmarks"),
+            mixture=MixtureState(*map(tuple, head["mixture"])) if "mixture" in head else None,
         )
         if "stream" in head:
             saver, *skipped = head["skipped"] or [rank]

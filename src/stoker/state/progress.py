@@ -143,11 +143,19 @@ class Seeds(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """From where the present batch size and number of ranks apply. It moves if they change in an epoch."""
+    """From where the present batch size or budget and number of ranks apply. It moves if they change."""
 
     number: int = 0  # of a batch
     position: int = 0  # in the order of all ranks
     torch_seed: int | None = None  # the epoch was begun under torch's loader, in the order that this gave
+    taken: tuple[int, ...] = ()  # of a `BucketSampler`: that position, by bucket
+
+
+class MixtureState(NamedTuple):
+    """A `MixtureSampler`'s weights, and what earlier ones have left behind."""
+
+    weights: tuple[float, ...]
+    offsets: tuple[int, ...]  # each source's draws, less those that it would have had under these weights
 
 
 class SamplerCursor(NamedTuple):
@@ -173,6 +181,11 @@ class EpochState(NamedTuple):
     repeats: int = 0
     visited: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def upcoming(self) -> int:
+        """Between passes: past an epoch that has ended although its sampler still shows it."""
+        return self.epoch + (self.epoch == self.last)
+
 
 class Checkpoint(NamedTuple):
     """All that a loader needs to go on from some point."""
@@ -194,4 +207,5 @@ class Checkpoint(NamedTuple):
     copied: InnerStates | None = None  # as those were when the worker processes copied them
     landmarks: dict[str, list[int]] | None = None  # inside an epoch: see `loader.records`
     stream: StreamPosition | None = None  # of a `Stream`
+    mixture: MixtureState | None = None
     first_rng: Serialized | None = None  # inside an epoch: see `loader.uneven.spare.note_rng`

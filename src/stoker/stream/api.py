@@ -18,8 +18,7 @@ from stoker.checks import check_callable, checked_int, group_rank, length_of
 from stoker.errors import StokerError
 from stoker.files.api import Files
 from stoker.files.source import Source
-from stoker.sampling.samplers import resolve_rank
-from stoker.sampling.shard import check_share
+from stoker.sampling.samplers import LateShard
 from stoker.state.serialize import is_stateful
 from stoker.state.stream_position import ALL_SOURCES, SourceLayout, StreamPosition
 from stoker.stream.dataset_source import DatasetSource
@@ -38,7 +37,7 @@ _GROWTH = 8  # by default, partitions for each rank
 _loaded: defaultdict[bytes, Iterator[int]] = defaultdict(itertools.count)  # streams, by their arguments
 
 
-class Stream(IterableDataset[Any]):
+class Stream(LateShard, IterableDataset[Any]):
     """An iterable dataset that shards, shuffles and mixes its sources, and resumes on any number of ranks.
 
     Its order is a function of the data and of these arguments. Give it to a `stoker.DataLoader`, whose state
@@ -69,7 +68,6 @@ class Stream(IterableDataset[Any]):
     """
 
     is_read_in_chunks = True  # how the lower layers know a Stream
-    framework_shard: tuple[int, int] | None = None  # an integration's data-parallel rank and world size
 
     def __init__(
         self,
@@ -101,10 +99,8 @@ class Stream(IterableDataset[Any]):
         self.num_samples = _positive("num_samples", num_samples)
         self.chunk_bytes = _positive("chunk_bytes", chunk_bytes)
         self.given_partitions = self._partitions = _positive("partitions", partitions)
-        self._rank, self._world = rank, _positive("num_replicas", num_replicas)
+        LateShard.__init__(self, rank, num_replicas)
         self._pickled_shard: tuple[int, int] | None = None  # the process group's, where this copy came from
-        if rank is not None and num_replicas is not None:
-            self.shard()
         self.epoch: int | None = None  # until someone sets it, a loader counts its passes
         self._layouts: dict[tuple[str, int], SourceLayout] = {}
         self._cut: dict[tuple[str, int, int], CutSource] = {}
@@ -157,16 +153,10 @@ class Stream(IterableDataset[Any]):
         arguments = derive(self.names, functions, self.seed, self.shuffle, self.schedule is None)
         return derive(arguments, next(_loaded[arguments]))
 
-    def shard(self) -> tuple[int, int]:
-        """The rank and the world size. It asks anew each time, since a framework makes its group late."""
-        if self.framework_shard and self._rank is None and self._world is None:
-            return self.framework_shard
-        rank, world = self._rank, self._world
-        if self._pickled_shard and get_worker_info() and not group_rank():  # a spawned worker has no group
-            rank, world = self._pickled_shard[0] if rank is None else rank, world or self._pickled_shard[1]
-        rank, world = resolve_rank(rank, world)
-        check_share(rank, world, "keep")
-        return rank, world
+    def shard(self, assumed: tuple[int, int] | None = None) -> tuple[int, int]:
+        """The rank and the world size."""
+        is_spawned_worker = get_worker_info() and not group_rank()
+        return super().shard(self._pickled_shard if is_spawned_worker else assumed)
 
     def identity(self) -> dict[str, Any]:
         """The arguments that must be the same wherever a state is loaded."""

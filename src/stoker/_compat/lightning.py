@@ -320,7 +320,8 @@ def continue_from(trainer: Trainer, at: Moment) -> None:
     _Hook(epoch_loop, "advance", before=fit_loop.on_iteration_done, once=True, skips=True)
     if at == "batch":
         _Hook(epoch_loop, "on_advance_end", once=True, skips=True)
-    epoch_loop._skip_next_val = at == "validation"
+    # With larger batches the count may have been fitted to 0, which Lightning takes for a full interval.
+    epoch_loop._skip_next_val = at == "validation" or (at == "step" and not batches_done(trainer))
 
 
 # Hooks, where a callback has none. Each hides a method of one object until `remove_hooks`.

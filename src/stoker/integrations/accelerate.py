@@ -117,7 +117,7 @@ def dispatch_off(accelerator: Accelerator, has_own_share: bool) -> Iterator[None
 
 def follow_sharding(sharded: LateShard, wrapper: Any) -> None:
     """Have it shard itself among the ranks that Accelerate's wrapper would deal the data out to."""
-    shard = wrapper.dataset if isinstance(wrapper.dataset, IterableDataset) else wrapper.batch_sampler
+    shard: Any = wrapper.dataset if isinstance(wrapper.dataset, IterableDataset) else wrapper.batch_sampler
     is_dealt = isinstance(shard, IterableDatasetShard | BatchSamplerShard)
     if is_dealt and shard.split_batches and isinstance(sharded, BucketSampler):
         raise ValueError(

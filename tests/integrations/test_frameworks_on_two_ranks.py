@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import bucket_runs
 import pytest
 import stream_runs
 import two_ranks
@@ -54,8 +55,9 @@ def test_every_scenario(failures, subtests):
 
 
 @pytest.mark.full
-def test_every_scenario_with_a_stream(tmp_path, subtests):
+def test_every_full_scenario(tmp_path, subtests):
     stream_runs.save_on_one_rank(tmp_path)
+    bucket_runs.save_on_one_rank(tmp_path)
     failures = launch(tmp_path, two_ranks.FULL_SCENARIOS)
     for name in two_ranks.FULL_SCENARIOS:
         with subtests.test(name):
@@ -71,6 +73,12 @@ def test_every_scenario_with_a_stream(tmp_path, subtests):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_stream_of_two_ranks_goes_on_with_one(failures, folder, tmp_path, framework):
     stream_runs.check_goes_on(framework, "epochs", folder / f"stream, {framework}: epochs", tmp_path)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_buckets_of_two_ranks_go_on_with_one(failures, folder, tmp_path, framework):
+    saved = folder / f"buckets, {framework}: no seed"
+    bucket_runs.check_rest(framework, bucket_runs.BucketCase(), saved, tmp_path, steps=[2])
 
 
 def test_a_seeded_epoch_of_two_ranks_is_finished_by_one(failures, folder, tmp_path):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import bucket_runs
 import lightning
 import stream_runs
 import torch
@@ -312,15 +313,17 @@ def _scenarios():
     yield "fabric: more loaders", fabric_first_rank_has_more_loaders
     yield from uneven_runs.scenarios()
     yield from stream_runs.scenarios()
+    yield from bucket_runs.scenarios()
     # Last, since the ranks' counts of Fabric's saves differ from here on, and each later save would wait.
     yield "fabric: alone", fabric_first_rank_saves_alone
 
 
 SCENARIOS = dict(_scenarios())
-FULL_SCENARIOS = dict(stream_runs.full_scenarios())
+FULL_SCENARIOS = dict(stream_runs.full_scenarios()) | dict(bucket_runs.full_scenarios())
 
 
 def main(folder, names):
+    bucket_runs.before_process_group()
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     gc.freeze()  # see conftest.py
     failures = {}

@@ -5,6 +5,8 @@ import random
 from itertools import islice
 
 import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
 from support.buckets import check_steps, loader_of, random_lengths, utterances
@@ -84,6 +86,69 @@ def test_the_batch_that_ran_out_of_memory_comes_again_under_a_lower_budget():
     loader.load_state_dict(state)
     rest = check_steps([list(loader)], LENGTHS, 100)
     assert sorted(check_steps([trained], LENGTHS, 200) + rest) == list(range(600))
+
+
+@pytest.mark.parametrize("options", [{"seed": 0}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("change", [{"budget": 100}, {"max_batch_size": 7}])
+def test_the_budget_may_change_after_the_load(change, options):
+    trained, state = state_after(5, loader_of(LENGTHS, 200, **options))
+    with loader_of(LENGTHS, 200, **options) as loader:
+        loader.load_state_dict(state)
+        vars(loader.batch_sampler).update(change)
+        more, state = state_after(3, loader)
+        loader.load_state_dict(state)
+        rest = check_steps(
+            [more + list(loader)], LENGTHS, change.get("budget", 200), change.get("max_batch_size")
+        )
+    assert sorted(check_steps([trained], LENGTHS, 200) + rest) == list(range(600))
+
+
+def test_the_ranks_may_become_known_after_the_load():
+    trained, state = state_after(5, loader_of(LENGTHS, 200, seed=0))
+    loaders = [loader_of(LENGTHS, 200, None, None, seed=0) for _ in range(2)]
+    for rank, loader in enumerate(loaders):
+        loader.load_state_dict(state)
+        loader.batch_sampler.framework_shard = rank, 2
+    rest = check_steps(list(map(list, loaders)), LENGTHS, 200)
+    assert sorted(check_steps([trained], LENGTHS, 200) + rest) == list(range(600))
+
+
+def under(kind, budget=300, **options):
+    return kind(range(600), batch_sampler=stoker.BucketSampler(LENGTHS, budget), collate_fn=list, **options)
+
+
+@pytest.mark.foreign_resources
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: stoker.Pipeline(stoker.BucketSampler(LENGTHS, 300)),
+        lambda: stoker.prefetch(stoker.BucketSampler(LENGTHS, 300)),
+        lambda: stoker.prefetch(under(torch.utils.data.DataLoader)),
+        lambda: stoker.prefetch(under(stoker.DataLoader, seed=0)),
+        lambda: under(StatefulDataLoader),
+        lambda: under(StatefulDataLoader, num_workers=1),
+    ],
+)
+def test_other_loaders_resume_in_its_epoch_and_move_on(build):
+    sampler, source = stoker.BucketSampler(LENGTHS, 300), build()
+    expected = [list(sampler) for _ in range(3)]
+    assert list(source) == expected[0]
+    between = source.state_dict()
+    batches = iter(source)
+    assert [next(batches) for _ in range(3)] == expected[1][:3]
+    for state, done in ((between, 0), (source.state_dict(), 3)):
+        (resumed := build()).load_state_dict(state)
+        assert [list(resumed), list(resumed)] == [expected[1][done:], expected[2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_another_librarys_loader_cannot_change_the_budget():
+    loader, other = under(StatefulDataLoader), under(StatefulDataLoader, 200)
+    next(iter(loader))
+    other.load_state_dict(loader.state_dict())
+    with pytest.raises(stoker.StateMismatch, match=r"With stoker\.DataLoader, the budget"):
+        next(iter(other))
 
 
 def test_a_budget_that_is_changed_counts_from_the_next_pass():

@@ -87,6 +87,11 @@ def test_loading_an_earlier_state_forgets_the_change():
     assert list(loader) == list(build([300, 300], [1, 3]))
 
 
+def test_the_weights_cannot_be_assigned():
+    with pytest.raises(AttributeError, match="make a new sampler and loader"):
+        stoker.MixtureSampler([3, 4], [1, 1]).weights = (1, 3)
+
+
 class OwnBatches(BatchSampler):
     pass
 

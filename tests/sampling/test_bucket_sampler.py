@@ -131,7 +131,7 @@ def test_the_users_lengths_are_neither_changed_nor_followed():
         ([1, -2, 3], {}, ValueError, r"lengths\[1\] is negative \(-2\)"),
         ([1] * 70_000 + [math.nan], {}, ValueError, r"lengths\[70000\] is NaN"),
         ([1, None], {}, ValueError, r"lengths\[1\] is NaN or missing"),
-        ([1, 11, 30], {}, ValueError, r"lengths\[1\] is 11, which is over the budget of 10\b.*30"),
+        ([1, 11, 30], {}, ValueError, r"lengths\[1\] is 11.0, which is over the budget of 10\b.*30"),
         ([math.inf], {}, ValueError, "over the budget"),
         ([], {}, ValueError, "empty"),
         ([1, 2], {"num_replicas": 3, "rank": 0}, ValueError, "fewer samples than ranks"),
@@ -215,6 +215,13 @@ def test_a_new_loader_goes_on_with_the_next_epoch_whoever_has_looked_at_the_samp
         assert list(stoker.DataLoader(range(600), batch_sampler=sampler, collate_fn=list)) == expected
 
 
+def test_from_torch_goes_on_with_the_next_epoch():
+    theirs = torch.utils.data.DataLoader(
+        range(600), batch_sampler=BucketSampler(LENGTHS, 100), collate_fn=list
+    )
+    assert [list(theirs), list(stoker.DataLoader.from_torch(theirs))] == epochs(2)
+
+
 def test_copies_give_the_same_batches():
     sampler = BucketSampler(LENGTHS, 100)
     assert list(pickle.loads(pickle.dumps(sampler))) == list(copy.deepcopy(sampler)) == list(sampler)
@@ -251,6 +258,16 @@ def test_bad_samples_leave_the_batches_within_the_budget(policy, workers):
     if policy == "replace":
         assert list(map(len, batches)) == list(map(len, planned))
         assert padded(LENGTHS, batches).sum() < 1.03 * padded(LENGTHS, planned).sum()
+
+
+def test_a_subclass_that_iterates_by_itself_keeps_the_budget_too():
+    class Sorted(BucketSampler):
+        def __iter__(self):
+            return map(sorted, super().__iter__())
+
+    dataset, sampler = Failing(600, range(0, 600, 9)), Sorted(LENGTHS, 200)
+    loader = stoker.DataLoader(dataset, batch_sampler=sampler, collate_fn=list, on_error="replace")
+    assert len(check_steps([list(loader)], LENGTHS, 200)) == 600
 
 
 def test_a_bad_sample_that_is_a_batch_alone_is_replaced():

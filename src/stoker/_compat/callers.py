@@ -52,9 +52,13 @@ def is_accelerate_sharding() -> bool:
     return any(each.__name__ in ("DataLoaderDispatcher", "IterableDatasetShard") for each in reader.__mro__)
 
 
-def accelerate_dealer() -> tuple[int, int] | None:
-    """If Accelerate calls the method that calls this to deal a batch sampler out: its rank and world size."""
+def accelerate_dealer(batch_sampler: object) -> tuple[int, int] | None:
+    """For a helper of its `__iter__` and `__len__`: the rank and world size, if Accelerate deals it out."""
     frame = sys._getframe(2)
+    # By name first: reading a user's `f_locals` would keep what they refer to alive.
+    while frame.f_code.co_name in ("__iter__", "__len__") and frame.f_locals.get("self") is batch_sampler:
+        assert frame.f_back is not None
+        frame = frame.f_back
     if frame.f_globals.get("__name__") != "accelerate.data_loader":
         return None
     caller: Any = frame.f_locals.get("self")

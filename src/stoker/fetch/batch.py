@@ -66,7 +66,7 @@ class Batch:
     def __init__(self, runner: LoaderRunner, payload: IndexPayload, deaths: int, is_whole: bool) -> None:
         self.runner, self.deaths = runner, deaths
         self.is_whole = is_whole  # the dataset is asked through `__getitems__`
-        self.number, self.given, self._others, self.fatal = self._payload = payload
+        self.number, self.given, self._substitutes, self.fatal = self._payload = payload
         self.indices = as_list(self.given, runner.config.is_batched)
         self.context = runner.context(self.number, self.given)
         self.count = len(self.indices)  # of good samples
@@ -134,7 +134,7 @@ class Batch:
 
     def _candidates(self, slot: int) -> Iterator[Any]:
         choices: Any = self.runner.epoch.substitutes
-        choices = [*self.indices, *self._others] if choices is None else choices or self._others
+        choices = self._substitutes if choices is None else choices
         order = Permutation(len(choices), int.from_bytes(self.context.digest, "little"), slot)
         shuffled = Shard(order, 0, 1, "keep")
         for begin in range(0, min(len(choices), _MOST_SUBSTITUTES), _CHUNK):

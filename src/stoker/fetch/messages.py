@@ -21,7 +21,7 @@ MOST_AUTO_WORKERS = 256  # what a worker is told is their number, which has to s
 WHOLE_BATCH = -1  # as a slot: the samples were not timed singly
 
 # The payload of a map-style task, a plain tuple since that pickles fastest: the batch's number, its indices,
-# substitutes where the epoch cannot be indexed, and the slots that kill their worker, each with how.
+# its substitutes where the pass has none for all, and the slots that kill their worker, each with how.
 IndexPayload = tuple[int, Any, tuple[Any, ...], tuple[tuple[int, str], ...]]
 NEXT, STOP = 0, 1  # the payloads of a stream's tasks: load a batch, or end the pass where it stands
 
@@ -89,7 +89,7 @@ class EpochConfig(NamedTuple):
     state: WorkerState
     is_resumed: bool  # the dataset does not hold that state, even if the worker is not new
     strict: bool = True
-    substitutes: Shard | tuple[()] | None = None  # see `IndexSource.substitutes`
+    substitutes: Shard | None = None  # this rank's epoch, for on_error="replace"
     is_replacement: bool = False
     rewind_to: WorkerState | None = None  # what the trainer received of the pass before, which it left
     is_rewind: bool = False  # nothing will be loaded, so a replay need not match

@@ -252,7 +252,7 @@ class Config:
         """And the dataset is the trainer's own object, which a thread reads."""
         return self.rewinds and self.shared_dataset is not None
 
-    def substitutes(self, epoch: int) -> Shard | tuple[()] | None:
+    def substitutes(self, epoch: int) -> Shard | None:
         return self.source.substitutes(epoch) if self.on_error == "replace" else None
 
     def keeps_earlier(self, epoch: int) -> bool:

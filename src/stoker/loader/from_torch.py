@@ -20,6 +20,7 @@ from stoker._compat import torch as torch_private
 from stoker.engine.budget import TORCH_PREFETCH_FACTOR
 from stoker.loader.data_loader import DataLoader
 from stoker.loader.timm_loader import TimmLoader, is_timm_prefetcher, prefetcher_options
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.samplers import SeededShuffle
 
 TorchLoader = torch.utils.data.DataLoader
@@ -70,6 +71,8 @@ def from_torch(kind: type[DataLoader[Any]], loader: Any, options: Mapping[str, A
     inherited = _arguments(loader, options)
     if isinstance(loader, TimmLoader):
         kind, inherited["random_erasing"] = TimmLoader, loader.random_erasing
+    if isinstance(sampler := loader.batch_sampler, BucketSampler) and not isinstance(loader, DataLoader):
+        sampler.next_loaders_epoch = sampler.epoch  # torch's loader has counted its passes there
     return kind(**inherited | dict(options))
 
 

@@ -53,6 +53,7 @@ class Opening:
     def start(self) -> Checkpoint:
         """The checkpoint that the pass starts from, as it would be saved."""
         config, position = self._config, self._position
+        position.refit(config)
         if position.loaded and position.resumes(config):
             self._check_order(position.loaded)
             position.restore_generators(config)

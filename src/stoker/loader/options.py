@@ -187,10 +187,13 @@ def _check_buckets(loader: Any) -> None:
             "A BucketSampler gives whole batches: pass it as batch_sampler, without a batch_size"
         )
     for sampler in (loader.sampler, loader.batch_sampler):
-        if isinstance(sampler, BucketSampler) and length_of(loader.dataset) not in (None, sampler.samples):
+        if isinstance(sampler, BucketSampler) and length_of(loader.dataset) not in (
+            None,
+            sampler.num_samples,
+        ):
             raise ValueError(
-                f"The BucketSampler has {sampler.samples} lengths, but the dataset has {len(loader.dataset)} "
-                "samples. Take the lengths after any filter or split, one for each sample."
+                f"The BucketSampler has {sampler.num_samples} lengths, but the dataset has "
+                f"{len(loader.dataset)} samples. Take the lengths after any filter or split."
             )
 
 

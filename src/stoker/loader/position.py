@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from stoker._compat import datasets as hugging_face
-from stoker.loader import dataset_state, records
+from stoker.checks import raise_or_warn
+from stoker.loader import dataset_state, records, reshard
 from stoker.loader.chunk_run import ChunkRun
 from stoker.loader.config import Config
 from stoker.loader.epochs import EpochCounter
@@ -231,6 +232,15 @@ class Position:
             and (epoch := self.epochs.of_dataset(dataset)) not in (None, was)
         ):
             dataset.set_epoch(epoch)
+
+    def refit(self, config: Config) -> None:
+        """The budget, the batch size or the number of ranks may have changed since the load."""
+        loaded = self.loaded
+        if loaded and loaded.is_open and config.source.is_indexed and loaded.batching != config.batching():
+            fitted, problems = reshard.fit(loaded, config)
+            for problem in problems:
+                raise_or_warn(problem, self.strict)
+            self.loaded = fitted
 
     def restore_generators(self, config: Config) -> None:
         """As a pass resumes: a loop calls `set_epoch` after the load, and that may have seeded them."""

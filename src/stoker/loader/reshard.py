@@ -18,7 +18,7 @@ Fitted = tuple[Checkpoint, list[StateMismatch]]
 _RANK_FIELDS = ("rank", "world size", "sampler rank")
 _RANK_ADVICE = (
     "Save and load one state for each rank. With stoker.DistributedSampler, MixtureSampler or BucketSampler, "
-    "in order, a state loads on any rank and world size."
+    "in order and on a stateless dataset, a state loads on any rank and world size."
 )
 _CUT_ADVICE = "Only an epoch in order, with seed= or one of Stoker's samplers, can be cut up anew."
 _CAPACITY_FIELDS = ("budget", "max_batch_size", "number of replicas")
@@ -117,8 +117,8 @@ def _rank_advice(config: Config) -> str:
     if not (config.is_iterable or source.gives_indices or source.is_indexed):
         return (
             "Save and load one state for each rank. Only a batch_sampler that is torch's own BatchSampler or "
-            "stoker.BucketSampler can go on with another rank or world size: Stoker cannot tell where "
-            "another cuts its batches."
+            "stoker.BucketSampler can go on with another rank or world size: Stoker cannot tell where a "
+            "wrapper, a subclass with its own __iter__ or any other cuts its batches."
         )
     return _RANK_ADVICE
 

@@ -227,9 +227,9 @@ class MapStyleRun(EpochRun):
         tasks: list[Task] = []
         has_ended = batches.ended
         while backlog and len(tasks) < allowed:
-            number, indices, sampler, earlier = backlog.popleft()
+            number, indices, sampler, substitutes = backlog.popleft()
             worker = number % len(self.workers) if self.is_pinned else None
-            task = in_flight[number] = _new(Task, ((number, indices, earlier, ()), worker, sampler))
+            task = in_flight[number] = _new(Task, ((number, indices, substitutes, ()), worker, sampler))
             tasks.append(task)
         self.exhausted = (has_ended and not backlog) or (self._is_draining and len(in_flight) >= self._depth)
         return tasks

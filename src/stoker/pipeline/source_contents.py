@@ -12,6 +12,7 @@ from typing import Any
 from stoker._compat import datasets as hugging_face
 from stoker.pipeline.stage import attempt
 from stoker.resources import start_thread
+from stoker.sampling.counted import CountedEpochs
 from stoker.state.code_variables import is_dataset, package_of
 from stoker.state.contents import Contents
 from stoker.state.inner import COUNT, EPOCH, InnerState, only
@@ -218,8 +219,13 @@ class SourceState:
     def restore_epochs(self, states: InnerStates) -> None:
         holders = self.contents.epoch_holders | self.contents.watched
         for name, epoch in only(states, EPOCH).items():
-            if self.epochs().get(name, epoch) != epoch:
-                holders[name.removeprefix(EPOCH)].set_epoch(deserialize(epoch))
+            if self.epochs().get(name, epoch) == epoch:
+                continue
+            holder = holders[name.removeprefix(EPOCH)]
+            if isinstance(holder, CountedEpochs):  # `set_epoch` would stop its count
+                holder.epoch = deserialize(epoch)
+            else:
+                holder.set_epoch(deserialize(epoch))
 
 
 def _is_torchs_loader(value: Any) -> bool:

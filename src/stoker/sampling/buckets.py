@@ -82,9 +82,8 @@ def checked_lengths(lengths: Any) -> Lengths:
         )
     column: Any = lengths if isinstance(lengths, Sized) and hasattr(lengths, "__getitem__") else list(lengths)
     values = np.empty(len(column))
-    for begin in range(
-        0, len(values), _SLICE
-    ):  # a Hugging Face column is slow to iterate, and large as a list
+    # A Hugging Face column is slow to iterate, and large as a list.
+    for begin in range(0, len(values), _SLICE):
         values[begin : begin + _SLICE] = _as_numbers(column[begin : begin + _SLICE])
     if len(wrong := np.flatnonzero(~(values >= 0))):
         problem = "NaN or missing" if math.isnan(values[wrong[0]]) else f"negative ({values[wrong[0]]:g})"

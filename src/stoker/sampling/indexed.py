@@ -11,7 +11,7 @@ from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.source import IndexSource
 from stoker.state.progress import Origin, Progress, SamplerCursor, SamplerState
 
-# A batch's number, its indices, the sampler's position after it, and other indices for on_error="replace".
+# A batch's number, its indices, the sampler's position after it, and its substitutes for on_error="replace".
 IndexBatch = tuple[int, Any, SamplerState | None, tuple[Any, ...]]
 
 _CHUNK_BATCHES, _CHUNK_INDICES = 64, 4096  # what is read at once, where nobody can tell

@@ -19,6 +19,7 @@ from typing import Any
 from stoker import global_rng
 from stoker.errors import StateMismatch
 from stoker.interrupts import is_interrupt
+from stoker.sampling.bucket_sampler import BucketSampler
 from stoker.sampling.indexed import Batches
 from stoker.sampling.reader import SamplerReader, SamplerStart
 from stoker.state.progress import MOST_LAG, Progress, SamplerCursor, SamplerState
@@ -83,7 +84,7 @@ class IteratedBatches(Batches):
         if cursor.owed:
             self._was_changed, self._unreceived = True, dict(deserialize(cursor.owed))
             for number, indices in self._unreceived.items():
-                self.backlog.append((number, indices, None, self._earlier(number, indices)))
+                self.backlog.append((number, indices, None, self._substitutes(number, indices)))
         if sampler.number:
             reader.maybe_exhausted = ()
         with global_rng.preserved():
@@ -200,9 +201,9 @@ class IteratedBatches(Batches):
         self._reads, self.ended = (done, reader.digest), reader.ended
 
     def _add(self, number: int, indices: Any, after: SamplerState) -> None:
-        earlier = self._earlier(number, indices)
+        substitutes = self._substitutes(number, indices)
         if self._resumed.owes(number):
-            self.backlog.append((number, indices, after, earlier))
+            self.backlog.append((number, indices, after, substitutes))
             if after.state:
                 self._unreceived[number] = indices
 
@@ -233,16 +234,17 @@ class IteratedBatches(Batches):
         ):
             self._latest, self._is_at_latest = self._latest._replace(state=shown), True
 
-    def _earlier(self, number: int, indices: Any) -> tuple[Any, ...]:
-        """Some indices of the batches before this one, as substitutes for bad samples."""
+    def _substitutes(self, number: int, indices: Any) -> tuple[Any, ...]:
+        """For bad samples: the batch's own indices, and some of the batches before it."""
         if not self._keeps_earlier:
             return ()
-        earlier = self._reader.start.earlier
+        earlier, batch = self._reader.start.earlier, indices if self.source.is_batched else [indices]
+        if self.source.find(BucketSampler) is not None:  # an earlier sample might not fit in its budget
+            return tuple(batch)
         if len(earlier) < _MOST_EARLIER and not (earlier and earlier[-1][0] >= number):
-            batch = indices if self.source.is_batched else [indices]
             earlier += [(number, index) for index in islice(batch, _MOST_EARLIER - len(earlier))]
             self._serialized_start = None
-        return tuple(index for source, index in earlier if source < number)
+        return (*batch, *(index for source, index in earlier if source < number))
 
 
 def _flattened(states: list[Any]) -> dict[Any, Any]:

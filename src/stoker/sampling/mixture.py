@@ -72,7 +72,7 @@ class MixtureSampler(IndexedSampler):
         rank: int | None = None,
     ) -> None:
         self.sizes = _checked_sizes(sources)
-        self.weights = _checked_weights(weights, self.sizes)
+        self._weights = _checked_weights(weights, self.sizes)
         self.num_samples = checked_int("num_samples", sum(self.sizes) if num_samples is None else num_samples)
         if not 1 <= self.num_samples <= MAX_SIZE:
             raise ValueError(
@@ -92,6 +92,17 @@ class MixtureSampler(IndexedSampler):
             "source sizes": _summary([str(size) for size in self.sizes], self.sizes),
             "weights": _summary([f"{float(weight / total):.6g}" for weight in exact_weights], shares),
         }
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: object) -> None:
+        raise AttributeError(
+            "A MixtureSampler's weights are fixed. To change them, make a new sampler and loader, and load "
+            "the old loader's state_dict() into that."
+        )
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self._checked_epoch(epoch)

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, Dataset, Sampler
 
 from stoker.call_context import derived_seed
 from stoker.checks import checked_int, group_rank
+from stoker.sampling.counted import CountedEpochs
 from stoker.sampling.permutation import Identity, Indices, Order, Permutation
 from stoker.sampling.shard import Shard, Uneven, check_share
 
@@ -65,17 +66,6 @@ class IndexedSampler(Sampler[int], ABC):
 
     def _shard(self) -> Shard:
         return Shard(self.order(self.epoch), self.rank, self.num_replicas, self.uneven)
-
-
-class CountedEpochs:
-    """A sampler whose epoch is the count of passes, until someone calls `set_epoch`."""
-
-    epoch: int = 0
-    is_set = False
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the passes from now on, as `loader.set_epoch` does."""
-        self.epoch, self.is_set = checked_int("epoch", epoch), True
 
 
 class LateShard:

@@ -22,10 +22,10 @@ from torch.utils.data import (
 from stoker import global_rng
 from stoker.checks import is_read_in_chunks
 from stoker.sampling.bucket_sampler import BucketSampler
+from stoker.sampling.counted import CountedEpochs
 from stoker.sampling.mixture import MixtureSampler
 from stoker.sampling.permutation import Identity
 from stoker.sampling.samplers import (
-    CountedEpochs,
     GatheredBatches,
     IndexedSampler,
     SeededShuffle,
@@ -93,13 +93,13 @@ class IndexSource:
         }
         self.generators = list(private.values())
         kind = type(self.iterable)
-        is_ours = isinstance(self.iterable, IndexedSampler) and kind.__iter__ is IndexedSampler.__iter__
-        self.is_indexed = self.gives_indices and (is_ours or kind is SequentialSampler)
-        is_bucketed = isinstance(self.iterable, BucketSampler) and kind.__iter__ is BucketSampler.__iter__
-        self.is_indexed = (self.is_indexed or (is_bucketed and not is_plain)) and not is_stateful(
-            self.iterable
+        iterates_like = getattr(kind, "__iter__", None)  # a subclass with its own has to be iterated
+        is_sliced = self.gives_indices and (
+            iterates_like is IndexedSampler.__iter__ or kind is SequentialSampler
         )
-        self.bucketed: BucketSampler | None = self.iterable if is_bucketed and self.is_indexed else None
+        is_planned = not is_plain and iterates_like is BucketSampler.__iter__
+        self.is_indexed = (is_sliced or is_planned) and not is_stateful(self.iterable)
+        self.bucketed: BucketSampler | None = self.iterable if is_planned and self.is_indexed else None
 
     def find(self, kind: type[T]) -> T | None:
         """The outermost sampler of that class."""
@@ -205,15 +205,10 @@ class IndexSource:
         gathered = self.batch_size if isinstance(self.batch_sampler, GatheredBatches) else None
         return Shard(order, sampler.rank, sampler.num_replicas, sampler.uneven, start, gathered)
 
-    def substitutes(self, epoch: int) -> Shard | tuple[()] | None:
-        """For `on_error="replace"`: this rank's indices in some order, if they can be known beforehand.
-
-        It is empty where each batch brings the only ones that suit it.
-        """
+    def substitutes(self, epoch: int) -> Shard | None:
+        """For `on_error="replace"`: this rank's indices in some order. None if each batch brings its own."""
         sampler = self.iterable
-        if self.bucketed is not None:
-            return ()
-        if self.is_indexed:
+        if self.is_indexed and self.bucketed is None:
             return self.shard(epoch)
         if self.gives_indices and type(sampler) is RandomSampler and not sampler.replacement:
             size = len(sampler.data_source)

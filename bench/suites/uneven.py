@@ -23,8 +23,8 @@ OPTIONS = (None, "drop", "pad")
 LOADERS = {
     "map-style, 1 worker": (False, 1),
     "map-style, no workers": (False, 0),
-    "stream, 1 worker": (True, 1),
-    "stream, no workers": (True, 0),
+    "iterable, 1 worker": (True, 1),
+    "iterable, no workers": (True, 0),
 }
 
 

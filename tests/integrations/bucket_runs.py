@@ -14,7 +14,7 @@ from accelerate_runs import make_accelerator
 from framework_data import BATCH, Case, Net, Samples, check_resumes, no_stoker_warnings
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning_runs import Marking, Module, fit, make_fabric, make_trainer, shard
-from stream_runs import EPOCHS, TRAINS, from_all_ranks
+from stream_runs import EPOCHS, TRAINS, from_all_ranks, gathered_indices
 from transformers_runs import StokerTrainer, arguments, trainer_run
 
 import stoker
@@ -186,12 +186,7 @@ def evaluation_loader(**options):
 
 
 def accelerate_gathers_each_sample_once(folder):
-    accelerator = make_accelerator()
-    loader, tensors, objects = prepare(accelerator, evaluation_loader()), [], []
-    for batch in loader:
-        tensors += accelerator.gather_for_metrics(batch)["index"].tolist()
-        objects += accelerator.gather_for_metrics(list(map(str, batch["index"].tolist())))
-    assert sorted(tensors) == sorted(map(int, objects)) == EVERY_SAMPLE
+    assert gathered_indices(make_accelerator(), evaluation_loader()) == EVERY_SAMPLE
 
 
 def lightning_validates_each_sample_once(folder):

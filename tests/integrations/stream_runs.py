@@ -151,15 +151,21 @@ def evaluation_loader():
     return stoker.DataLoader(make_stream(size=11, shuffle=False, partitions=2), 5, uneven="pad")
 
 
-def accelerate_gathers_each_sample_once(folder):
-    accelerator = make_accelerator()
-    loader, tensors, objects = prepare(accelerator, evaluation_loader()), [], []
-    for batch in loader:
+def gathered_indices(accelerator, loader):
+    """Sorted. They are the same as tensors and as objects."""
+    tensors, objects = [], []
+    for batch in prepare(accelerator, loader):
         tensors += accelerator.gather_for_metrics(batch)["index"].tolist()
         objects += accelerator.gather_for_metrics(list(map(str, batch["index"].tolist())))
+    assert sorted(tensors) == sorted(map(int, objects))
+    return sorted(tensors)
+
+
+def accelerate_gathers_each_sample_once(folder):
+    accelerator = make_accelerator()
+    assert gathered_indices(accelerator, evaluation_loader()) == list(range(1, 12))
     loader = prepare(accelerator, stoker.DataLoader(make_stream("epochs"), 3))
     sized = [index for batch in loader for index in accelerator.gather_for_metrics(batch["index"]).tolist()]
-    assert sorted(tensors) == sorted(map(int, objects)) == list(range(1, 12))
     assert len(sized) == len(set(sized)) == NUM_SAMPLES
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -85,9 +86,9 @@ class BucketSampler(CountedEpochs, LateShard, Sampler[list[int]]):
         return self.shard()[1]
 
     @property
-    def sampler(self) -> BucketSampler:
-        """Itself. Lightning and Accelerate call `set_epoch` on a batch sampler's `sampler`."""
-        return self
+    def sampler(self) -> SimpleNamespace:
+        """Lightning and Accelerate call `set_epoch` on a batch sampler's `sampler`, so this has that."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def __len__(self) -> int:
         _, world, copies = self._share()

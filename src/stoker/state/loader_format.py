@@ -6,6 +6,7 @@ all ranks can sit under a key that names none.
 
 from __future__ import annotations
 
+import base64
 import builtins
 import re
 import sys
@@ -106,7 +107,7 @@ def to_state(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
     if progress.padded:
         head["padded"] = progress.padded
     if checkpoint.origin.taken:
-        head["taken"] = checkpoint.origin.taken
+        head["taken"] = _packed(checkpoint.origin.taken)
     if checkpoint.mixture:
         head["mixture"] = list(checkpoint.mixture)
     if checkpoint.landmarks:
@@ -170,7 +171,7 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
             first_key == _SHARED_KEY,
             _epochs(head),
             head["is_open"],
-            Origin(*head["origin"])._replace(taken=tuple(head.get("taken", ()))),
+            Origin(*head["origin"])._replace(taken=_unpacked(*head.get("taken", (1, "")))),
             Progress(head["batches"], head["high"], transform=transform, padded=head.get("padded", 0)),
             landmarks=head.get("landmarks"),
             mixture=MixtureState(*map(tuple, head["mixture"])) if "mixture" in head else None,
@@ -188,6 +189,17 @@ def from_state(state: Mapping[str, Any], rank: int, build_error: ErrorBuilder) -
         raise
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise damaged("its content", f"no loader's: {error!r}", "the state of a stoker.DataLoader") from error
+
+
+def _packed(counts: tuple[int, ...]) -> list[Any]:
+    """The bytes of each count, and their base64. That is a third shorter than digits."""
+    width = max(counts).bit_length() // 8 + 1
+    return [width, base64.b64encode(b"".join(count.to_bytes(width, "little") for count in counts)).decode()]
+
+
+def _unpacked(width: int, text: str) -> tuple[int, ...]:
+    data = base64.b64decode(text)
+    return tuple(int.from_bytes(data[at : at + width], "little") for at in range(0, len(data), width))
 
 
 def _epochs(head: dict[str, Any]) -> EpochState:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from multiprocessing import forkserver, resource_sharer, resource_tracker
@@ -20,6 +21,12 @@ PROCESS_WIDE_FILES = ("/dev/shm/torch_", "/dev/shm/pym-", "/dev/urandom", "/dev/
 FONT_FILES = (".ttf", ".otf")  # matplotlib caches them open
 
 PASSED = pytest.StashKey[bool]()
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and passes that on to the trainers that the tests start.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

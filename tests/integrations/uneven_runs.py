@@ -68,7 +68,8 @@ def flags_are_the_steps(train, case, is_sized, folder):
     with mock.patch.object(Net, "forward", noting):
         run = train(case, folder, None, Showing if train is trainer_run else make_loader)
     steps = len(flags(uneven))
-    assert seen == flags(uneven) * 3
+    # Before 5.27, transformers makes no optimizer step of an epoch's odd batch, and so needs more epochs.
+    assert len(seen) >= 3 * steps and seen == (flags(uneven) * 6)[: len(seen)]
     real = [
         index
         for (indices, _), flag in zip(run.net.seen[:steps], seen, strict=False)
